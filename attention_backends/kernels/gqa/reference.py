@@ -1,0 +1,53 @@
+"""Grouped-query attention over vLLM's pages.
+
+A cache is [pages, key heads, block size, 2 * head size], each key followed by its value, with any strides but the last.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+FP8_MAX = 448.0
+
+
+class Batch(NamedTuple):
+    query_start_loc: torch.Tensor  # int32 [requests + 1]
+    seq_lens: torch.Tensor  # int32 [requests], the new tokens included
+    block_table: torch.Tensor  # int32 [requests, pages]
+
+
+def write(
+    cache: torch.Tensor, key: torch.Tensor, value: torch.Tensor, slots: torch.Tensor, k_scale: float, v_scale: float
+) -> None:
+    """Store [tokens, key heads, head size] keys and values, divided by their scales. A negative slot is padding."""
+    rows = torch.cat([key.float() / torch.tensor(k_scale), value.float() / torch.tensor(v_scale)], -1)
+    if cache.dtype == torch.float8_e4m3fn:
+        rows = rows.nan_to_num(0.0).clamp(-FP8_MAX, FP8_MAX)
+    for slot, row in zip(slots.tolist(), rows.to(cache.dtype), strict=True):
+        if slot >= 0:
+            cache[slot // cache.shape[2], :, slot % cache.shape[2]] = row
+
+
+def attend(
+    query: torch.Tensor,
+    cache: torch.Tensor,
+    batch: Batch,
+    out: torch.Tensor,
+    scale: float,
+    k_scale: float = 1.0,
+    v_scale: float = 1.0,
+    window: int = 0,
+    soft_cap: float = 0.0,
+) -> None:
+    """Causal attention for [tokens, heads, head size] queries. A window counts the query's own position; 0 is none."""
+    starts, block_size, values = batch.query_start_loc.tolist(), cache.shape[2], cache.double()
+    for request, length in enumerate(batch.seq_lens.tolist()):
+        for token in range(starts[request], starts[request + 1]):
+            end = length - (starts[request + 1] - 1 - token)
+            positions = torch.arange(max(end - window, 0) if window else 0, end)
+            rows = values[batch.block_table[request, positions // block_size], :, positions % block_size]
+            key, value = rows.repeat_interleave(query.shape[1] // cache.shape[1], 1).chunk(2, -1)
+            scores = torch.einsum("hd,nhd->hn", query[token].double(), key) * scale * k_scale
+            if soft_cap:
+                scores = soft_cap * torch.tanh(scores / soft_cap)
+            out[token] = torch.einsum("hn,nhd->hd", scores.softmax(-1), value) * v_scale

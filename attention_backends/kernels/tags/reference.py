@@ -1,0 +1,110 @@
+"""The guard's rules for one cache group, as plain tensor code.
+
+`stamp` marks the slots that a step wrote. Once every group has stamped, `check` walks the positions that it read.
+"""
+
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import torch
+
+POISON = -1  # In place of an owner's tag, until the page is granted again.
+CLEAN = 2**63 - 1
+
+
+class Rule(IntEnum):
+    PREFIX = 0  # A prefix hit gave a page that was not published under the request's own hash.
+    POISON = 1  # A request wrote into this page without owning it.
+    OWNER = 2  # The page is not the one that the request was granted for this position.
+    STAMP = 3  # The slot was never written, or was written for another position or token.
+
+
+class Geometry(NamedTuple):
+    block_size: int
+    window: int = 0  # Positions that a query sees, its own included; 0 for all.
+    chunk: int = 0  # With chunked local attention, a query sees only its own chunk.
+    cp_size: int = 1  # Decode context parallelism deals runs of `cp_interleave` positions to the ranks.
+    cp_rank: int = 0
+    cp_interleave: int = 1
+
+
+class Records(NamedTuple):
+    owners: torch.Tensor  # int64 [pages]: the tag of each page's present grant
+    stamps: torch.Tensor  # int32 [pages, at least block size]
+    expected: torch.Tensor  # int64 [rows, logical pages]: a tag, negated after a false hit, and 0 past the last page
+
+
+class Step(NamedTuple):
+    rows: torch.Tensor  # int64 [requests]: each request's row in `expected` and `tokens`
+    query_start_loc: torch.Tensor  # int32 [requests + 1]
+    seq_lens: torch.Tensor  # int32 [requests]
+    input_ids: torch.Tensor  # int32 [step's tokens]: drafts are here, and not yet in `tokens`
+    tokens: torch.Tensor  # int32 [rows, positions]
+    block_table: torch.Tensor  # int32 [requests, logical pages]
+    slots: torch.Tensor  # int64 [step's tokens]
+
+
+def decode(code: int) -> tuple[int, Rule, int]:
+    """A verdict's position, rule and page. The earliest position has the lowest code."""
+    return code >> 34, Rule(code >> 32 & 3), code & 0xFFFFFFFF
+
+
+def locate(geometry: Geometry, position: Any) -> tuple[Any, Any, Any]:
+    """A position's logical page, its offset there, and whether this rank holds it."""
+    run = position // geometry.cp_interleave
+    local = run // geometry.cp_size * geometry.cp_interleave + position % geometry.cp_interleave
+    return local // geometry.block_size, local % geometry.block_size, run % geometry.cp_size == geometry.cp_rank
+
+
+def stamp_of(tag: torch.Tensor, position: torch.Tensor, token: torch.Tensor) -> torch.Tensor:
+    """The tag enters by XOR alone, so that a copied page's stamps can be moved to its new tag."""
+    mixed = ((position.long() << 32) + token.long() + 1) * 0x2545F4914F6CDD1D
+    return ((mixed ^ mixed >> 32) * 0x5851F42D4C957F2D >> 32 ^ tag).int()
+
+
+def _entry(row: torch.Tensor, index: int) -> int:
+    return int(row[index]) if 0 <= index < len(row) else 0
+
+
+def stamp(records: Records, geometry: Geometry, step: Step, verdicts: torch.Tensor) -> None:
+    """Also starts each int64 verdict as (CLEAN, the first position that the request wrote)."""
+    for request, row in enumerate(step.rows.tolist()):
+        begin, end = step.query_start_loc[request : request + 2].tolist()
+        start = int(step.seq_lens[request]) - (end - begin)
+        verdicts[request] = torch.tensor([CLEAN, start])
+        for position, at in enumerate(range(begin, end), start):
+            page, offset = divmod(int(step.slots[at]), geometry.block_size)
+            if 0 < page < len(records.owners):
+                tag = abs(_entry(records.expected[row], locate(geometry, position)[0]))
+                records.stamps[page, offset] = stamp_of(torch.tensor(tag), torch.tensor(position), step.input_ids[at])
+                if records.owners[page] != tag:
+                    records.owners[page] = POISON
+
+
+def _broken_rule(records: Records, tag: int, page: int, offset: int, wanted: torch.Tensor) -> Rule | None:
+    owner = _entry(records.owners, page)
+    if tag < 0:
+        return Rule.PREFIX
+    if owner == POISON:
+        return Rule.POISON
+    if owner != tag or tag == 0:
+        return Rule.OWNER
+    return None if records.stamps[page, offset] == wanted else Rule.STAMP
+
+
+def check(records: Records, geometry: Geometry, step: Step, verdicts: torch.Tensor) -> None:
+    """Replaces CLEAN with the code of the request's earliest violation."""
+    for request, row in enumerate(step.rows.tolist()):
+        begin, end = step.query_start_loc[request : request + 2].tolist()
+        start = int(step.seq_lens[request]) - (end - begin)
+        tokens = torch.cat([step.tokens[row, :start], step.input_ids[begin:end]])
+        first = max(start + 1 - geometry.window, 0) if geometry.window else 0
+        if geometry.chunk:
+            first = start - start % geometry.chunk
+        for position in range(first, len(tokens)):
+            index, offset, held = locate(geometry, position)
+            tag, page = _entry(records.expected[row], index), _entry(step.block_table[request], index)
+            wanted = stamp_of(torch.tensor(tag), torch.tensor(position), tokens[position])
+            if held and (rule := _broken_rule(records, tag, page, offset, wanted)) is not None:
+                verdicts[request, 0] = position << 34 | rule << 32 | page & 0xFFFFFFFF
+                break

@@ -1,0 +1,91 @@
+"""Runs vLLM's official CUDA wheel on a machine that has no GPU."""
+
+import os
+from typing import Any
+
+from vllm.logger import init_logger
+from vllm.platforms.cpu import CpuPlatform
+from vllm.platforms.interface import Platform
+
+logger = init_logger("vllm.snug")
+
+DEFAULT_CACHE_BYTES = 2 << 30
+
+
+class SnugCpuPlatform(CpuPlatform):
+    simple_compile_backend = "eager"  # vLLM compiles a few sampling functions even in eager mode.
+
+    @classmethod
+    def uses_standalone_cpu_model_runner(cls) -> bool:
+        return True
+
+    @classmethod
+    def opaque_attention_op(cls) -> bool:
+        return False  # Nothing traces the model, so attention can skip torch's dispatcher.
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """The wheel's compiled kernels are for CUDA. The worker installs ours."""
+
+    @classmethod
+    def get_attn_backend_cls(
+        cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
+    ) -> str:
+        from attention_backends.gqa import GqaBackend
+
+        if selected_backend is not None and selected_backend.name != GqaBackend.get_name():
+            raise ValueError(f"{selected_backend.name} cannot run without a GPU; remove --attention-backend.")
+        if reasons := GqaBackend.validate_configuration(device_capability=None, **attn_selector_config._asdict()):
+            fix = "use --kv-cache-dtype fp8 or auto" if "kv_cache_dtype" in reasons[0] else "serve this model on a GPU"
+            raise ValueError(f"snug's CPU attention cannot run this model ({', '.join(reasons)}); {fix}.")
+        return f"{GqaBackend.__module__}.{GqaBackend.__name__}"
+
+    @classmethod
+    def update_block_size_for_backend(cls, vllm_config: Any) -> None:
+        """vLLM's usual pages, not the 128 tokens that its own CPU kernel wants."""
+        Platform.update_block_size_for_backend.__func__(cls, vllm_config)
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
+        from vllm.config import CompilationMode
+
+        compilation = vllm_config.compilation_config
+        if compilation.mode not in (None, CompilationMode.NONE):
+            raise ValueError("snug's CPU kernels run in eager mode only; remove the mode from --compilation-config.")
+        compilation.mode = CompilationMode.NONE
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        """Not super()'s, which needs vLLM's own CPU build."""
+        if vllm_config.parallel_config.worker_cls == "auto":
+            vllm_config.parallel_config.worker_cls = "engine_ext.cpu.worker.SnugCpuWorker"
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"  # OpenMP does not survive a fork.
+        os.environ["VLLM_DISABLE_SHARED_EXPERTS_STREAM"] = "1"
+        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")  # The worker takes its own share of the cores.
+        if (model := vllm_config.model_config) is None:
+            return
+        logger.warning_once("No GPU was found, so snug is running vLLM on the CPU. Expect a fraction of a GPU's speed.")
+        _refuse_unsupported(model)
+        _size_cache(vllm_config.cache_config, model)
+
+
+def _refuse_unsupported(model: Any) -> None:
+    quantized = model.quantization not in (None, "snug")
+    unsupported = {
+        f"{model.quantization} checkpoints": quantized,
+        "MLA": model.use_mla,
+        "Mamba layers": model.is_hybrid or model.is_attention_free,
+    }
+    for feature, present in unsupported.items():
+        if present:
+            raise ValueError(f"snug's CPU platform does not support {feature}; serve this model on a GPU.")
+
+
+def _size_cache(cache: Any, model: Any) -> None:
+    """Left to itself, vLLM would take nine tenths of the machine's memory."""
+    if gibibytes := os.environ.get("VLLM_CPU_KVCACHE_SPACE"):
+        cache.kv_cache_memory_bytes = int(gibibytes) << 30
+    if cache.kv_cache_memory_bytes is None and cache.gpu_memory_utilization is None:
+        cache.kv_cache_memory_bytes = DEFAULT_CACHE_BYTES
+        if model.original_max_model_len is None:
+            model.original_max_model_len = -1  # Shorten the context to what this cache holds, if need be.

@@ -1,0 +1,34 @@
+"""vLLM's CPU worker, with snug's kernels and its own share of the cores."""
+
+import os
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from vllm.config import VllmConfig
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+from engine_ext.cpu import batch_operations, layers, sampling_operations  # noqa: F401  (importing defines them)
+
+layers.install()
+
+
+def share_of_cores(cores: set[int], index: int, workers: int) -> set[int]:
+    """Where there are more workers than cores, they have to share."""
+    return set(np.array_split(sorted(cores), min(workers, len(cores)))[index % len(cores)].tolist())
+
+
+class SnugCpuWorker(CPUWorker):
+    def __init__(self, vllm_config: VllmConfig, local_rank: int, *args: Any, **kwargs: Any) -> None:
+        parallel, threads = vllm_config.parallel_config, torch.get_num_threads()
+        if os.environ.get("VLLM_CPU_OMP_THREADS_BIND", "nobind") == "nobind":
+            workers = parallel.local_world_size * max(parallel.data_parallel_size_local, 1)
+            index = parallel.local_world_size * (parallel.data_parallel_rank_local or 0) + local_rank
+            cores = share_of_cores(os.sched_getaffinity(0), index, workers)
+            os.sched_setaffinity(0, cores)
+            threads = min(len(cores), threads if "OMP_NUM_THREADS" in os.environ else max(threads // workers, 1))
+        # With teams of one size, OpenMP reuses the same threads for both.
+        torch.set_num_threads(threads)
+        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+        super().__init__(vllm_config, local_rank, *args, **kwargs)

@@ -1,0 +1,25 @@
+"""Which of vLLM's cache groups the guard covers, and what their queries read."""
+
+from vllm.config import VllmConfig
+from vllm.v1.core.single_type_kv_cache_manager import (
+    ChunkedLocalAttentionManager,
+    FullAttentionManager,
+    SlidingWindowManager,
+)
+from vllm.v1.kv_cache_interface import KVCacheConfig
+
+from attention_backends.kernels.tags.reference import Geometry
+
+# Exact types: their subclasses drop, move or leave out pages by rules of their own.
+_COVERED = (FullAttentionManager, SlidingWindowManager, ChunkedLocalAttentionManager)
+
+
+def guarded_groups(config: VllmConfig, cache: KVCacheConfig, cp_rank: int = 0) -> dict[int, Geometry]:
+    parallel, geometries = config.parallel_config, {}
+    for index, group in enumerate(cache.kv_cache_groups):
+        if group.manager_cls in _COVERED and group.uses_slot_mapping and group.prefix_cacheable:
+            params = group.manager_config.params
+            reach = getattr(params, "sliding_window", 0), getattr(params, "attention_chunk_size", 0)
+            shards = parallel.decode_context_parallel_size, cp_rank, parallel.cp_kv_cache_interleave_size
+            geometries[index] = Geometry(group.block_size, *reach, *(shards if group.dcp_sharded else ()))
+    return geometries

@@ -1,0 +1,63 @@
+"""The two entry points. Every vLLM process calls them, so they import little."""
+
+import contextlib
+import functools
+from importlib.metadata import version
+from typing import Any
+
+SUPPORTED_VLLM = "0.35"
+
+
+def require_supported_vllm() -> None:
+    installed = version("vllm")
+    if not installed.startswith(f"{SUPPORTED_VLLM}."):
+        raise ValueError(
+            f"snug relies on internals of vLLM {SUPPORTED_VLLM}, but vLLM {installed} is installed; "
+            f"run: pip install 'vllm=={SUPPORTED_VLLM}.*'"
+        )
+
+
+@functools.cache
+def register() -> None:
+    """Add `--quantization snug`. The wrappers leave alone an engine that has not asked for snug."""
+    from vllm.config import VllmConfig
+    from vllm.model_executor.layers.quantization import register_quantization_config
+    from vllm.v1.executor.abstract import Executor
+
+    from engine_ext import configure
+    from quant_methods.config import SnugConfig
+    from quant_methods.options import NAME
+
+    register_quantization_config(NAME)(SnugConfig)
+    stock = VllmConfig.__post_init__
+
+    @functools.wraps(stock)
+    def post_init(config: VllmConfig, *args: Any, **kwargs: Any) -> None:
+        if not configure.is_requested(config):
+            stock(config, *args, **kwargs)
+            return
+        require_supported_vllm()
+        configure.choose_formats(config)
+        stock(config, *args, **kwargs)
+        configure.choose_classes(config)
+
+    VllmConfig.__post_init__ = post_init
+
+    # `distributed_executor_backend` could name a class, but much of vLLM compares it with "mp" and "ray".
+    stock_executor = Executor.get_class
+    Executor.get_class = staticmethod(
+        lambda vllm_config: configure.choose_executor(vllm_config, stock_executor(vllm_config))
+    )
+
+
+def cpu_platform() -> str | None:
+    """snug's CPU platform, where vLLM and its other plugins find no device."""
+    from vllm.platforms import builtin_platform_plugins
+    from vllm.plugins import PLATFORM_PLUGINS_GROUP, load_plugins_by_group
+
+    for detect in (builtin_platform_plugins | load_plugins_by_group(PLATFORM_PLUGINS_GROUP)).values():
+        with contextlib.suppress(Exception):  # As in vLLM, a detector that fails has found nothing.
+            if detect is not cpu_platform and detect():
+                return None
+    require_supported_vllm()
+    return "engine_ext.cpu.platform.SnugCpuPlatform"

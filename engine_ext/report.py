@@ -1,0 +1,79 @@
+"""The start-up message, and the check of the loaded weights that comes before it."""
+
+from typing import Any
+
+import torch
+from vllm.logger import init_logger
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
+from vllm.v1.worker.worker_base import WorkerBase
+
+from quant_methods.experts import Int4Experts
+from quant_methods.options import NAME
+
+logger = init_logger(f"vllm.{NAME}")
+
+
+def require_finite_weights(model: torch.nn.Module) -> None:
+    """An FP8 cache never stores NaN, so it would turn a damaged weight into plausible text."""
+    for name, weight in model.named_parameters():
+        if name.endswith("weight") and weight.is_floating_point() and weight.numel() and weight.max().isnan():
+            raise ValueError(f"The weight {name} holds NaN; download or export the checkpoint again.")
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:.2f} GiB" if count >= 2**28 else f"{count / 2**20:.2f} MiB"
+
+
+def _describe_experts(model: torch.nn.Module) -> str:
+    methods = [layer.quant_method for layer in model.modules() if isinstance(layer, RoutedExperts)]
+    int4 = [method for method in methods if isinstance(method, Int4Experts)]
+    if not int4:
+        return f"as in the checkpoint, on {type(methods[0]).__name__}" if methods else "none"
+    packed, source = sum(method.packed_bytes for method in int4), sum(method.source_bytes for method in int4)
+    return (
+        f"INT4 in groups of {int4[0].group_size}, {_size(packed)} on this rank, "
+        f"{_size(source - packed)} saved, on {int4[0].kernel_name}"
+    )
+
+
+class ReportingWorker(WorkerBase):
+    def load_model(self, **kwargs: Any) -> None:
+        super().load_model(**kwargs)
+        if self.model_config.quantization == NAME:
+            require_finite_weights(self.get_model())
+
+    def compile_or_warm_up_model(self) -> Any:
+        times = super().compile_or_warm_up_model()
+        if not self.cache_config.enable_extensible_kv_cache:
+            self._report()
+        return times
+
+    def extend_kv_cache(self, num_blocks: int) -> None:
+        super().extend_kv_cache(num_blocks)
+        self._report()  # An extensible cache has its size only now.
+
+    def describe_guard(self) -> str:
+        return "off"
+
+    def _describe_cache(self) -> str:
+        cache = self.model_runner.kv_cache_config
+        if not cache.kv_cache_groups:
+            return "none"
+        tokens, _ = get_kv_cache_capacity(self.vllm_config, cache)
+        layers = [layer for layer in self.get_model().modules() if isinstance(layer, AttentionLayerBase)]
+        backends = " and ".join(sorted({layer.get_attn_backend().__name__ for layer in layers}))
+        dtype = self.cache_config.cache_dtype
+        if dtype == "auto":
+            dtype = str(self.model_config.dtype).removeprefix("torch.")
+        return f"{dtype}, {tokens:,} tokens, on {backends}"
+
+    def _report(self) -> None:
+        if self.rank == 0:
+            logger.info(
+                "snug is on.\n  experts: %s\n  cache:   %s\n  guard:   %s",
+                _describe_experts(self.get_model()),
+                self._describe_cache(),
+                self.describe_guard(),
+            )

@@ -1,0 +1,41 @@
+"""snug's mixins over whichever class vLLM, or the user, has chosen.
+
+vLLM passes classes between processes by name, so a name here says how to build its class:
+`engine_ext.subclasses.GuardedWorker+vllm/v1/worker/gpu_worker/Worker`.
+"""
+
+import functools
+import pkgutil
+
+_MIXINS = {
+    "ReportingWorker": "engine_ext.report",
+    "GuardedWorker": "engine_ext.guard.worker",
+    "RecordingRunner": "engine_ext.guard.worker",
+    "GuardedScheduler": "engine_ext.guard.scheduler",
+    "GatheringExecutor": "engine_ext.guard.executor",
+    "TaggingPool": "engine_ext.guard.pool",
+    "TaggingManager": "engine_ext.guard.pool",
+}
+
+
+def is_extended(name: str) -> bool:
+    return name.startswith(f"{__name__}.")
+
+
+def extended_name(mixin: str, base: str | type) -> str:
+    if not isinstance(base, str):
+        base = f"{base.__module__}.{base.__qualname__}"
+    return base if is_extended(base) else f"{__name__}.{mixin}+{base.replace('.', '/')}"
+
+
+@functools.cache
+def extended(mixin: str, base: type) -> type:
+    name = extended_name(mixin, base).rpartition(".")[2]
+    return type(name, (pkgutil.resolve_name(f"{_MIXINS[mixin]}:{mixin}"), base), {"__module__": __name__})
+
+
+def __getattr__(name: str) -> type:
+    mixin, _, base = name.partition("+")
+    if mixin not in _MIXINS or not base:
+        raise AttributeError(name)
+    return extended(mixin, pkgutil.resolve_name(base.replace("/", ".")))

@@ -1,0 +1,86 @@
+"""Routed experts made INT4 as each layer finishes loading."""
+
+from abc import abstractmethod
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
+from vllm.model_executor.layers.quantization.online.moe_base import OnlineMoEMethodBase
+from vllm.model_executor.utils import replace_parameter
+from vllm.platforms import current_platform
+from vllm.utils.import_utils import resolve_obj_by_qualname
+
+from quant_methods.kernels.int4 import Int4, quantize
+from quant_methods.options import CHOICES
+
+KEEP_EXPERTS = """--additional-config '{"snug": {"experts": "keep"}}'"""
+
+_METHODS = {
+    "cpu": "quant_methods.experts_cpu.CpuInt4Experts",
+    "cuda": "quant_methods.experts_cuda.CudaInt4Experts",
+}
+
+
+def int4_method(moe: FusedMoEConfig, group_size: int) -> "Int4Experts":
+    require_whole_groups(group_size, moe.hidden_dim, moe.intermediate_size_per_partition, moe.tp_size)
+    return resolve_obj_by_qualname(_METHODS[current_platform.device_type])(moe, group_size)
+
+
+def require_whole_groups(group_size: int, hidden: int, intermediate: int, tp_size: int) -> None:
+    """A group that crossed two ranks would make the codes depend on the tensor parallel size."""
+    if hidden % group_size:
+        columns = f"{hidden} hidden columns"
+    elif intermediate % group_size:
+        columns = f"{intermediate} intermediate columns per rank at tensor parallel {tp_size}"
+    else:
+        return
+    fitting = [size for size in reversed(CHOICES["group_size"]) if not hidden % size and not intermediate % size]
+    if fitting:
+        fix = "use " + " or ".join(map(str, fitting))
+    elif not hidden % group_size and not intermediate * tp_size % group_size:
+        fix = "lower --tensor-parallel-size, or keep experts whole with --enable-expert-parallel"
+    else:
+        fix = f"no group size does, so pass {KEEP_EXPERTS}"
+    raise ValueError(f"group_size {group_size} does not divide the {columns}; {fix}.")
+
+
+class Int4Experts(OnlineMoEMethodBase):
+    """The rounding, which is the same on every device. A subclass lays the result out for its kernel."""
+
+    kernel_name: str
+
+    def __init__(self, moe: FusedMoEConfig, group_size: int) -> None:
+        OnlineMoEMethodBase.__init__(self, moe)  # Not super(): vLLM's own INT4 method refuses all but ROCm.
+        self.group_size = group_size
+        self.source_bytes = self.packed_bytes = 0
+
+    def process_weights_after_loading(self, layer: RoutedExperts) -> None:
+        if getattr(layer, "_already_called_process_weights_after_loading", False):
+            return
+        rounded = self.quantize_weights(layer, lambda w13, w2: self._round(layer, w13, w2))
+        w13, w2 = Int4(*rounded[:2]), Int4(*rounded[2:])
+        self.packed_bytes = sum(tensor.nbytes for tensor in rounded)
+        self.source_bytes = (w13.scales.nbytes + w2.scales.nbytes) * self.group_size
+        self.install(layer, w13, w2)
+        layer._already_called_process_weights_after_loading = True
+
+    def _round(self, layer: RoutedExperts, w13: torch.Tensor, w2: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        self._zero_padding(layer, w13, w2)
+        gate_up, down = quantize(w13, self.group_size), quantize(w2, self.group_size)
+        if not (gate_up.scales.isfinite().all() and down.scales.isfinite().all()):
+            raise ValueError(
+                f"The expert weights of {layer.layer_name} hold NaN or infinity as {w13.dtype}; download or export "
+                "the checkpoint again, and serve it in the dtype that it was saved in."
+            )
+        return (*gate_up, *down)
+
+    @staticmethod
+    def replace_weights(layer: RoutedExperts, w13: tuple[Any, Any], w2: tuple[Any, Any]) -> None:
+        for name, (packed, scales) in (("w13", w13), ("w2", w2)):
+            replace_parameter(layer, f"{name}_weight", packed)
+            replace_parameter(layer, f"{name}_weight_scale", scales)
+
+    @abstractmethod
+    def install(self, layer: RoutedExperts, w13: Int4, w2: Int4) -> None:
+        """Put the rounded weights in the place of the source's, ready to run."""

@@ -1,0 +1,69 @@
+"""Routed experts on snug's CPU kernel, in INT4 or as the checkpoint has them."""
+
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
+from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
+
+from quant_methods.experts import Int4Experts
+from quant_methods.kernels.experts.cpu import experts
+from quant_methods.kernels.int4 import Int4
+from quant_methods.kernels.linear.cpu_int4 import Panels, to_panels
+from quant_methods.kernels.vectors import LANES
+
+
+class _OnCpuKernel:
+    moe: FusedMoEConfig
+    kernel_name = "snug's CPU kernel"
+
+    def weights(self, layer: RoutedExperts) -> tuple[Any, Any]:
+        return layer.w13_weight, layer.w2_weight
+
+    def require_supported(self, layer: RoutedExperts) -> None:
+        moe = self.moe
+        unsupported = {
+            f"the {moe.activation.value} activation": moe.activation != MoEActivation.SILU,
+            "a clamped activation": moe.swiglu_limit is not None,
+            "biases": moe.has_bias,
+            "router weights on their input": layer.apply_router_weight_on_input,
+            f"sizes that {LANES} does not divide": moe.hidden_dim % LANES
+            or moe.intermediate_size_per_partition % LANES,
+        }
+        for feature, present in unsupported.items():
+            if present:
+                raise ValueError(f"snug's CPU kernel does not run experts with {feature}; serve this model on a GPU.")
+
+    def get_fused_moe_quant_config(self, layer: RoutedExperts) -> None:
+        return None
+
+    def apply(
+        self,
+        layer: RoutedExperts,
+        x: torch.Tensor,
+        topk_weights: torch.Tensor,
+        topk_ids: torch.Tensor,
+        shared_experts: Any,
+        shared_experts_input: torch.Tensor | None,
+    ) -> torch.Tensor:
+        return experts(x, topk_weights, topk_ids, *self.weights(layer), layer.expert_map)
+
+
+class CpuInt4Experts(_OnCpuKernel, Int4Experts):
+    def install(self, layer: RoutedExperts, w13: Int4, w2: Int4) -> None:
+        self.require_supported(layer)
+        self.replace_weights(layer, to_panels(w13), to_panels(w2))
+
+    def weights(self, layer: RoutedExperts) -> tuple[Panels, Panels]:
+        return Panels(layer.w13_weight, layer.w13_weight_scale), Panels(layer.w2_weight, layer.w2_weight_scale)
+
+
+class CpuKeptExperts(_OnCpuKernel, UnquantizedFusedMoEMethod):
+    def __init__(self, moe: FusedMoEConfig) -> None:
+        FusedMoEMethodBase.__init__(self, moe)  # Not super(): it looks for kernels that the CUDA wheel lacks.
+
+    def process_weights_after_loading(self, layer: RoutedExperts) -> None:
+        self.require_supported(layer)

@@ -1,0 +1,31 @@
+"""INT4 experts on the kernel that vLLM ranks first for the GPU: Humming, Marlin or Triton on Hopper."""
+
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
+from vllm.model_executor.layers.fused_moe.oracle.int_wna16 import WNA16WeightFormat, select_wna16_moe_backend
+from vllm.model_executor.layers.quantization.online.int4 import Int4PerGroup32OnlineMoEMethod
+from vllm.model_executor.layers.quantization.utils.quant_utils import kInt4Static, kInt4Static32
+
+from quant_methods.experts import Int4Experts
+from quant_methods.kernels.int4 import Int4
+
+
+class CudaInt4Experts(Int4Experts, Int4PerGroup32OnlineMoEMethod):
+    """vLLM's method lends its kernel set-up, which follows `weight_format` to any group size."""
+
+    def __init__(self, moe: FusedMoEConfig, group_size: int) -> None:
+        super().__init__(moe, group_size)
+        self.weight_format = WNA16WeightFormat(num_bits=4, group_size=group_size)
+        self.wna16_backend, self.experts_cls = select_wna16_moe_backend(
+            config=moe,
+            weight_key=kInt4Static32 if group_size == 32 else kInt4Static,
+            quant_config=self.weight_format,
+            may_have_zp=False,
+            may_have_bias=moe.has_bias,
+            allow_tile_padding=True,
+        )
+        self.kernel_name = self.experts_cls.__name__
+
+    def install(self, layer: RoutedExperts, w13: Int4, w2: Int4) -> None:
+        self.replace_weights(layer, w13, w2)
+        self._setup_kernel(layer)

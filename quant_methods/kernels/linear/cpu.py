@@ -1,0 +1,73 @@
+"""Products with unquantized weights, read in place and summed in float32."""
+
+import numba
+import numpy as np
+import torch
+
+from quant_methods.kernels import vectors as v
+from quant_methods.kernels.vectors import LANES, Array, Offsets
+
+_TASK_COLUMNS = 48  # Their weights stay in L2 while every row passes over them.
+_PREFETCH_ELEMENTS = 3072
+
+
+@v.inlined
+def _tile(x: Array, rows: Offsets, weight: Array, first: int, count: int, depth: int, out: Array, to: Offsets) -> None:
+    """`count` columns, whose weights start at `first`, for a few rows."""
+    for column in range(0, count, 3):
+        # Past the last column, the tile repeats it.
+        columns = (column, min(column + 1, count - 1), min(column + 2, count - 1))
+        starts = (columns[0] * depth, columns[1] * depth, columns[2] * depth)
+        total = v.zeros(rows, columns)
+        for k in range(0, depth, LANES):
+            v.prefetch(weight, first + starts[0] + 3 * k + _PREFETCH_ELEMENTS, v.ONE)
+            w = v.load(weight, first + k, starts)
+            total += v.spread(v.load(x, k, rows), w) * w
+        sums = v.sums(total)
+        for i in range(len(rows)):
+            for j in range(3):
+                out[to[i] + columns[j]] = sums[3 * i + j]
+
+
+@v.threaded
+def _products(
+    x: Array, rows: Array, starts: Array, weight: Array, width: int, depth: int, out: Array, threads: int
+) -> None:
+    blocks = -(-width // _TASK_COLUMNS)
+    counter = v.new_counter()
+    for _ in numba.prange(threads):
+        for task in v.claimed(counter, (len(starts) - 1) * blocks):
+            matrix, column = task // blocks, task % blocks * _TASK_COLUMNS
+            first, count = (matrix * width + column) * depth, min(_TASK_COLUMNS, width - column)
+            last = starts[matrix + 1] - 1
+            for a in range(starts[matrix], last + 1, 4):
+                b, c, d = min(a + 1, last), min(a + 2, last), min(a + 3, last)
+                source = (rows[a] * depth, rows[b] * depth, rows[c] * depth, rows[d] * depth)
+                to = (a * width + column, b * width + column, c * width + column, d * width + column)
+                if a == last:
+                    _tile(x, source[:1], weight, first, count, depth, out, to[:1])
+                elif b == last:
+                    _tile(x, source[:2], weight, first, count, depth, out, to[:2])
+                else:
+                    _tile(x, source, weight, first, count, depth, out, to)
+
+
+def grouped_linear(x: Array, rows: Array, starts: Array, weight: torch.Tensor) -> Array:
+    """Row i of the result is row `rows[i]` of x times matrix m, where `starts[m] <= i < starts[m + 1]`.
+
+    x and the result are flat float32; weight is [matrices, width, depth], and depth is a multiple of 8.
+    """
+    width, depth = weight.shape[-2:]
+    out = np.empty(len(rows) * width, np.float32)
+    _products(x, rows, starts, v.flat(weight), width, depth, out, torch.get_num_threads())
+    return out
+
+
+def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    width, depth = weight.shape
+    if depth % LANES or not weight.is_contiguous():
+        return torch.nn.functional.linear(x, weight, bias)
+    count = x.numel() // depth
+    products = grouped_linear(v.flat(x.float().contiguous()), np.arange(count), np.array([0, count]), weight)
+    y = torch.from_numpy(products.reshape(*x.shape[:-1], width))
+    return (y if bias is None else y.add_(bias)).to(x.dtype)

@@ -1,0 +1,44 @@
+"""The `snug` key of `--additional-config`."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, get_args
+
+import msgspec
+
+NAME = "snug"
+
+
+class Options(msgspec.Struct, frozen=True):
+    experts: Literal["auto", "int4", "keep"] = "auto"
+    group_size: Literal[32, 64, 128] = 32
+    guard: Literal["abort", "log", "off"] = "abort"
+
+
+CHOICES: dict[str, tuple[Any, ...]] = {field.name: get_args(field.type) for field in msgspec.structs.fields(Options)}
+
+
+def _listed(values: Any) -> str:
+    *others, last = (msgspec.json.encode(value).decode() for value in values)
+    return f"{', '.join(others)} or {last}"
+
+
+def given_options(additional_config: object) -> Mapping[str, Any] | None:
+    """What the user wrote under `snug`, or None if the key is absent."""
+    if not isinstance(additional_config, Mapping) or NAME not in additional_config:
+        return None
+    given = additional_config[NAME]
+    if not isinstance(given, Mapping):
+        raise ValueError(
+            f'"snug" in --additional-config must be an object, not {given!r}; write {{"snug": {{}}}} for the defaults.'
+        )
+    return given
+
+
+def read_options(additional_config: object) -> Options:
+    given = given_options(additional_config) or {}
+    for key, value in given.items():
+        if key not in CHOICES:
+            raise ValueError(f"snug has no option {key!r}; use {_listed(CHOICES)}.")
+        if not any(value == choice and type(value) is type(choice) for choice in CHOICES[key]):
+            raise ValueError(f"The snug option {key!r} cannot be {value!r}; use {_listed(CHOICES[key])}.")
+    return Options(**given)

@@ -1,0 +1,19 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+setup(
+    name="vllm-snug",
+    version="0.1.0",
+    description="INT4 routed experts, an FP8 KV cache and a cache guard for vLLM",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="Apache-2.0",
+    python_requires=">=3.11,<3.14",
+    packages=find_packages(include=["quant_methods*", "attention_backends*", "engine_ext*"]),
+    install_requires=["vllm>=0.35,<0.36"],
+    entry_points={
+        "vllm.general_plugins": ["snug = engine_ext.plugin:register"],
+        "vllm.platform_plugins": ["snug_cpu = engine_ext.plugin:cpu_platform"],
+    },
+)
