@@ -7,6 +7,7 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 
 from quant_methods.experts import Int4Experts
@@ -64,6 +65,7 @@ class CpuInt4Experts(_OnCpuKernel, Int4Experts):
 class CpuKeptExperts(_OnCpuKernel, UnquantizedFusedMoEMethod):
     def __init__(self, moe: FusedMoEConfig) -> None:
         FusedMoEMethodBase.__init__(self, moe)  # Not super(): it looks for kernels that the CUDA wheel lacks.
+        self.unquantized_backend = UnquantizedMoeBackend.OOT
 
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
         self.require_supported(layer)

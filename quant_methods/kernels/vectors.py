@@ -44,7 +44,7 @@ _I8, _I16, _I32, _HALF, _FLOAT = (
 def flat(tensor: torch.Tensor) -> Array:
     """The memory of a contiguous tensor, as the array that a kernel takes."""
     carrier = _CARRIERS.get(tensor.dtype)
-    return (tensor.view(carrier) if carrier else tensor.detach()).view(-1).numpy()
+    return (tensor.view(carrier) if carrier else tensor.detach()).numpy().reshape(-1, copy=False)
 
 
 class Vectors(types.Type):

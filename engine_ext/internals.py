@@ -1,0 +1,80 @@
+"""Every part of vLLM that snug wraps, replaces or overrides, and every private name that it relies on.
+
+Each entry gives the parameters that snug passes or receives, in order. The contract tests check them, so that an
+upgrade of vLLM fails by name.
+"""
+
+CALLABLES: dict[str, str] = {
+    # Wrapped once, in plugin.py.
+    "vllm.config:VllmConfig.__post_init__": "self",
+    "vllm.v1.executor.abstract:Executor.get_class": "vllm_config",
+    # Configuration.
+    "vllm.config:ModelConfig._verify_quantization": "self",
+    "vllm.config:SchedulerConfig.get_scheduler_cls": "self",
+    # INT4 experts.
+    "vllm.model_executor.layers.quantization.online.moe_base:OnlineMoEMethodBase.quantize_weights": "self layer quantize",
+    "vllm.model_executor.layers.quantization.online.moe_base:OnlineMoEMethodBase._zero_padding": (
+        "self layer w13_weight w2_weight"
+    ),
+    "vllm.model_executor.layers.quantization.online.int4:Int4PerGroup32OnlineMoEMethod._setup_kernel": "self layer",
+    "vllm.model_executor.layers.fused_moe.oracle.int_wna16:select_wna16_moe_backend": (
+        "config weight_key quant_config may_have_zp may_have_bias allow_tile_padding"
+    ),
+    # The guard, in the scheduler.
+    "vllm.v1.core.sched.scheduler:Scheduler.schedule": "self throttle_prefills",
+    "vllm.v1.core.sched.scheduler:Scheduler.update_from_output": "self scheduler_output model_runner_output",
+    "vllm.v1.core.sched.scheduler:Scheduler.finish_requests": "self request_ids finished_status",
+    "vllm.v1.core.block_pool:BlockHashToBlockMap.pop": "self key block_id",
+    "vllm.v1.core.block_pool:BlockPool.get_new_blocks": "self num_blocks",
+    "vllm.v1.core.block_pool:BlockPool.cache_full_blocks": (
+        "self request blocks num_cached_blocks num_full_blocks block_size kv_cache_group_id block_mask"
+    ),
+    "vllm.v1.core.block_pool:BlockPool.cache_partial_block": (
+        "self request block num_tokens kv_cache_group_id block_size replace_existing_hashes"
+    ),
+    "vllm.v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager.add_local_computed_blocks": (
+        "self request_id new_computed_blocks num_local_computed_tokens num_external_computed_tokens"
+    ),
+    "vllm.v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager.allocate_external_computed_blocks": (
+        "self request_id num_local_computed_tokens num_external_computed_tokens record_for_zeroing num_tokens_main_model"
+    ),
+    "vllm.v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager.allocate_new_blocks": (
+        "self request_id num_tokens num_tokens_main_model"
+    ),
+    "vllm.v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager._apply_cow": (
+        "self request_id block_idx source_block cow_block"
+    ),
+    "vllm.v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager.pop_blocks_for_free": "self request_id",
+    # The guard, in the executor and the workers.
+    "vllm.v1.executor.multiproc_executor:MultiprocExecutor.collective_rpc": (
+        "self method timeout args kwargs non_block unique_reply_rank kv_output_aggregator ec_output_aggregator"
+    ),
+    "vllm.v1.worker.gpu_worker:Worker.load_model": "self load_dummy_weights",
+    "vllm.v1.worker.gpu_worker:Worker.initialize_from_config": "self kv_cache_config",
+    "vllm.v1.worker.gpu_worker:Worker.compile_or_warm_up_model": "self",
+    "vllm.v1.worker.gpu_worker:Worker.extend_kv_cache": "self num_blocks",
+    "vllm.v1.worker.gpu_worker:Worker.execute_model": "self scheduler_output",
+    "vllm.v1.worker.gpu_worker:Worker.sample_tokens": "self grammar_output",
+    "vllm.v1.worker.gpu.model_runner:GPUModelRunner.prepare_attn": "self input_batch",
+    "vllm.v1.worker.cpu.standalone_model_runner:StandaloneCPUModelRunner.prepare_attn": "self input_batch",
+    # Replaced in a CPU worker, in cpu/layers.py.
+    "vllm.model_executor.layers.utils:dispatch_cpu_unquantized_gemm": "layer remove_weight",
+    "vllm.model_executor.layers.vocab_parallel_embedding:dispatch_cpu_unquantized_gemm": "layer remove_weight",
+    "vllm.model_executor.layers.rotary_embedding.base:RotaryEmbedding.forward_cpu": "self positions query key",
+    "vllm.model_executor.layers.layernorm:RMSNorm.forward_native": "self x residual",
+}
+
+# Attributes that exist only on instances, under the definition whose source sets or reads them.
+ATTRIBUTES: dict[str, str] = {
+    "vllm.model_executor.layers.attention.attention:set_default_quant_scales": "_k_scale_float _v_scale_float",
+    "vllm.model_executor.model_loader.reload.layerwise": "_already_called_process_weights_after_loading",
+    "vllm.model_executor.layers.quantization.online.int4": "weight_format wna16_backend experts_cls",
+    "vllm.model_executor.layers.utils:cpu_unquantized_gemm": "cpu_linear",
+    "vllm.config:ModelConfig": "is_submodel_config original_max_model_len model_arch_config",
+    "vllm.v1.core.block_pool:BlockPool": "cached_block_hash_to_block hash_block_size",
+    "vllm.v1.core.single_type_kv_cache_manager": "req_to_blocks sliding_window attention_chunk_size",
+    "vllm.v1.worker.gpu.model_runner:GPUModelRunner": "dcp_rank block_tables req_states kv_cache_config max_num_reqs",
+    "vllm.v1.worker.gpu.block_table:BlockTables": "input_block_tables",
+    "vllm.v1.worker.gpu.states:RequestState": "req_id_to_index all_token_ids",
+    "vllm.v1.worker.gpu.input_batch:InputBatch": "req_ids num_reqs idx_mapping query_start_loc seq_lens input_ids",
+}

@@ -1,0 +1,11 @@
+import os
+
+# vLLM and its dependencies would otherwise contact outside addresses.
+os.environ.update(
+    VLLM_HOST_IP="127.0.0.1",
+    GLOO_SOCKET_IFNAME="lo",
+    VLLM_NO_USAGE_STATS="1",
+    UCX_NET_DEVICES="lo",
+    RAY_USAGE_STATS_ENABLED="0",
+)
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or every engine compiles vLLM anew.

@@ -1,0 +1,56 @@
+import functools
+import logging
+import os
+
+import pytest
+import torch
+from vllm.platforms import current_platform
+
+from checkpoints import save_tiny
+
+
+def pytest_configure():
+    if os.environ.get("SNUG_TEST_DEVICE") == "cuda" and not current_platform.is_cuda():
+        pytest.exit("These tests were asked to run on CUDA, but vLLM found no GPU.", returncode=1)
+    if os.environ.get("TRITON_INTERPRET"):
+        # vLLM's GPU runner and snug's Triton guard, interpreted, around the CPU's model kernels.
+        from engine_ext.guard.inspector import KERNELS
+
+        type(current_platform).uses_standalone_cpu_model_runner = classmethod(lambda cls: False)
+        KERNELS["cpu"] = KERNELS["cuda"]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("two_ranks") and current_platform.is_cuda() and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return functools.cache(lambda family="moe", **kwargs: save_tiny(tmp_path_factory.mktemp("tiny"), family, **kwargs))
+
+
+class Log(logging.Handler):
+    """What snug has logged."""
+
+    def __init__(self):
+        super().__init__()
+        self.messages = []
+
+    def emit(self, record):
+        self.messages.append(record.getMessage())
+
+    def clear(self):
+        self.messages.clear()
+
+    @property
+    def text(self):
+        return "\n".join(self.messages)
+
+
+@pytest.fixture
+def log():
+    logger, handler = logging.getLogger("vllm.snug"), Log()
+    logger.addHandler(handler)
+    yield handler
+    logger.removeHandler(handler)

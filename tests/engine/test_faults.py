@@ -1,0 +1,154 @@
+"""Each fault changes the victim's logits without the guard, and with it reaches no caller."""
+
+import re
+from functools import partial
+
+import pytest
+import torch
+
+from checkpoints import SMOL
+from engines import BLOCK_SIZE, Traffic, chosen_logprobs, generate, greedy, start
+from faults import NEW_TOKENS, PROMPTS, SCENARIOS, add, set_table_entry, table_names
+
+NOISE = 0.02  # In a logprob, between batches of different shapes.
+
+
+def run(llm, scenario, faulty):
+    assert llm.reset_prefix_cache()
+    traffic = Traffic(llm)
+    steps = scenario(traffic)
+    next(steps)
+    victim = traffic.scheduler.requests[traffic.ids["victim"]]
+    traffic.sound_tokens = victim.num_output_tokens + victim.num_output_placeholders
+    if faulty:
+        next(steps, None)
+    traffic.finish()
+    return traffic
+
+
+def same_start(output, clean):
+    """Whether the output's tokens and their logprobs are the first of the clean run's."""
+    count = len(output.token_ids)
+    if list(output.token_ids) != list(clean.token_ids[:count]):
+        return False
+    ours, theirs = (chosen_logprobs(o.token_ids[:count], o.logprobs[:count]) for o in (output, clean))
+    return torch.allclose(ours, theirs, atol=NOISE, rtol=0)
+
+
+def assert_changes_the_victim(llm, scenario):
+    clean, faulty = run(llm, scenario, False).outputs, run(llm, scenario, True).outputs
+    assert faulty["victim"].finish_reason == "length"
+    assert not same_start(faulty["victim"], clean["victim"])
+    assert same_start(faulty["bystander"], clean["bystander"])
+
+
+def assert_stopped(llm, log, scenario, rule, also_stopped=(), rank=0):
+    clean = run(llm, scenario, False).outputs
+    assert not log.messages
+    traffic = run(llm, scenario, True)
+
+    assert traffic.outputs.keys() == clean.keys()
+    for name, output in traffic.outputs.items():
+        expected = ("error", "snug_cache_guard") if name in ("victim", *also_stopped) else ("length", None)
+        assert (output.finish_reason, output.stop_reason) == expected, name
+        assert same_start(output, clean[name]), name
+    assert len(traffic.outputs["victim"].token_ids) == traffic.sound_tokens
+
+    # The whole line is matched, which leaves no room for prompt text.
+    line = (
+        rf"Cache guard \(abort\): request {traffic.ids['victim']} broke rule '{rule}' on rank {rank}, "
+        r"at page \d+ of group 0, position \d+\."
+    )
+    assert sum(bool(re.fullmatch(line, message)) for message in log.messages) == 1, log.messages
+    assert not traffic.has_leaked()
+    retry = generate(llm, PROMPTS["victim"], greedy(NEW_TOKENS)).outputs[0]
+    assert retry.finish_reason == "length"
+    assert same_start(retry, clean["victim"])
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_unguarded_fault_changes_the_victims_logits(tiny, name):
+    with start(tiny(), {"guard": "off"}) as llm:  # An engine each: some faults leave the pool beyond repair.
+        assert_changes_the_victim(llm, SCENARIOS[name][0])
+
+
+@pytest.mark.parametrize("asynchronous", [False, True], ids=["sync", "async"], scope="class")
+class TestAbort:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def llm(cls, tiny, asynchronous):
+        with start(tiny(), async_scheduling=asynchronous) as llm:
+            yield llm
+
+    @pytest.mark.parametrize("name", SCENARIOS)
+    def test_fault_is_stopped_before_a_token(self, llm, log, name):
+        assert_stopped(llm, log, *SCENARIOS[name])
+
+    def test_hit_on_a_page_computed_from_a_bad_read_is_stopped_too(self, llm, log):
+        """The follower's own pages pass every rule; one of them was written while the writer read a wrong page."""
+        assert llm.reset_prefix_cache()
+        traffic, prompt = Traffic(llm), [*PROMPTS["victim"], *PROMPTS["newcomer"]] * 2
+        traffic.add("writer", prompt, greedy(2))
+        traffic.step()  # The first chunk of its prompt.
+        llm.collective_rpc(set_table_entry, args=(traffic.ids["writer"], 0, 0))
+        traffic.add("follower", prompt, greedy(2))
+        traffic.add("early_sharer", prompt[: 2 * BLOCK_SIZE + 1], greedy(2))
+        reasons = {name: (output.finish_reason, len(output.token_ids)) for name, output in traffic.finish().items()}
+        assert reasons == {"writer": ("error", 0), "follower": ("error", 0), "early_sharer": ("length", 2)}
+        assert f"request {traffic.ids['follower']} holds a page that a stopped request wrote" in log.text
+        assert generate(llm, prompt, greedy(2)).num_cached_tokens <= 8 * BLOCK_SIZE
+
+    def test_missing_verdict_is_a_failure(self, llm, log):
+        def lose_one_verdict(worker):
+            def once(grammar_output):
+                del worker.sample_tokens
+                return worker.model_runner.sample_tokens(grammar_output)
+
+            worker.sample_tokens = once
+
+        llm.collective_rpc(lose_one_verdict)
+        traffic = Traffic(llm)
+        add(traffic, "victim")
+        output = traffic.finish()["victim"]
+        assert (output.finish_reason, list(output.token_ids)) == ("error", [])
+        assert "'no verdict' on rank 0" in log.text
+
+
+def test_log_mode_reports_once_and_stops_nothing(tiny, log):
+    with start(tiny(), {"guard": "log"}) as llm:
+        log.clear()
+        assert_changes_the_victim(llm, partial(table_names, "null"))
+    (message,) = log.messages
+    assert re.match(r"Cache guard \(log\): request victim\S* broke rule 'owner' on rank 0, at page 0 ", message)
+
+
+def test_guard_works_without_the_quantization_flag(tiny, log):
+    with start(tiny(), {}, quantization=None) as llm:
+        assert "experts: as in the checkpoint" in log.text
+        assert "cache:   bfloat16" in log.text
+        log.clear()
+        assert_stopped(llm, log, *SCENARIOS["page_freed_early"])
+
+
+def test_pooling_request_is_stopped_with_an_empty_output(tiny):
+    with start(tiny(), runner="pooling", convert="embed", skip_tokenizer_init=False, tokenizer=SMOL) as llm:
+        prompt = {"prompt_token_ids": PROMPTS["victim"]}
+        assert len(llm.encode(prompt, pooling_task="embed", use_tqdm=False)[0].outputs.data) == 128
+        pool = Traffic(llm).pool
+        first = next(block for block in pool.blocks if block.block_hash_num_tokens == BLOCK_SIZE)
+        pool.cached_block_hash_to_block.pop(first.block_hash, first.block_id)
+        pool.cached_block_hash_to_block.insert(first.block_hash, pool.blocks[-1])
+        assert len(llm.encode(prompt, pooling_task="embed", use_tqdm=False)[0].outputs.data) == 0
+
+
+@pytest.mark.two_ranks
+@pytest.mark.parametrize("guard", ["off", "abort"])
+def test_fault_on_rank_1_alone(tiny, log, guard):
+    with start(tiny(), {"guard": guard}, tensor_parallel_size=2) as llm:
+        for whose in ("neighbour", "own", "null"):
+            log.clear()
+            if guard == "off":
+                assert_changes_the_victim(llm, partial(table_names, whose, rank=1))
+            else:
+                assert_stopped(llm, log, partial(table_names, whose, rank=1), "owner", rank=1)
+                assert "rank 0" not in log.text

@@ -1,0 +1,64 @@
+"""Sound traffic raises no alarm."""
+
+import random
+
+import pytest
+from vllm import SamplingParams
+from vllm.config import KVTransferConfig
+
+from checkpoints import random_tokens
+from engines import Traffic, generate, greedy, start
+
+
+def mixed_traffic(llm, seed, arrivals):
+    """Returns how often a running request was preempted, was aborted, and had hit the prefix cache."""
+    traffic, rng = Traffic(llm), random.Random(seed)
+    prefixes = [random_tokens(seed + i, length) for i, length in enumerate((16, 40, 64))]
+    seen, aborted = set(), set()
+    for i in range(arrivals):
+        prompt = rng.choice(prefixes) + random_tokens(1000 + i, rng.choice((0, 1, 7, 30)))
+        params = SamplingParams(n=rng.choice((1, 1, 3)), max_tokens=rng.randint(1, 40), seed=i, stop_token_ids=[5, 6])
+        traffic.add(str(i), prompt, params)
+        for _ in range(rng.randint(0, 5)):
+            traffic.step()
+            seen.update(traffic.scheduler.running)
+        if rng.random() < 0.2:
+            aborted.add(name := str(rng.randint(max(i - 3, 0), i)))
+            traffic.engine.abort_request([name])
+    outputs = traffic.finish()
+    assert {outputs[str(i)].finish_reason for i in range(arrivals) if str(i) not in aborted} <= {"stop", "length"}
+    assert not traffic.has_leaked()
+    assert not list(traffic.scheduler.ledger.holdings())
+    return (
+        sum(request.num_preemptions for request in seen),
+        sum(request.status.name == "FINISHED_ABORTED" for request in seen),
+        traffic.cached_tokens,
+    )
+
+
+@pytest.mark.parametrize("asynchronous", [False, True], ids=["sync", "async"])
+@pytest.mark.parametrize(("family", "pages"), [("moe", 18), ("windowed_moe", 14), ("hybrid", 28)])
+def test_mixed_traffic_raises_no_alarm(tiny, log, family, pages, asynchronous):
+    limits = {"num_gpu_blocks_override": pages, "max_model_len": 144, "max_num_batched_tokens": 40}
+    with start(tiny(family), async_scheduling=asynchronous, **limits) as llm:
+        assert ("AsyncScheduler" in type(Traffic(llm).scheduler).__name__) == asynchronous
+        log.clear()
+        assert all(mixed_traffic(llm, seed=1, arrivals=60))
+    assert not log.messages
+
+
+def test_pages_that_a_connector_loads_raise_no_alarm(tiny, log, tmp_path):
+    connector = KVTransferConfig(
+        kv_connector="ExampleConnector",
+        kv_role="kv_both",
+        kv_connector_extra_config={"shared_storage_path": str(tmp_path)},
+    )
+    with start(tiny(), kv_transfer_config=connector) as llm:
+        assert "what the KV connector loads" in log.text
+        log.clear()
+        first = generate(llm, random_tokens(0, 70), greedy(8))
+        assert llm.reset_prefix_cache()
+        loaded, hit = (generate(llm, random_tokens(0, 70), greedy(8)) for _ in range(2))
+    assert (first.num_cached_tokens, loaded.num_cached_tokens) == (0, 64)
+    assert first.outputs[0].token_ids == loaded.outputs[0].token_ids == hit.outputs[0].token_ids
+    assert not log.messages

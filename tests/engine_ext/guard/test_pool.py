@@ -1,0 +1,79 @@
+"""The ledger over vLLM's real cache manager, for a hybrid model, where a hit can end inside a page."""
+
+import pytest
+import torch
+from vllm import SamplingParams
+from vllm.utils.hashing import sha256
+from vllm.v1.core.kv_cache_manager import KVCacheManager
+from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, MambaManager
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroup, MambaSpec
+from vllm.v1.request import Request
+
+from attention_backends.kernels.tags.reference import CLEAN, Geometry, Rule, Step, decode
+from engine_ext.guard.inspector import Inspector
+from engine_ext.guard.ledger import Ledger
+from engine_ext.guard.pool import watch
+
+PAGE, HASHED, PAGES = 32, 8, 24
+
+
+class Cache:
+    def __init__(self):
+        init_none_hash(sha256)
+        attention = AttentionSpec(block_size=PAGE, num_kv_heads=1, head_size=8, dtype=torch.bfloat16)
+        state = MambaSpec(block_size=PAGE, shapes=((512,),), dtypes=(torch.bfloat16,))
+        layers = (
+            FullAttentionManager.layer_config(attention),
+            MambaManager.layer_config(state, enable_prefix_caching=True),
+        )
+        config = KVCacheConfig(PAGES, [], [KVCacheGroup.from_layers({str(i): c}) for i, c in enumerate(layers)])
+        self.manager = KVCacheManager(config, max_model_len=128, scheduler_block_size=PAGE, hash_block_size=HASHED)
+        self.ledger, self.requests = Ledger(PAGES, {0: PAGE}), {}
+        self.inspector = Inspector({0: Geometry(PAGE)}, {0: 4}, PAGES, rows=1, device=torch.device("cpu"))
+        watch(self.manager, self.ledger, self.requests)
+
+    def prefill(self, name, tokens, ends):
+        """Run a prompt in chunks. Returns the tokens that it found cached, and its last step's verdict."""
+        request = Request(name, tokens, SamplingParams(), None, block_hasher=get_request_block_hasher(HASHED, sha256))
+        self.requests[name] = request
+        self.manager.new_step_starts()
+        blocks, cached, _ = self.manager.get_computed_blocks(request)
+        start, hit = cached, {"num_new_computed_tokens": cached, "new_computed_blocks": blocks}
+        for end in ends:
+            self.manager.new_step_starts()
+            assert self.manager.allocate_slots(request, end - start, **hit) is not None
+            self.inspector.apply(self.ledger.close_step([name] if hit else [], {name: 1}), {name: 0})
+            table, ids = torch.tensor(self.manager.get_block_ids(name)[:1]).int(), torch.tensor([tokens]).int()
+            positions, bounds = torch.arange(start, end), torch.tensor([0, end - start]).int()
+            slots = table[0, positions // PAGE] * PAGE + positions % PAGE
+            step = Step(torch.tensor([0]), bounds, torch.tensor([end]).int(), ids[0, start:end], ids, table, slots)
+            code = int(self.inspector.inspect({0: step}, 1)[0, 0, 0])
+            request.num_computed_tokens = start = end
+            hit = {}
+        return cached, code
+
+
+@pytest.fixture
+def cache():
+    cache = Cache()
+    assert cache.prefill("first", list(range(43)), (32, 40, 43)) == (0, CLEAN)
+    return cache
+
+
+def test_copy_on_write_raises_no_alarm(cache):
+    assert cache.prefill("second", [*range(41), 7, 7, 7], (44,)) == (40, CLEAN)
+    first, second = (cache.manager.get_block_ids(name)[0] for name in cache.requests)
+    assert (first[0] == second[0], first[1] == second[1]) == (True, False)
+
+
+def test_copy_of_an_unwritten_slot_is_still_unwritten(cache):
+    cache.inspector.stamps[cache.manager.get_block_ids("first")[0][1], 3] = 0
+    _, code = cache.prefill("second", [*range(41), 7, 7, 7], (44,))
+    assert decode(code)[:2] == (PAGE + 3, Rule.STAMP)
+
+
+def test_taint_reaches_a_copy_of_a_tainted_page(cache):
+    cache.prefill("second", [*range(41), 7, 7, 7], (44,))
+    cache.prefill("unrelated", list(range(50, 70)), (20,))
+    assert cache.ledger.spread({"first": 36}) == {"first": 36, "second": PAGE}

@@ -1,0 +1,124 @@
+"""The flag and the options, through vLLM's own configuration. No weight is loaded."""
+
+import pickle
+
+import pytest
+from vllm.config.utils import replace
+from vllm.engine.arg_utils import EngineArgs
+from vllm.platforms import current_platform
+from vllm.v1.executor.abstract import Executor
+
+from checkpoints import tiny_config
+
+on_the_cpu = pytest.mark.skipif(not current_platform.is_cpu(), reason="the machine has a GPU")
+
+
+@pytest.fixture
+def configure(tmp_path):
+    def configure(options=None, model=None, **arguments):
+        (model or tiny_config("moe")).save_pretrained(tmp_path)
+        additional = {} if options is None else {"snug": options}
+        arguments = {"quantization": "snug", "skip_tokenizer_init": True, "additional_config": additional, **arguments}
+        return EngineArgs(str(tmp_path), **arguments).create_engine_config()
+
+    return configure
+
+
+def extended_parts(config):
+    parts = (
+        config.parallel_config.worker_cls,
+        config.scheduler_config.scheduler_cls,
+        Executor.get_class(config).__name__,
+    )
+    return [part.partition("+")[0].rpartition(".")[2] for part in parts if "+" in str(part)]
+
+
+def test_flag_turns_on_the_cache_and_the_guard(configure):
+    config = configure(tensor_parallel_size=2, distributed_executor_backend="mp")
+    assert config.cache_config.cache_dtype == "fp8_e4m3"
+    assert extended_parts(config) == ["GuardedWorker", "GuardedScheduler", "GatheringExecutor"]
+    assert config.parallel_config.distributed_executor_backend == "mp"
+    assert pickle.loads(pickle.dumps(Executor.get_class(config))) is Executor.get_class(config)
+    assert replace(config).parallel_config.worker_cls == config.parallel_config.worker_cls
+
+
+def test_explicit_cache_type_wins(configure):
+    assert configure(kv_cache_dtype="bfloat16").cache_config.cache_dtype == "bfloat16"
+
+
+def test_guard_off_installs_only_the_message(configure):
+    config = configure({"guard": "off"}, tensor_parallel_size=2, distributed_executor_backend="mp")
+    assert extended_parts(config) == ["ReportingWorker"]
+
+
+def test_key_without_the_flag_turns_on_the_guard_alone(configure):
+    config = configure({}, quantization=None)
+    assert (config.cache_config.cache_dtype, config.quant_config) == ("auto", None)
+    assert extended_parts(config) == ["GuardedWorker", "GuardedScheduler"]
+
+
+def test_neither_changes_nothing(configure):
+    config = configure(quantization=None, tensor_parallel_size=2, distributed_executor_backend="mp")
+    assert (config.cache_config.cache_dtype, config.additional_config, extended_parts(config)) == ("auto", {}, [])
+
+
+def test_users_own_scheduler_is_extended(configure):
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+    bases = configure(scheduler_cls=Scheduler).scheduler_config.get_scheduler_cls().__bases__
+    assert [base.__name__ for base in bases] == ["GuardedScheduler", "Scheduler"]
+
+
+FP8_CHECKPOINT = {"quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic"}}
+
+
+@pytest.mark.parametrize(
+    ("options", "model", "arguments", "message"),
+    [
+        ({"guard": "recompute"}, {}, {}, "'guard' cannot be 'recompute'"),
+        ({"experts": "int4"}, {}, {"quantization": None}, "only the guard is on; add --quantization snug"),
+        ({"experts": "keep", "group_size": 64}, {}, {}, '"group_size" cannot apply: "experts" is "keep"'),
+        ({"experts": "int4"}, {"family": "hybrid"}, {}, "no routed experts; remove the option"),
+        ({"experts": "int4"}, FP8_CHECKPOINT, {}, "quantized already; remove the option"),
+    ],
+)
+def test_option_that_cannot_be_honoured_is_refused(configure, options, model, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        configure(options, tiny_config(**{"family": "moe"} | model), **arguments)
+
+
+def test_executor_that_cannot_gather_verdicts_is_refused(configure):
+    arguments = {"tensor_parallel_size": 2, "distributed_executor_backend": "vllm.v1.executor.UniProcExecutor"}
+    with pytest.raises(ValueError, match=r'does not support several ranks without .*"guard": "off"'):
+        configure(**arguments)
+    assert extended_parts(configure({"guard": "off"}, **arguments)) == ["ReportingWorker"]
+
+
+@on_the_cpu
+@pytest.mark.parametrize(
+    ("model", "arguments", "message"),
+    [
+        (FP8_CHECKPOINT, {}, "does not support fp8 checkpoints; serve this model on a GPU"),
+        ({}, {"compilation_config": {"mode": 3}}, "eager mode only; remove the mode"),
+    ],
+)
+def test_cpu_refuses_what_it_cannot_run(configure, model, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        configure(model=tiny_config("moe", **model), **arguments)
+
+
+@on_the_cpu
+def test_cpu_cache_is_modest_unless_sized(configure):
+    assert configure().cache_config.kv_cache_memory_bytes == 2 << 30
+    assert configure(kv_cache_memory_bytes=123456).cache_config.kv_cache_memory_bytes == 123456
+    assert configure(gpu_memory_utilization=0.5).cache_config.kv_cache_memory_bytes is None
+
+
+def test_unsupported_vllm_names_the_version_to_install(configure, tmp_path, monkeypatch):
+    configure()
+    (tmp_path / "vllm-0.36.0.dist-info").mkdir()
+    (tmp_path / "vllm-0.36.0.dist-info" / "METADATA").write_text("Name: vllm\nVersion: 0.36.0\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ValueError, match=r"vLLM 0.36.0 is installed; run: pip install 'vllm==0.35.\*'"):
+        configure()
+    assert configure(quantization=None).quant_config is None

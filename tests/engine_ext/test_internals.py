@@ -1,0 +1,66 @@
+import inspect
+import pkgutil
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from engine_ext.internals import ATTRIBUTES, CALLABLES
+from engine_ext.subclasses import extended
+
+from processes import run_python
+
+
+@pytest.mark.parametrize("name", CALLABLES)
+def test_vllm_callable_keeps_its_parameters(name):
+    assert " ".join(inspect.signature(pkgutil.resolve_name(name)).parameters) == CALLABLES[name]
+
+
+@pytest.mark.parametrize("name", ATTRIBUTES)
+def test_vllm_keeps_its_attributes(name):
+    assert set(ATTRIBUTES[name].split()) <= set(re.findall(r"\w+", inspect.getsource(pkgutil.resolve_name(name))))
+
+
+@pytest.mark.parametrize(
+    ("mixin", "base"),
+    [
+        ("GuardedWorker", "vllm.v1.worker.gpu_worker:Worker"),
+        ("RecordingRunner", "vllm.v1.worker.gpu.model_runner:GPUModelRunner"),
+        ("GuardedScheduler", "vllm.v1.core.sched.scheduler:Scheduler"),
+        ("GatheringExecutor", "vllm.v1.executor.multiproc_executor:MultiprocExecutor"),
+        ("TaggingPool", "vllm.v1.core.block_pool:BlockPool"),
+        ("TaggingManager", "vllm.v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager"),
+    ],
+)
+def test_every_override_is_in_the_table(mixin, base):
+    stock = pkgutil.resolve_name(base)
+    ours = [cls for cls in extended(mixin, stock).__mro__ if cls.__module__.startswith("engine_ext")]
+    overrides = {name for cls in ours for name in vars(cls) if hasattr(stock, name) and not name.startswith("__")}
+    assert {f"{base}.{name}" for name in overrides - {"_abc_impl"}} <= CALLABLES.keys()
+
+
+def test_every_operation_of_the_cpu_runner_is_defined_with_its_arity():
+    from vllm import _cpu_ops
+    from vllm.v1.worker import cpu
+
+    from engine_ext.cpu import batch_operations, sampling_operations  # noqa: F401
+
+    sources = "".join(path.read_text() for path in Path(cpu.__path__[0]).rglob("*.py"))
+    names = set(re.findall(r"\bops\.(\w+_cpu)\(", sources))
+    assert len(names) == 10
+    for name in names:
+        arity = len(inspect.signature(getattr(_cpu_ops, name)).parameters)
+        assert len(getattr(torch.ops._C, name).default._schema.arguments) == arity, name
+
+
+def test_kernels_import_neither_vllm_nor_msgspec():
+    code = """
+import importlib, pkgutil, sys
+for root in ("quant_methods.kernels", "attention_backends.kernels", "engine_ext.cpu.kernels"):
+    for module in pkgutil.walk_packages(importlib.import_module(root).__path__, f"{root}."):
+        importlib.import_module(module.name)
+print(*{name.partition(".")[0] for name in sys.modules})
+"""
+    imported = set(run_python("-c", code).stdout.split())
+    assert imported & {"numba", "triton", "vllm", "msgspec"} == {"numba", "triton"}

@@ -1,0 +1,31 @@
+import pytest
+
+from quant_methods.options import Options, read_options
+
+
+@pytest.mark.parametrize("config", [{}, {"other": 1}, {"snug": {}}, object()])
+def test_defaults(config):
+    assert read_options(config) == Options(experts="auto", group_size=32, guard="abort")
+
+
+def test_given_values_are_kept():
+    assert read_options({"snug": {"guard": "log", "group_size": 128}}) == Options(group_size=128, guard="log")
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"gaurd": "off"}, 'no option \'gaurd\'; use "experts", "group_size" or "guard"'),
+        ({"guard": "on"}, '\'guard\' cannot be \'on\'; use "abort", "log" or "off"'),
+        ({"guard": False}, "'guard' cannot be False"),
+        ({"experts": ["int4"]}, "'experts' cannot be"),
+        ({"group_size": 48}, "'group_size' cannot be 48; use 32, 64 or 128"),
+        ({"group_size": "32"}, "'group_size' cannot be '32'"),
+        ({"group_size": 32.0}, "'group_size' cannot be 32.0"),
+        (True, 'must be an object, not True; write {"snug": {}}'),
+        (None, "must be an object"),
+    ],
+)
+def test_bad_option_names_the_choices(given, message):
+    with pytest.raises(ValueError, match=message):
+        read_options({"snug": given})

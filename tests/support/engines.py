@@ -1,0 +1,90 @@
+"""Real engines in the test's own process, where a test can step them and reach the scheduler."""
+
+import contextlib
+import gc
+import os
+from unittest import mock
+
+import torch
+from vllm import LLM, SamplingParams, TokensPrompt
+from vllm.distributed import cleanup_dist_env_and_memory
+
+BLOCK_SIZE = 16
+TINY = {
+    "skip_tokenizer_init": True,
+    "block_size": BLOCK_SIZE,
+    "kv_cache_memory_bytes": 4 << 20,
+    "max_num_seqs": 8,
+    "max_num_batched_tokens": 128,
+}
+
+
+@contextlib.contextmanager
+def start(checkpoint, options=None, defaults=TINY, **arguments):
+    arguments = {"quantization": "snug", **defaults, **arguments}
+    if options is not None:
+        arguments["additional_config"] = {"snug": options}
+    try:
+        with mock.patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0"):
+            llm = LLM(checkpoint, **arguments)
+        try:
+            yield llm
+        finally:
+            llm.llm_engine.engine_core._finalizer()  # Now, or it would tear down the next engine's groups.
+    finally:
+        cleanup_dist_env_and_memory()
+        gc.collect()
+
+
+def scheduler_of(llm):
+    return llm.llm_engine.engine_core.engine_core.scheduler
+
+
+def greedy(tokens, **options):
+    return SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, logprobs=0, detokenize=False, **options)
+
+
+def generate(llm, prompt, params):
+    return llm.generate(TokensPrompt(prompt_token_ids=prompt), params, use_tqdm=False)[0]
+
+
+def chosen_logprobs(tokens, logprobs):
+    return torch.tensor([entry[token].logprob for token, entry in zip(tokens, logprobs, strict=True)])
+
+
+def score(llm, prompt, new_tokens):
+    """The prompt with its continuation, and the logprob of each token after the first: prefill's, then decode's."""
+    result = generate(llm, prompt, greedy(new_tokens, prompt_logprobs=0))
+    tokens = [*prompt, *result.outputs[0].token_ids]
+    return tokens, chosen_logprobs(tokens[1:], [*result.prompt_logprobs[1:], *result.outputs[0].logprobs])
+
+
+class Traffic:
+    """Named requests on an engine that moves only when told to."""
+
+    def __init__(self, llm):
+        self.llm, self.engine, self.scheduler = llm, llm.llm_engine, scheduler_of(llm)
+        self.pool = self.scheduler.kv_cache_manager.block_pool
+        self.outputs, self.ids, self.cached_tokens = {}, {}, 0
+
+    def add(self, name, prompt, params):
+        self.ids[name] = self.engine.add_request(name, TokensPrompt(prompt_token_ids=prompt), params)
+        return self.scheduler.requests.get(self.ids[name])
+
+    def blocks(self, name):
+        return list(self.scheduler.kv_cache_manager.get_blocks(self.ids[name]).blocks[0])
+
+    def step(self, count=1):
+        for _ in range(count):
+            for output in self.engine.step():
+                self.outputs[output.request_id] = output.outputs[0]
+                self.cached_tokens += output.num_cached_tokens or 0
+
+    def finish(self):
+        while self.engine.has_unfinished_requests() or self.scheduler.has_requests():
+            self.step()
+        self.step(2)  # Steps that were still in flight.
+        return self.outputs
+
+    def has_leaked(self):
+        return self.pool.get_usage() > 0 or any(block.ref_cnt for block in self.pool.blocks if not block.is_null)

@@ -1,0 +1,42 @@
+"""Configures engines and builds their layers on the meta device; prints what vLLM chose. Needs the stub driver."""
+
+import json
+import sys
+import tempfile
+
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.distributed import init_distributed_environment, initialize_model_parallel, model_parallel_is_initialized
+from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.platforms import current_platform
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+
+def choices(arguments, folder):
+    config = EngineArgs(skip_tokenizer_init=True, **arguments).create_engine_config()
+    with set_current_vllm_config(config):
+        if not model_parallel_is_initialized():
+            init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
+            initialize_model_parallel(backend="gloo")
+        with set_default_torch_dtype(config.model_config.dtype), torch.device("meta"):
+            layers = list(initialize_model(config).modules())
+    attention = next(layer for layer in layers if isinstance(layer, Attention))
+    experts = next(layer for layer in layers if isinstance(layer, RoutedExperts)).quant_method
+    return {
+        "platform": type(current_platform).__name__,
+        "quantization": config.model_config.quantization,
+        "worker": config.parallel_config.worker_cls,
+        "scheduler": config.scheduler_config.scheduler_cls,
+        "graphs": config.compilation_config.cudagraph_mode.name,
+        "extensible": config.cache_config.enable_extensible_kv_cache,
+        "attention": [attention.attn_backend.get_name(), attention.kv_cache_dtype],
+        "experts": [type(experts).__name__, getattr(experts, "kernel_name", None)],
+    }
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        print(json.dumps({name: choices(arguments, folder) for name, arguments in json.loads(sys.argv[1]).items()}))
