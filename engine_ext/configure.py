@@ -3,7 +3,7 @@
 vLLM copies and rebuilds a configuration as it goes, so each step here is safe to repeat.
 """
 
-from vllm.config import VllmConfig
+from vllm.config import ModelConfig, VllmConfig
 from vllm.platforms import current_platform
 
 from engine_ext.subclasses import extended, extended_name, is_extended
@@ -16,7 +16,15 @@ def is_requested(config: VllmConfig) -> bool:
     model = config.model_config
     if model is None or getattr(model, "is_submodel_config", False):
         return False
+    if config.speculative_config is not None and _is_drafter(config):
+        return False
     return model.quantization == NAME or given_options(config.additional_config) is not None
+
+
+def _is_drafter(config: VllmConfig) -> bool:
+    """A drafter's configuration is made from its target's, which is finished."""
+    speculation = config.speculative_config
+    return config.model_config is speculation.draft_model_config is not speculation.target_model_config
 
 
 def choose_formats(config: VllmConfig) -> None:
@@ -28,7 +36,7 @@ def choose_formats(config: VllmConfig) -> None:
             f"snug runs on NVIDIA GPUs and on the CPU, not on {current_platform.device_name}; "
             'remove --quantization snug and "snug" from --additional-config.'
         )
-    if is_extended(config.parallel_config.worker_cls):  # A copy, for a drafter say, of a finished configuration.
+    if is_extended(config.parallel_config.worker_cls):  # A copy of a finished configuration.
         return
 
     obstacle = _obstacle_to_int4(config)
@@ -38,10 +46,18 @@ def choose_formats(config: VllmConfig) -> None:
     config.additional_config = {**config.additional_config, NAME: dict(given)}
     if model.quantization != NAME:
         return
-    if config.cache_config.cache_dtype == "auto":
+    if config.cache_config.cache_dtype == "auto" and model.attn_type != "encoder_only":  # It has no cache.
         config.cache_config.cache_dtype = "fp8_e4m3"
-    if model.model_arch_config.quantization_config is not None:
-        # No expert is converted, and stock code branches on the method's name: the checkpoint's own method stands.
+    _restore_own_method(model)
+    if (speculation := config.speculative_config) is not None and speculation.draft_model_config is not None:
+        _restore_own_method(speculation.draft_model_config)  # An MTP drafter has inherited the flag.
+        if speculation.quantization == NAME:
+            speculation.quantization = speculation.draft_model_config.quantization
+
+
+def _restore_own_method(model: ModelConfig) -> None:
+    """No expert of a quantized checkpoint is converted, and stock code branches on the method's name."""
+    if model.quantization == NAME and model.model_arch_config.quantization_config is not None:
         model.quantization = None
         model._verify_quantization()
 

@@ -12,7 +12,9 @@ CALLABLES: dict[str, str] = {
     "vllm.config:ModelConfig._verify_quantization": "self",
     "vllm.config:SchedulerConfig.get_scheduler_cls": "self",
     # INT4 experts.
-    "vllm.model_executor.layers.quantization.online.moe_base:OnlineMoEMethodBase.quantize_weights": "self layer quantize",
+    "vllm.model_executor.layers.quantization.online.moe_base:OnlineMoEMethodBase.quantize_weights": (
+        "self layer quantize"
+    ),
     "vllm.model_executor.layers.quantization.online.moe_base:OnlineMoEMethodBase._zero_padding": (
         "self layer w13_weight w2_weight"
     ),
@@ -36,13 +38,17 @@ CALLABLES: dict[str, str] = {
         "self request_id new_computed_blocks num_local_computed_tokens num_external_computed_tokens"
     ),
     "vllm.v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager.allocate_external_computed_blocks": (
-        "self request_id num_local_computed_tokens num_external_computed_tokens record_for_zeroing num_tokens_main_model"
+        "self request_id num_local_computed_tokens num_external_computed_tokens "
+        "record_for_zeroing num_tokens_main_model"
     ),
     "vllm.v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager.allocate_new_blocks": (
         "self request_id num_tokens num_tokens_main_model"
     ),
     "vllm.v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager._apply_cow": (
         "self request_id block_idx source_block cow_block"
+    ),
+    "vllm.v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager._remove_blocks_in_range": (
+        "self request_id first_block last_block"
     ),
     "vllm.v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager.pop_blocks_for_free": "self request_id",
     # The guard, in the executor and the workers.

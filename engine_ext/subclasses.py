@@ -34,6 +34,12 @@ def extended(mixin: str, base: type) -> type:
     return type(name, (pkgutil.resolve_name(f"{_MIXINS[mixin]}:{mixin}"), base), {"__module__": __name__})
 
 
+def extend_instance(instance: object, mixin: str) -> None:
+    """For an object that vLLM builds with no hook."""
+    stock: type = type(instance)
+    instance.__class__ = extended(mixin, stock)
+
+
 def __getattr__(name: str) -> type:
     mixin, _, base = name.partition("+")
     if mixin not in _MIXINS or not base:

@@ -34,7 +34,7 @@ def _rotary_forward(
     return rotate(query, *table), rotate(key, *table)
 
 
-def _choose_gemm(layer: torch.nn.Module, remove_weight: bool) -> None:
+def _choose_gemm(layer: Any, remove_weight: bool) -> None:
     layer.cpu_linear = linear
 
 

@@ -8,10 +8,16 @@ import torch
 from vllm.utils.torch_utils import async_tensor_h2d
 
 from attention_backends.kernels.tags import reference
-from attention_backends.kernels.tags.reference import CLEAN, Geometry, Records, Step
+from attention_backends.kernels.tags.reference import CLEAN, TILE, Geometry, Records, Step
 from engine_ext.guard.messages import Copy, Expectation, Load, Update
 
 KERNELS = {"cpu": "attention_backends.kernels.tags.cpu", "cuda": "attention_backends.kernels.tags.cuda"}
+
+
+def _change(table: torch.Tensor, row: int, column: int, values: np.ndarray) -> np.ndarray:
+    """Offsets into the table's buffer, above the values to put there."""
+    at = table.storage_offset() + row * table.shape[1] + column
+    return np.stack([np.arange(at, at + len(values)), values])
 
 
 class Inspector:
@@ -21,15 +27,18 @@ class Inspector:
         """`widths` are those of the groups' block tables, and `rows` is the most requests that run at once."""
         self.groups, self.device = groups, device
         self.kernels = importlib.import_module(KERNELS[device.type])
-        # The owners and all expectations share a buffer, so that a step's changes take one copy and one scatter.
-        sizes = [rows * (widths[group] + 1) for group in groups]
-        self.tags = torch.zeros(pages + sum(sizes), dtype=torch.int64, device=device)
         slots = max((geometry.block_size for geometry in groups.values()), default=0)
         self.stamps = torch.zeros(pages, slots, dtype=torch.int32, device=device)
-        owners, *tables = self.tags.split([pages, *sizes])
+        # The other records share a buffer, so that a step's changes take one copy and one scatter.
+        sizes = [pages]
+        for group, geometry in groups.items():
+            positions = widths[group] * geometry.block_size * geometry.cp_size
+            sizes += [rows * (widths[group] + 1), rows * (positions // TILE + 1)]
+        self.tags = torch.zeros(sum(sizes), dtype=torch.int64, device=device)
+        owners, *tables = self.tags.split(sizes)
         self.records = {
-            group: Records(owners, self.stamps, table.view(rows, -1))
-            for group, table in zip(groups, tables, strict=True)
+            group: Records(owners, self.stamps, expected.view(rows, -1), verified.view(rows, -1))
+            for group, expected, verified in zip(groups, tables[::2], tables[1::2], strict=True)
         }
 
     @property
@@ -40,10 +49,11 @@ class Inspector:
         if update.grants or update.expectations:
             changes = [np.array([list(update.grants), list(update.grants.values())], np.int64)]
             for request_id, group, first_page, tags in update.expectations:
-                table = self.records[group].expected
-                at = table.storage_offset() + rows[request_id] * table.shape[1] + first_page
+                records, row = self.records[group], rows[request_id]
                 # The closing 0 hides what the row's previous request left there.
-                changes.append(np.stack([np.arange(at, at + len(tags) + 1), np.append(tags, 0)]))
+                changes.append(_change(records.expected, row, first_page, np.append(tags, 0)))
+                if first_page == 0:
+                    changes.append(_change(records.verified, row, 0, np.zeros(records.verified.shape[1], np.int64)))
             self.tags.index_copy_(0, *async_tensor_h2d(np.concatenate(changes, 1), self.device))
         for fill in update.fills:
             if isinstance(fill, Copy):

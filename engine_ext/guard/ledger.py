@@ -2,7 +2,7 @@
 
 from array import array
 from collections import deque
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -57,18 +57,20 @@ class Ledger:
         holding.tags.extend(0 if page == NULL_PAGE else self.tags[page] for page in pages)
         self._unsent.add(holding)
 
-    def inherit(self, holding: Holding, pages: Sequence[int], keys: Sequence[Hashable]) -> None:
-        """Append a prefix hit. A page's present tag counts only if it was published under the request's own key."""
-        first = len(holding.pages)
-        self.take(holding, pages)
-        for index, (page, key) in enumerate(zip(pages, keys, strict=True), first):
-            record = hash((key, self.tags[page]))
-            if page != NULL_PAGE and record != self._published[page] and record not in self._partial_records(page):
-                holding.tags[index] *= -1
-                holding.false_hits.append((key, page))
+    def inherit(self, holding: Holding, pages: Sequence[int], keys: Callable[[int], Sequence[Hashable]]) -> None:
+        """Start with a prefix hit. A page's present tag counts only if it was published under the request's own key.
 
-    def _partial_records(self, page: int) -> Iterable[int]:
-        return self._published_in_part.get(page, ())
+        `keys` gives those that would do for a logical page.
+        """
+        self.take(holding, pages)
+        for index, page in enumerate(pages):
+            if page != NULL_PAGE and not any(self._is_published(page, key) for key in keys(index)):
+                holding.tags[index] *= -1
+                holding.false_hits += [(key, page) for key in keys(index)]
+
+    def _is_published(self, page: int, key: Hashable) -> bool:
+        record = hash((key, self.tags[page]))
+        return record == self._published[page] or record in self._published_in_part.get(page, ())
 
     def publish(self, holding: Holding, index: int, key: Hashable, whole: bool) -> None:
         if index >= len(holding.pages) or not self.still_holds(holding, index):

@@ -10,17 +10,16 @@ from vllm.v1.core.single_type_kv_cache_manager import SingleTypeKVCacheManager
 from vllm.v1.request import Request
 
 from engine_ext.guard.ledger import Holding, Ledger
-from engine_ext.subclasses import extended
+from engine_ext.subclasses import extend_instance
 
 
 def watch(manager: KVCacheManager, ledger: Ledger, requests: Mapping[str, Request]) -> None:
-    """vLLM builds these objects with no hook, so each has its class swapped."""
     pool = manager.block_pool
-    pool.__class__ = extended("TaggingPool", type(pool))
+    extend_instance(pool, "TaggingPool")
     pool.ledger = ledger
     for group in ledger.page_tokens:
         member = manager.coordinator.single_type_managers[group]
-        member.__class__ = extended("TaggingManager", type(member))
+        extend_instance(member, "TaggingManager")
         member.ledger, member.requests = ledger, requests
 
 
@@ -94,12 +93,15 @@ class TaggingManager(SingleTypeKVCacheManager):
         super().add_local_computed_blocks(
             request_id, new_computed_blocks, num_local_computed_tokens, num_external_computed_tokens
         )
-        request, pages = self.requests[request_id], [block.block_id for block in self.req_to_blocks[request_id]]
-        ends = (min((index + 1) * self.block_size, num_local_computed_tokens) for index in range(len(pages)))
-        keys = [
-            page and self.block_pool.own_key(request, self.kv_cache_group_id, end)
-            for page, end in zip(pages, ends, strict=True)
-        ]
+        request, pool = self.requests[request_id], self.block_pool
+
+        def keys(index: int) -> list[BlockHashWithGroupId]:
+            # Another group may cut a hit short inside a page, which was then found under a longer key.
+            end = min((index + 1) * self.block_size, len(request.block_hashes) * pool.hash_block_size)
+            lengths = range(min(end, num_local_computed_tokens), end + 1, pool.hash_block_size)
+            return [pool.own_key(request, self.kv_cache_group_id, length) for length in lengths]
+
+        pages = [block.block_id for block in self.req_to_blocks[request_id]]
         self.ledger.inherit(self._holding(request_id), pages, keys)
 
     def allocate_external_computed_blocks(
@@ -119,6 +121,17 @@ class TaggingManager(SingleTypeKVCacheManager):
     def _apply_cow(self, request_id: str, block_idx: int, source_block: KVCacheBlock, cow_block: KVCacheBlock) -> None:
         super()._apply_cow(request_id, block_idx, source_block, cow_block)
         self.ledger.copy(self._holding(request_id), block_idx, cow_block.block_id)
+
+    def _remove_blocks_in_range(self, request_id: str, first_block: int, last_block: int) -> None:
+        """Frees the pages that a window has passed, with the care of `pop_blocks_for_free`."""
+        blocks = self.req_to_blocks.get(request_id, ())
+        for index in reversed(range(first_block, min(last_block, len(blocks)))):
+            if blocks[index].is_null:
+                break
+            holding = self._holding(request_id)
+            if not blocks[index].ref_cnt or self.ledger.tags[blocks[index].block_id] != abs(holding.tags[index]):
+                blocks[index] = KVCacheBlock(-1, is_null=True)  # Not the null block itself, where vLLM would stop.
+        super()._remove_blocks_in_range(request_id, first_block, last_block)
 
     def pop_blocks_for_free(self, request_id: str) -> list[KVCacheBlock]:
         """Leaves out a page that is free already or is now another's: freeing it would spread the fault."""

@@ -20,6 +20,9 @@ from quant_methods.options import NAME, read_options
 
 logger = init_logger(f"vllm.{NAME}")
 
+# Their stores are this engine's own. Others cannot be reset, or are shared and cannot be while requests run.
+_OFFLOADING_CONNECTORS = ("OffloadingConnector", "SimpleCPUOffloadConnector")
+
 STOP_REASON = "snug_cache_guard"
 _ERROR = RequestError(
     code=STOP_REASON,
@@ -47,6 +50,8 @@ class GuardedScheduler(Scheduler):
     def update_from_output(
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> dict[int, EngineCoreOutputs]:
+        if not scheduler_output.num_scheduled_tokens and not hasattr(scheduler_output, UPDATE_ATTRIBUTE):
+            return super().update_from_output(scheduler_output, model_runner_output)  # Made up by fault recovery.
         step, stopped = getattr(scheduler_output, UPDATE_ATTRIBUTE).step, []
         if violations := self._violations(step, scheduler_output, model_runner_output):
             self._log(violations)
@@ -104,8 +109,10 @@ class GuardedScheduler(Scheduler):
         for holding in self.ledger.holdings():
             while holding.request_id in tainted and holding.false_hits:  # Or each retry would hit the same page.
                 self.kv_cache_manager.block_pool.cached_block_hash_to_block.pop(*holding.false_hits.pop())
-        if self.connector is not None and not self.reset_connector_cache():
-            logger.error("Cache guard (abort): the KV connector kept its cache, which may hold bad pages; clear it.")
+        if self.connector is not None:
+            offloads = self.vllm_config.kv_transfer_config.kv_connector in _OFFLOADING_CONNECTORS
+            if not (offloads and self.reset_connector_cache()):
+                logger.error("Cache guard (abort): if the KV connector stores pages, it may hold bad ones; clear it.")
         return stopped
 
     def _suspect_pages(self, first_positions: Mapping[str, int]) -> set[int]:

@@ -13,7 +13,7 @@ from engine_ext.guard.groups import guarded_groups
 from engine_ext.guard.inspector import Inspector, self_test
 from engine_ext.guard.messages import UPDATE_ATTRIBUTE, Verdict, Violation
 from engine_ext.report import ReportingWorker
-from engine_ext.subclasses import extended
+from engine_ext.subclasses import extend_instance
 from quant_methods.options import read_options
 
 
@@ -38,7 +38,7 @@ class GuardedWorker(ReportingWorker):
         """
         super().initialize_from_config(kv_cache_config)
         runner = self.model_runner
-        runner.__class__ = extended("RecordingRunner", type(runner))
+        extend_instance(runner, "RecordingRunner")
         groups = guarded_groups(self.vllm_config, kv_cache_config, getattr(runner, "dcp_rank", 0))
         for geometry in set(groups.values()):
             self_test(geometry, self.device)

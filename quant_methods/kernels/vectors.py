@@ -317,10 +317,11 @@ def _operator(functions: list[Any], on_integers: str, on_floats: str = "") -> No
 
     apply = _binary(operation)
 
-    def choose(left, right):  # type: ignore[no-untyped-def]  # numba wants the lambda's very signature
-        if isinstance(left, Vectors) or isinstance(right, Vectors):
-            return lambda left, right: apply(left, right)
-        return None
+    def choose(left: Any, right: Any) -> Any:
+        def implementation(left: Any, right: Any) -> Any:
+            return apply(left, right)
+
+        return implementation if isinstance(left, Vectors) or isinstance(right, Vectors) else None
 
     for function in functions:
         overload(function, jit_options={"forceinline": True})(choose)

@@ -12,7 +12,7 @@ from checkpoints import save_tiny
 def pytest_configure():
     if os.environ.get("SNUG_TEST_DEVICE") == "cuda" and not current_platform.is_cuda():
         pytest.exit("These tests were asked to run on CUDA, but vLLM found no GPU.", returncode=1)
-    if os.environ.get("TRITON_INTERPRET"):
+    if os.environ.get("TRITON_INTERPRET") and current_platform.is_cpu():
         # vLLM's GPU runner and snug's Triton guard, interpreted, around the CPU's model kernels.
         from engine_ext.guard.inspector import KERNELS
 
@@ -21,6 +21,8 @@ def pytest_configure():
 
 
 def pytest_runtest_setup(item):
+    if os.environ.get("TRITON_INTERPRET") and not current_platform.is_cpu():
+        pytest.skip("the interpreter stands in for a GPU, and this machine has one")
     if item.get_closest_marker("two_ranks") and current_platform.is_cuda() and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
 

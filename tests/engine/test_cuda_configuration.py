@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import vllm
+from transformers import DeepseekV3Config
 
 from checkpoints import tiny_config
 from processes import run_python
@@ -31,6 +32,9 @@ def chosen(tmp_path_factory):
     tiny_config("moe", **sizes).save_pretrained(folder / "bf16")
     fp8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
     tiny_config("moe", **sizes, quantization_config=fp8).save_pretrained(folder / "fp8")
+    DeepseekV3Config(
+        architectures=["DeepseekV3ForCausalLM"], num_nextn_predict_layers=1, quantization_config=fp8, dtype="bfloat16"
+    ).save_pretrained(folder / "mtp")
     snug = {"model": str(folder / "bf16"), "quantization": "snug"}
     cases = {
         "stock": snug | {"quantization": None},
@@ -38,6 +42,8 @@ def chosen(tmp_path_factory):
         "group_128": snug | {"additional_config": {"snug": {"group_size": 128}}},
         "marlin": snug | {"moe_backend": "marlin"},
         "keep": snug | {"additional_config": {"snug": {"experts": "keep"}}},
+        "mtp": snug
+        | {"model": str(folder / "mtp"), "speculative_config": {"method": "mtp", "num_speculative_tokens": 1}},
         "fp8": snug | {"model": str(folder / "fp8")},
     }
     result = run_python(
@@ -68,6 +74,10 @@ def test_options_and_vllms_own_flags_choose_the_experts(chosen):
 
 def test_quantized_checkpoint_keeps_its_method_and_gets_the_cache_and_the_guard(chosen):
     assert chosen["fp8"] == chosen["defaults"] | {"quantization": "fp8", "experts": ["Fp8MoEMethod", None]}
+
+
+def test_mtp_drafter_of_a_quantized_checkpoint_keeps_its_method_too(chosen):
+    assert chosen["mtp"] == ["fp8", "fp8"]
 
 
 def test_without_the_flag_nothing_changes(chosen):

@@ -72,7 +72,9 @@ def test_unguarded_fault_changes_the_victims_logits(tiny, name):
         assert_changes_the_victim(llm, SCENARIOS[name][0])
 
 
-@pytest.mark.parametrize("asynchronous", [False, True], ids=["sync", "async"], scope="class")
+@pytest.mark.parametrize(
+    "asynchronous", [False, pytest.param(True, marks=pytest.mark.interpreted)], ids=["sync", "async"], scope="class"
+)
 class TestAbort:
     @pytest.fixture(scope="class")
     @classmethod
@@ -112,6 +114,16 @@ class TestAbort:
         output = traffic.finish()["victim"]
         assert (output.finish_reason, list(output.token_ids)) == ("error", [])
         assert "'no verdict' on rank 0" in log.text
+
+
+def test_page_freed_early_is_not_freed_again_when_the_window_passes_it(tiny):
+    with start(tiny("windowed_moe")) as llm:
+        traffic = Traffic(llm)
+        traffic.add("victim", PROMPTS["victim"][:30], greedy(40))
+        traffic.step()
+        traffic.pool.free_blocks(traffic.blocks("victim")[:1])
+        assert traffic.finish()["victim"].finish_reason == "length"  # Nobody else was given the page.
+        assert not traffic.has_leaked()
 
 
 def test_log_mode_reports_once_and_stops_nothing(tiny, log):

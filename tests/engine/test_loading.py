@@ -25,7 +25,11 @@ def memory_of(worker):
     cache = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in runner.kv_caches}
     (records,), (table,) = worker.inspector.records.values(), runner.block_tables.input_block_tables
     assert worker.inspector.nbytes == sum(tensor.nbytes for tensor in records)
-    return sum(cache.values()), records.owners.nbytes + records.stamps.nbytes, records.expected.nbytes / table.nbytes
+    return (
+        sum(cache.values()),
+        records.owners.nbytes + records.stamps.nbytes,
+        (records.expected.nbytes + records.verified.nbytes) / table.nbytes,
+    )
 
 
 def test_same_bytes_hold_twice_the_tokens_and_the_guard_stays_small(tiny):
@@ -37,7 +41,7 @@ def test_same_bytes_hold_twice_the_tokens_and_the_guard_stays_small(tiny):
             ((cache_bytes, guard_bytes, block_tables),) = llm.collective_rpc(memory_of)
         assert cache_bytes == TINY["kv_cache_memory_bytes"]
         assert (guard_bytes + 8 * (len(ledger.tags) + len(ledger._published))) / tokens[dtype] == 5.5
-        assert block_tables < 2.1
+        assert block_tables < 2.25
     assert tokens["auto"] == 2 * tokens["bfloat16"]
 
 

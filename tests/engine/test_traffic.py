@@ -5,6 +5,9 @@ import random
 import pytest
 from vllm import SamplingParams
 from vllm.config import KVTransferConfig
+from vllm.platforms import current_platform
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT
 
 from checkpoints import random_tokens
 from engines import Traffic, generate, greedy, start
@@ -45,6 +48,28 @@ def test_mixed_traffic_raises_no_alarm(tiny, log, family, pages, asynchronous):
         log.clear()
         assert all(mixed_traffic(llm, seed=1, arrivals=60))
     assert not log.messages
+
+
+@pytest.mark.interpreted
+def test_speculation_with_rejections_raises_no_alarm(tiny, log):
+    """The drafter is the same checkpoint without INT4, so it is often right and sometimes wrong."""
+    if current_platform.uses_standalone_cpu_model_runner():
+        pytest.skip("this runner does not speculate")
+    speculation = {"method": "draft_model", "model": tiny(), "num_speculative_tokens": 3}
+    with start(tiny(), {"experts": "int4"}, speculative_config=speculation, disable_log_stats=False) as llm:
+        log.clear()
+        traffic = Traffic(llm)
+        for i in range(3):
+            traffic.add(str(i), random_tokens(0, 20) + random_tokens(i + 1, 5 * i), greedy(20))
+        assert [output.finish_reason for output in traffic.finish().values()] == ["length"] * 3
+        counts = {metric.name: getattr(metric, "value", None) for metric in llm.get_metrics()}
+    assert 0 < counts["vllm:spec_decode_num_accepted_tokens"] < counts["vllm:spec_decode_num_draft_tokens"]
+    assert not log.messages
+
+
+def test_step_made_up_by_fault_recovery_is_passed_on(tiny):
+    with start(tiny()) as llm:
+        assert Traffic(llm).scheduler.update_from_output(SchedulerOutput.make_empty(), EMPTY_MODEL_RUNNER_OUTPUT) == {}
 
 
 def test_pages_that_a_connector_loads_raise_no_alarm(tiny, log, tmp_path):

@@ -3,6 +3,7 @@
 import pickle
 
 import pytest
+from transformers import BertConfig
 from vllm.config.utils import replace
 from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
@@ -44,6 +45,10 @@ def test_flag_turns_on_the_cache_and_the_guard(configure):
 
 def test_explicit_cache_type_wins(configure):
     assert configure(kv_cache_dtype="bfloat16").cache_config.cache_dtype == "bfloat16"
+
+
+def test_encoder_has_no_cache_to_make_fp8(configure):
+    assert configure(model=BertConfig(architectures=["BertModel"])).cache_config.cache_dtype == "auto"
 
 
 def test_guard_off_installs_only_the_message(configure):

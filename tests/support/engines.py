@@ -22,6 +22,8 @@ TINY = {
 @contextlib.contextmanager
 def start(checkpoint, options=None, defaults=TINY, **arguments):
     arguments = {"quantization": "snug", **defaults, **arguments}
+    if os.environ.get("TRITON_INTERPRET"):
+        arguments["enforce_eager"] = True  # Skips the warm-up that compiles Triton kernels.
     if options is not None:
         arguments["additional_config"] = {"snug": options}
     try:

@@ -17,6 +17,8 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 def choices(arguments, folder):
     config = EngineArgs(skip_tokenizer_init=True, **arguments).create_engine_config()
+    if drafter := config.speculative_config and config.speculative_config.draft_model_config:
+        return [config.model_config.quantization, drafter.quantization]
     with set_current_vllm_config(config):
         if not model_parallel_is_initialized():
             init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")

@@ -12,14 +12,15 @@ from pathlib import Path
 import openai
 
 START_SECONDS = 900
+PROGRAMS = Path(sys.executable).parent
 
 
 @contextlib.contextmanager
-def serve(folder, model, *flags):
+def serve(folder, model, *flags, programs=PROGRAMS):
     """Yields a client. The server's output is in `folder / "server.log"`."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [Path(sys.executable).with_name("vllm"), "serve", model, "--host", "127.0.0.1", "--port", str(port)]
+    command = [programs / "vllm", "serve", model, "--host", "127.0.0.1", "--port", str(port)]
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
     client, log = (
         openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0),

@@ -25,7 +25,8 @@ def sound_batch(rng, geometry, longest):
     table = torch.tensor(rng.sample(range(1, pages), pages - 1), dtype=torch.int32).view(requests, width)
     rows = torch.tensor(rng.sample(range(6), requests))
     owners = torch.tensor([0, *(rng.randrange(2, 2**62) for _ in range(1, pages))])
-    records = Records(owners, torch.zeros(pages, 16, dtype=torch.int32), torch.zeros(6, width + 1, dtype=torch.int64))
+    tables = (torch.zeros(6, columns, dtype=torch.int64) for columns in (width + 1, 3))
+    records = Records(owners, torch.zeros(pages, 16, dtype=torch.int32), *tables)
     records.expected[rows, :width] = owners[table]
     tokens = torch.randint(50000, (6, longest), generator=torch.Generator().manual_seed(rng.getrandbits(32))).int()
     lengths, fed, slots = [rng.randint(longest // 2, longest) for _ in rows], [], []
@@ -73,7 +74,7 @@ def inspect(kernels, records, geometry, step):
     records, verdicts = Records(*(t.clone() for t in records)), torch.full((len(step.rows), 2), -5)
     kernels.stamp(records, geometry, step, verdicts)
     kernels.check(records, geometry, step, verdicts)
-    return verdicts, *records
+    return verdicts, *records[:3]
 
 
 def assert_matches_reference(kernels):
@@ -89,3 +90,31 @@ def assert_matches_reference(kernels):
         assert fault != "none" or not found
         rules |= found
     assert rules == set(Rule)
+
+
+def assert_sees_changes_after_a_pass(kernels):
+    """A kernel may note what has passed, but then it must still see every change to the records."""
+    rng, geometry = random.Random(0), Geometry(16)
+    records, step = sound_batch(rng, geometry, 1300)
+    while step.seq_lens[0] - step.query_start_loc[1] < 600:
+        records, step = sound_batch(rng, geometry, 1300)
+    verdicts, page = torch.empty(len(step.rows), 2, dtype=torch.int64), int(step.block_table[0, 2])
+    kernels.stamp(records, geometry, step, verdicts)
+
+    def verdict():
+        verdicts[:, 0] = CLEAN
+        kernels.check(records, geometry, step, verdicts)
+        return None if verdicts[0, 0] == CLEAN else decode(int(verdicts[0, 0]))[:2]
+
+    assert verdict() is None
+    sound = records.stamps[page].clone()
+    for damaged in (sound.roll(1), sound ^ 1, sound * 0):
+        records.stamps[page] = damaged
+        assert verdict() == verdict() == (32, Rule.STAMP)
+    records.stamps[page] = sound
+    step.tokens[step.rows[0], 5] += 1  # The one thing that is not read again, until the row has a new request.
+    assert verdict() is None
+    records.owners[page] += 1
+    assert verdict() == (32, Rule.OWNER)
+    records.verified.zero_()
+    assert verdict() == (5, Rule.STAMP)

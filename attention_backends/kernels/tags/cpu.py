@@ -100,9 +100,9 @@ def _arrays(tensors: tuple[torch.Tensor, ...]) -> Arrays:
 
 
 def stamp(records: Records, geometry: Geometry, step: Step, verdicts: torch.Tensor) -> None:
-    _stamp(_arrays(records), tuple(geometry), _arrays(step), verdicts.numpy())
+    _stamp(_arrays(records[:3]), tuple(geometry), _arrays(step), verdicts.numpy())
 
 
 def check(records: Records, geometry: Geometry, step: Step, verdicts: torch.Tensor) -> None:
     read = (step.rows, step.query_start_loc, step.input_ids, step.tokens, step.block_table, verdicts)
-    _check(_arrays(records), tuple(geometry), *_arrays(read))
+    _check(_arrays(records[:3]), tuple(geometry), *_arrays(read))

@@ -4,9 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
-from attention_backends.kernels.tags.reference import CLEAN, POISON, Geometry, Records, Rule, Step
+from attention_backends.kernels.tags.reference import CLEAN, POISON, TILE, Geometry, Records, Rule, Step
 
-TILE = 512
 _PROGRAMS = 1024  # Enough to fill the GPU; a request's positions are dealt among its share of them.
 _MAX_SPLITS = 64
 
@@ -14,7 +13,7 @@ _CLEAN, _POISON_TAG = tl.constexpr(CLEAN), tl.constexpr(POISON)
 _PREFIX, _POISON, _OWNER, _STAMP = (tl.constexpr(int(rule)) for rule in Rule)
 
 # With sizes and addresses left general, the self-test at start-up compiles all that serving needs.
-_SIZES = ["pages", "stamps_stride", "expected_width", "table_width", "table_stride", "tokens_stride"]
+_SIZES = ["pages", "stamps_stride", "expected_width", "table_width", "table_stride", "tokens_stride", "tiles"]
 _TENSORS = ["owners", "stamps", "expected", "rows", "query_start_loc", "input_ids", "verdicts"]
 
 
@@ -63,11 +62,12 @@ def stamp_kernel(
         tl.store(owners + page, _POISON_TAG, mask=foreign)
 
 
-@triton.jit(do_not_specialize=_SIZES, do_not_specialize_on_alignment=[*_TENSORS, "tokens", "block_table"])
+@triton.jit(do_not_specialize=_SIZES, do_not_specialize_on_alignment=[*_TENSORS, "verified", "tokens", "block_table"])
 def check_kernel(
     owners: tl.tensor,
     stamps: tl.tensor,
     expected: tl.tensor,
+    verified: tl.tensor,
     rows: tl.tensor,
     query_start_loc: tl.tensor,
     input_ids: tl.tensor,
@@ -80,6 +80,7 @@ def check_kernel(
     table_width: tl.tensor,
     table_stride: tl.tensor,
     tokens_stride: tl.tensor,
+    tiles: tl.tensor,
     BLOCK_SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
     CHUNK: tl.constexpr,
@@ -100,10 +101,11 @@ def check_kernel(
         first = tl.maximum(start + 1 - WINDOW, 0)
 
     codes = tl.full([TILE], _CLEAN, tl.int64)
-    for tile in range(first + tl.program_id(1) * TILE, length, tl.num_programs(1) * TILE):
-        position = tile + tl.arange(0, TILE)
+    lane = tl.arange(0, TILE)
+    for tile in range(first // TILE + tl.program_id(1), tl.cdiv(length, TILE), tl.num_programs(1)):
+        position = tile * TILE + lane
         run = position // CP_INTERLEAVE
-        read = (position < length) & (run % CP_SIZE == CP_RANK)
+        read = (position >= first) & (position < length) & (run % CP_SIZE == CP_RANK)
         local = run // CP_SIZE * CP_INTERLEAVE + position % CP_INTERLEAVE
         index = local // BLOCK_SIZE
         tag = tl.load(expected + row * expected_width + index, mask=read & (index < expected_width), other=0)
@@ -112,11 +114,18 @@ def check_kernel(
         exists = read & (page >= 0) & (page < pages)
         owner = tl.load(owners + page, mask=exists, other=0)
         found = tl.load(stamps + page * stamps_stride + local % BLOCK_SIZE, mask=exists, other=0)
-        old = tl.load(tokens + row * tokens_stride + position, mask=read & (position < start), other=0)
-        new = tl.load(input_ids + begin + position - start, mask=read & (position >= start), other=0)
+
+        # vLLM keeps `tokens` in host memory. Once a tile of accepted tokens has passed, its stamps are compared with
+        # their digest instead, so a step reads across the bus only the tiles that are new or have changed.
+        settled = ((tile + 1) * TILE <= start) & (tile < tiles)
+        digest = tl.sum(tl.where(read, (found.to(tl.int64) + (1 << 32)) * (2 * lane + 1), 0), 0)
+        unproven = read & (digest != tl.load(verified + row * tiles + tile, mask=settled, other=0))
+        old = tl.load(tokens + row * tokens_stride + position, mask=unproven & (position < start), other=0)
+        new = tl.load(input_ids + begin + position - start, mask=unproven & (position >= start), other=0)
 
         owned = (tag > 0) & (owner == tag)
-        broken = read & (~owned | (found != _stamp_of(tag, position, old + new)))
+        broken = (read & ~owned) | (unproven & (found != _stamp_of(tag, position, old + new)))
+        tl.store(verified + row * tiles + tile, digest, mask=settled & (tl.max(broken.to(tl.int32), 0) == 0))
         rule = tl.where(tag < 0, _PREFIX, tl.where(owner == _POISON_TAG, _POISON, tl.where(owned, _STAMP, _OWNER)))
         code = position.to(tl.int64) << 34 | rule.to(tl.int64) << 32 | page & 0xFFFFFFFF
         codes = tl.minimum(codes, tl.where(broken, code, _CLEAN))
@@ -131,7 +140,7 @@ def _sizes(records: Records) -> tuple[int, int, int]:
 
 def stamp(records: Records, geometry: Geometry, step: Step, verdicts: torch.Tensor) -> None:
     stamp_kernel[(len(step.rows),)](
-        *records,
+        *records[:3],
         step.rows,
         step.query_start_loc,
         step.seq_lens,
@@ -159,6 +168,7 @@ def check(records: Records, geometry: Geometry, step: Step, verdicts: torch.Tens
         step.block_table.shape[1],
         step.block_table.stride(0),
         step.tokens.stride(0),
+        records.verified.shape[1],
         *geometry,
         TILE,
     )

@@ -10,6 +10,7 @@ import torch
 
 POISON = -1  # In place of an owner's tag, until the page is granted again.
 CLEAN = 2**63 - 1
+TILE = 512
 
 
 class Rule(IntEnum):
@@ -32,6 +33,7 @@ class Records(NamedTuple):
     owners: torch.Tensor  # int64 [pages]: the tag of each page's present grant
     stamps: torch.Tensor  # int32 [pages, at least block size]
     expected: torch.Tensor  # int64 [rows, logical pages]: a tag, negated after a false hit, and 0 past the last page
+    verified: torch.Tensor  # int64 [rows, positions / TILE]: a kernel's notes on what has passed; 0 for a new request
 
 
 class Step(NamedTuple):

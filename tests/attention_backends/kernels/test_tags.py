@@ -17,7 +17,8 @@ def test_cpu_kernels_match_the_reference():
 def test_triton_kernels_match_the_reference_in_the_interpreter():
     code = """
 from attention_backends.kernels.tags import cuda
-from tag_cases import assert_matches_reference
+from tag_cases import assert_matches_reference, assert_sees_changes_after_a_pass
+assert_sees_changes_after_a_pass(cuda)
 for cuda._MAX_SPLITS in (1, 3):
     assert_matches_reference(cuda)
 """
@@ -31,7 +32,7 @@ from triton.backends.compiler import GPUTarget
 from attention_backends.kernels.tags import cuda
 from tag_cases import GEOMETRIES
 
-TYPES = dict.fromkeys(["owners", "expected", "rows", "slots", "verdicts"], "*i64")
+TYPES = dict.fromkeys(["owners", "expected", "verified", "rows", "slots", "verdicts"], "*i64")
 TYPES |= dict.fromkeys(["stamps", "query_start_loc", "seq_lens", "input_ids", "tokens", "block_table"], "*i32")
 for geometry in GEOMETRIES[:4]:
     values = {name.upper(): value for name, value in geometry._asdict().items()} | {"TILE": cuda.TILE}

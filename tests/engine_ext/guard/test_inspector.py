@@ -29,5 +29,7 @@ def test_self_test_stops_a_guard_that_cries_wolf(monkeypatch):
 def test_rows_previous_request_is_hidden_from_the_next():
     inspector = Inspector({3: Geometry(16)}, {3: 4}, pages=5, rows=2, device=CPU)
     for tags in ([7, 8, 9, 10], [11]):
+        inspector.records[3].verified.fill_(5)
         inspector.apply(Update(0, expectations=[Expectation("r", 3, 0, np.array(tags))]), {"r": 1})
     assert inspector.records[3].expected[:, :2].tolist() == [[0, 0], [11, 0]]
+    assert inspector.records[3].verified.tolist() == [[5], [0]]

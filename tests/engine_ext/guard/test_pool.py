@@ -67,6 +67,13 @@ def test_copy_on_write_raises_no_alarm(cache):
     assert (first[0] == second[0], first[1] == second[1]) == (True, False)
 
 
+def test_hit_that_the_state_cuts_short_inside_a_full_page_raises_no_alarm(cache):
+    """Attention finds the second request's two whole pages, but the only state is at the first request's 40."""
+    tokens = [*range(41), *range(100, 130)]
+    cache.prefill("second", tokens, (71,))
+    assert cache.prefill("third", [*tokens[:64], 7, 7], (66,)) == (40, CLEAN)
+
+
 def test_copy_of_an_unwritten_slot_is_still_unwritten(cache):
     cache.inspector.stamps[cache.manager.get_block_ids("first")[0][1], 3] = 0
     _, code = cache.prefill("second", [*range(41), 7, 7, 7], (44,))
