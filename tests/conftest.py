@@ -1,5 +1,9 @@
 import os
 
+import pytest
+
+pytest.register_assert_rewrite("outcomes", "tag_cases", "tolerances")
+
 # vLLM and its dependencies would otherwise contact outside addresses.
 os.environ.update(
     VLLM_HOST_IP="127.0.0.1",

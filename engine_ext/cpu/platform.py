@@ -24,6 +24,10 @@ class SnugCpuPlatform(CpuPlatform):
         return False  # Nothing traces the model, so attention can skip torch's dispatcher.
 
     @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "engine_ext.cpu.communicator.LocalCommunicator"
+
+    @classmethod
     def import_kernels(cls) -> None:
         """The wheel's compiled kernels are for CUDA. The worker installs ours."""
 

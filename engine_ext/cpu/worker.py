@@ -13,6 +13,8 @@ from engine_ext.cpu import batch_operations, layers, sampling_operations  # noqa
 
 layers.install()
 
+_WARM_UP_REQUESTS = 4
+
 
 def share_of_cores(cores: set[int], index: int, workers: int) -> set[int]:
     """Where there are more workers than cores, they have to share."""
@@ -28,7 +30,17 @@ class SnugCpuWorker(CPUWorker):
             cores = share_of_cores(os.sched_getaffinity(0), index, workers)
             os.sched_setaffinity(0, cores)
             threads = min(len(cores), threads if "OMP_NUM_THREADS" in os.environ else max(threads // workers, 1))
-        # With teams of one size, OpenMP reuses the same threads for both.
-        torch.set_num_threads(threads)
+        # With teams of one size, OpenMP reuses the same threads for both. numba goes first: starting its pool
+        # resets OpenMP's default, which is torch's.
         numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+        torch.set_num_threads(threads)
         super().__init__(vllm_config, local_rank, *args, **kwargs)
+
+    def compile_or_warm_up_model(self) -> Any:
+        """The warm-up compiles our kernels. It needs a few requests for that, not the full batch that vLLM runs."""
+        limit = self.scheduler_config.max_num_seqs
+        self.scheduler_config.max_num_seqs = min(limit, _WARM_UP_REQUESTS)
+        try:
+            return super().compile_or_warm_up_model()
+        finally:
+            self.scheduler_config.max_num_seqs = limit

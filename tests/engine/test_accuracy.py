@@ -1,4 +1,4 @@
-"""Logprobs against transformers. The yardstick is transformers' own distance from float32 in the model's dtype."""
+"""Logprobs against transformers."""
 
 import pytest
 import torch
@@ -6,21 +6,11 @@ from transformers import AutoTokenizer
 
 from checkpoints import GRANITE, Reference, random_tokens
 from engines import TINY, chosen_logprobs, generate, greedy, score, start
+from tolerances import assert_agrees, distance
 
 PROMPT = random_tokens(0, 300)  # Three chunks of prefill, and many windows.
 UNIT_SCALES = (1.0, 1.0)
 UNROUNDED = {"options": {"experts": "keep"}, "kv_cache_dtype": "bfloat16"}
-
-
-def distance(a, b):
-    return (a - b).abs().mean().item()
-
-
-def assert_agrees(checkpoint, tokens, logprobs, group_size=None, scales=None, dtype=torch.bfloat16):
-    exact, narrow = (Reference(checkpoint, d, group_size).logprobs(tokens, scales) for d in (torch.float32, dtype))
-    print(f"snug {distance(logprobs, exact):.4f} from float32; transformers in {dtype} {distance(narrow, exact):.4f}")
-    assert distance(logprobs, exact) < 1.5 * distance(narrow, exact)
-    return distance(logprobs, exact)
 
 
 @pytest.mark.parametrize("family", ["moe", "windowed_moe", "hybrid"])
@@ -73,12 +63,6 @@ def test_checkpoints_own_cache_scales_are_used(tiny):
         tokens, logprobs = score(llm, PROMPT, 40)
     error = assert_agrees(tiny(), tokens, logprobs, 32, scales)
     assert error < distance(logprobs, Reference(tiny(), torch.float32, 32).logprobs(tokens, UNIT_SCALES)) / 3
-
-
-@pytest.mark.two_ranks
-def test_two_ranks_agree_with_the_reference(tiny):
-    with start(tiny(), tensor_parallel_size=2) as llm:
-        assert_agrees(tiny(), *score(llm, PROMPT, 40), 32, UNIT_SCALES)
 
 
 @pytest.mark.slow

@@ -95,26 +95,6 @@ def test_loading_holds_at_most_the_final_model_and_two_source_layers(tmp_path):
     assert final < peak <= final + 2 * source_layer < 8 * source_layer
 
 
-@on_the_cpu  # A CUDA kernel's own layout hides the codes; the rounding before it is the same code.
-@pytest.mark.two_ranks
-def test_two_ranks_hold_the_codes_and_scales_of_one(tiny):
-    def fetch(worker):
-        layers = [layer for layer in worker.get_model().modules() if isinstance(layer, RoutedExperts)]
-        return [{name: tensor.data.double().numpy() for name, tensor in layer.named_parameters()} for layer in layers]
-
-    ranks = {}
-    for size in (1, 2):
-        with start(tiny(), tensor_parallel_size=size) as llm:
-            ranks[size] = llm.collective_rpc(fetch)
-    for whole, *shards in zip(*ranks[1], *ranks[2], strict=True):
-        assert len(whole) == 4
-        for name, tensor in whole.items():
-            parts = [torch.from_numpy(shard[name]) for shard in shards]
-            if name.startswith("w13"):  # A rank has its rows of the gate, then its rows of the up projection.
-                parts = [part.unflatten(1, (2, -1)) for part in parts]
-            assert torch.equal(torch.cat(parts, 2).view(tensor.shape), torch.from_numpy(tensor))
-
-
 @pytest.mark.parametrize(
     ("name", "message"),
     [

@@ -52,7 +52,7 @@ class TestGranite:
 
     def test_sampling_options_take_effect(self, client):
         def complete(**options):
-            options = {"prompt": "one one one one", "temperature": 0, "max_tokens": 6} | options
+            options = {"prompt": " one" * 20, "temperature": 0, "max_tokens": 6} | options
             return client.completions.create(model=GRANITE, **options)
 
         assert complete().choices[0].text == " one" * 6

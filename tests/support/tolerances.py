@@ -1,5 +1,7 @@
 import torch
 
+from checkpoints import Reference
+
 # Relative error against float64: the output's own rounding, and for float32 the kernels' 16-bit activations.
 RELATIVE = {torch.bfloat16: 4e-3, torch.float16: 5e-4, torch.float32: 1e-4}
 DTYPES = list(RELATIVE)
@@ -9,3 +11,15 @@ def assert_close(actual, expected):
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
     error = (actual.double() - expected.double()).norm() / expected.double().norm()
     assert error < RELATIVE[actual.dtype]
+
+
+def distance(a, b):
+    return (a - b).abs().mean().item()
+
+
+def assert_agrees(checkpoint, tokens, logprobs, group_size=None, scales=None, dtype=torch.bfloat16):
+    """The yardstick is transformers' own distance from float32 in the model's dtype."""
+    exact, narrow = (Reference(checkpoint, d, group_size).logprobs(tokens, scales) for d in (torch.float32, dtype))
+    print(f"snug {distance(logprobs, exact):.4f} from float32; transformers in {dtype} {distance(narrow, exact):.4f}")
+    assert distance(logprobs, exact) < 1.5 * distance(narrow, exact)
+    return distance(logprobs, exact)
