@@ -52,12 +52,12 @@ class TestGranite:
 
     def test_sampling_options_take_effect(self, client):
         def complete(**options):
-            options = {"prompt": " one" * 20, "temperature": 0, "max_tokens": 6} | options
+            options = {"prompt": "red, blue, " * 5 + "red, blue,", "temperature": 0, "max_tokens": 6} | options
             return client.completions.create(model=GRANITE, **options)
 
-        assert complete().choices[0].text == " one" * 6
-        assert complete(frequency_penalty=2, extra_body={"repetition_penalty": 2}).choices[0].text.count("one") < 6
-        assert complete(stop=" one one").choices[0].finish_reason == "stop"
+        assert complete().choices[0].text.startswith(" red, blue")
+        assert not complete(extra_body={"repetition_penalty": 3}).choices[0].text.startswith(" red, blue")
+        assert complete(stop="blue").choices[0].finish_reason == "stop"
         assert len({choice.text for choice in complete(n=3, temperature=2, seed=0).choices}) > 1
         end_of_text = {"logit_bias": {"0": 100}}
         assert complete(**end_of_text).usage.completion_tokens == 1

@@ -3,11 +3,13 @@
 import pickle
 
 import pytest
-from transformers import BertConfig
+from transformers import BertConfig, DeepseekV3Config, NemotronHConfig
 from vllm.config.utils import replace
 from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
 from vllm.v1.executor.abstract import Executor
+
+from engine_ext.configure import choose_classes
 
 from checkpoints import tiny_config
 
@@ -92,6 +94,21 @@ def test_option_that_cannot_be_honoured_is_refused(configure, options, model, ar
         configure(options, tiny_config(**{"family": "moe"} | model), **arguments)
 
 
+@pytest.mark.parametrize(
+    ("part", "name", "value", "feature"),
+    [
+        ("attention_config", "hisparse_config", object(), "HiSparse"),
+        ("parallel_config", "prefill_context_parallel_size", 2, "prefill context parallelism"),
+        ("model_config", "is_diffusion", True, "diffusion models"),
+    ],
+)
+def test_feature_that_would_run_unguarded_is_refused(configure, part, name, value, feature):
+    config = configure()
+    setattr(getattr(config, part), name, value)  # Afterwards, because vLLM itself refuses these without a GPU.
+    with pytest.raises(ValueError, match=f'does not support {feature}; to serve unguarded, pass .*"guard": "off"'):
+        choose_classes(config)
+
+
 def test_executor_that_cannot_gather_verdicts_is_refused(configure):
     arguments = {"tensor_parallel_size": 2, "distributed_executor_backend": "vllm.v1.executor.UniProcExecutor"}
     with pytest.raises(ValueError, match=r'does not support several ranks without .*"guard": "off"'):
@@ -110,6 +127,19 @@ def test_executor_that_cannot_gather_verdicts_is_refused(configure):
 def test_cpu_refuses_what_it_cannot_run(configure, model, arguments, message):
     with pytest.raises(ValueError, match=message):
         configure(model=tiny_config("moe", **model), **arguments)
+
+
+@on_the_cpu
+@pytest.mark.parametrize(
+    ("model", "feature"),
+    [
+        (DeepseekV3Config(architectures=["DeepseekV3ForCausalLM"]), "MLA"),
+        (NemotronHConfig(architectures=["NemotronHForCausalLM"]), "Mamba layers"),
+    ],
+)
+def test_cpu_refuses_architectures_that_it_has_no_kernels_for(configure, model, feature):
+    with pytest.raises(ValueError, match=f"does not support {feature}; serve this model on a GPU"):
+        configure(model=model)
 
 
 @on_the_cpu
