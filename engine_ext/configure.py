@@ -7,9 +7,7 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.platforms import current_platform
 
 from engine_ext.subclasses import extended, extended_name, is_extended
-from quant_methods.options import NAME, given_options, read_options
-
-_GUARD_OFF = """--additional-config '{"snug": {"guard": "off"}}'"""
+from quant_methods.options import GUARD_OFF, NAME, given_options, read_options
 
 
 def is_requested(config: VllmConfig) -> bool:
@@ -43,6 +41,7 @@ def choose_formats(config: VllmConfig) -> None:
     if obstacle and (options.experts == "int4" or "group_size" in given):
         option = '"experts": "int4"' if options.experts == "int4" else '"group_size"'
         raise ValueError(f"The snug option {option} cannot apply: {obstacle}.")
+    # The key keeps snug on where a quantized checkpoint takes the flag back, below.
     config.additional_config = {**config.additional_config, NAME: dict(given)}
     if model.quantization != NAME:
         return
@@ -106,4 +105,4 @@ def _refuse_unguarded(config: VllmConfig) -> None:
     }
     for feature, present in uncovered.items():
         if present:
-            raise ValueError(f"The cache guard does not support {feature}; to serve unguarded, pass {_GUARD_OFF}.")
+            raise ValueError(f"The cache guard does not support {feature}; to serve unguarded, pass {GUARD_OFF}.")

@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args
 import msgspec
 
 NAME = "snug"
+GUARD_OFF = """--additional-config '{"snug": {"guard": "off"}}'"""
 
 
 class Options(msgspec.Struct, frozen=True):

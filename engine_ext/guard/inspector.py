@@ -10,6 +10,7 @@ from vllm.utils.torch_utils import async_tensor_h2d
 from attention_backends.kernels.tags import reference
 from attention_backends.kernels.tags.reference import CLEAN, TILE, Geometry, Records, Step
 from engine_ext.guard.messages import Copy, Expectation, Load, Update
+from quant_methods.options import GUARD_OFF
 
 KERNELS = {"cpu": "attention_backends.kernels.tags.cpu", "cuda": "attention_backends.kernels.tags.cuda"}
 
@@ -96,5 +97,5 @@ def self_test(geometry: Geometry, device: torch.device) -> None:
             raise RuntimeError(
                 f"The cache guard failed its self-test on {device}: it "
                 f"{'flagged a sound' if sound else 'passed a wrong'} block table. Check the device and reinstall "
-                """vllm-snug; to serve unguarded, pass --additional-config '{"snug": {"guard": "off"}}'."""
+                f"vllm-snug; to serve unguarded, pass {GUARD_OFF}."
             )

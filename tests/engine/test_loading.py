@@ -6,13 +6,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from vllm.model_executor.layers.fused_moe import RoutedExperts
-from vllm.platforms import current_platform
 
 from checkpoints import save_tiny
-from engines import BLOCK_SIZE, TINY, scheduler_of, start
+from engines import BLOCK_SIZE, TINY, on_the_cpu, scheduler_of, start
 from faults import StockWorker
-
-on_the_cpu = pytest.mark.skipif(not current_platform.is_cpu(), reason="about the CPU's kernels")
 
 
 def expert_tensors(worker):

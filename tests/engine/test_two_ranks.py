@@ -7,16 +7,14 @@ import numba
 import pytest
 import torch
 from vllm.model_executor.layers.fused_moe import RoutedExperts
-from vllm.platforms import current_platform
 
 from checkpoints import random_tokens
-from engines import score, start
+from engines import on_the_cpu, score, start
 from faults import table_names
 from outcomes import assert_changes_the_victim, assert_stopped
 from tolerances import assert_agrees
 
 pytestmark = pytest.mark.two_ranks
-on_the_cpu = pytest.mark.skipif(not current_platform.is_cpu(), reason="about the CPU's kernels")
 WRONG_PAGES = ("neighbour", "own", "null")
 
 

@@ -6,14 +6,12 @@ import pytest
 from transformers import BertConfig, DeepseekV3Config, NemotronHConfig
 from vllm.config.utils import replace
 from vllm.engine.arg_utils import EngineArgs
-from vllm.platforms import current_platform
 from vllm.v1.executor.abstract import Executor
 
 from engine_ext.configure import choose_classes
 
 from checkpoints import tiny_config
-
-on_the_cpu = pytest.mark.skipif(not current_platform.is_cpu(), reason="the machine has a GPU")
+from engines import on_the_cpu
 
 
 @pytest.fixture

@@ -5,9 +5,13 @@ import gc
 import os
 from unittest import mock
 
+import pytest
 import torch
 from vllm import LLM, SamplingParams, TokensPrompt
 from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.platforms import current_platform
+
+on_the_cpu = pytest.mark.skipif(not current_platform.is_cpu(), reason="about the CPU platform")
 
 BLOCK_SIZE = 16
 TINY = {
