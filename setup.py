@@ -11,6 +11,7 @@ setup(
     license="Apache-2.0",
     python_requires=">=3.11,<3.14",
     packages=find_packages(include=["quant_methods*", "attention_backends*", "engine_ext*"]),
+    package_data={"quant_methods.kernels": ["tables/*.json"]},
     install_requires=["vllm>=0.35,<0.36"],
     entry_points={
         "vllm.general_plugins": ["snug = engine_ext.plugin:register"],

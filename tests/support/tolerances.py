@@ -1,16 +1,16 @@
 import torch
 
-from checkpoints import Reference
-
 # Relative error against float64: the output's own rounding, and for float32 the kernels' 16-bit activations.
 RELATIVE = {torch.bfloat16: 4e-3, torch.float16: 5e-4, torch.float32: 1e-4}
+# The Triton kernels also round to 16 bits the weights, the activations between two products, and the probabilities.
+TENSOR_CORES = 2.5
 DTYPES = list(RELATIVE)
 
 
-def assert_close(actual, expected):
+def assert_close(actual, expected, slack=1):
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
     error = (actual.double() - expected.double()).norm() / expected.double().norm()
-    assert error < RELATIVE[actual.dtype]
+    assert error < slack * RELATIVE[actual.dtype], f"relative error {error:.2g}"
 
 
 def distance(a, b):
@@ -19,6 +19,8 @@ def distance(a, b):
 
 def assert_agrees(checkpoint, tokens, logprobs, group_size=None, scales=None, dtype=torch.bfloat16):
     """The yardstick is transformers' own distance from float32 in the model's dtype."""
+    from checkpoints import Reference  # Here, because the kernels' checks run without transformers.
+
     exact, narrow = (Reference(checkpoint, d, group_size).logprobs(tokens, scales) for d in (torch.float32, dtype))
     print(f"snug {distance(logprobs, exact):.4f} from float32; transformers in {dtype} {distance(narrow, exact):.4f}")
     assert distance(logprobs, exact) < 1.5 * distance(narrow, exact)

@@ -40,14 +40,15 @@ def attend(
     soft_cap: float = 0.0,
 ) -> None:
     """Causal attention for [tokens, heads, head size] queries. A window counts the query's own position; 0 is none."""
-    starts, block_size, values = batch.query_start_loc.tolist(), cache.shape[2], cache.double()
+    starts, block_size, raw = batch.query_start_loc.tolist(), cache.shape[2], cache.view(torch.uint8)
     for request, length in enumerate(batch.seq_lens.tolist()):
         for token in range(starts[request], starts[request + 1]):
             end = length - (starts[request + 1] - 1 - token)
-            positions = torch.arange(max(end - window, 0) if window else 0, end)
-            rows = values[batch.block_table[request, positions // block_size], :, positions % block_size]
-            key, value = rows.repeat_interleave(query.shape[1] // cache.shape[1], 1).chunk(2, -1)
-            scores = torch.einsum("hd,nhd->hn", query[token].double(), key) * scale * k_scale
+            positions = torch.arange(max(end - window, 0) if window else 0, max(end, 0), device=cache.device)
+            rows = raw[batch.block_table[request, positions // block_size], :, positions % block_size]
+            key, value = rows.view(cache.dtype).double().chunk(2, -1)
+            heads = query[token].double().unflatten(0, (cache.shape[1], -1))
+            scores = torch.einsum("hgd,nhd->hgn", heads, key) * scale * k_scale
             if soft_cap:
                 scores = soft_cap * torch.tanh(scores / soft_cap)
-            out[token] = torch.einsum("hn,nhd->hd", scores.softmax(-1), value) * v_scale
+            out[token] = torch.einsum("hgn,nhd->hgd", scores.softmax(-1), value).flatten(0, 1) * v_scale

@@ -3,6 +3,12 @@ import torch
 from quant_methods.kernels.int4 import Int4, dequantize
 
 
+def _matrix(weights: Int4 | torch.Tensor, expert: int) -> torch.Tensor:
+    if isinstance(weights, Int4):
+        return dequantize(Int4(weights.packed[expert], weights.scales[expert])).double()
+    return weights[expert].double()
+
+
 def experts(
     x: torch.Tensor,
     topk_weights: torch.Tensor,
@@ -17,11 +23,10 @@ def experts(
     intermediate]. `expert_map` gives each expert's local index, or -1 where another rank holds it. A negative id is
     no expert.
     """
-    gate_up, down = ((dequantize(w) if isinstance(w, Int4) else w).double() for w in (w13, w2))
     local = topk_ids if expert_map is None else torch.where(topk_ids < 0, -1, expert_map[topk_ids])
     out = torch.zeros_like(x, dtype=torch.float64)
-    for expert in range(len(down)):
+    for expert in local[local >= 0].unique().tolist():
         share = (topk_weights.double() * (local == expert)).sum(-1, keepdim=True)
-        gate, up = (x.double() @ gate_up[expert].T).chunk(2, -1)
-        out += share * ((torch.nn.functional.silu(gate) * up) @ down[expert].T)
+        gate, up = (x.double() @ _matrix(w13, expert).T).chunk(2, -1)
+        out += share * ((torch.nn.functional.silu(gate) * up) @ _matrix(w2, expert).T)
     return out.to(x.dtype)

@@ -1,0 +1,68 @@
+"""Cases that between them use every tile in a GPU's tables. They need only torch and Triton."""
+
+import itertools
+
+import torch
+
+from attention_backends.kernels.gqa import cuda as gqa
+from attention_backends.kernels.mla import cuda as mla
+from quant_methods.kernels.experts import cuda as experts
+from quant_methods.kernels.tuning import Tiers
+
+from attention_cases import AttentionCase, AttentionShape, WriteCase, empty_cache, random_attention, random_write
+from expert_cases import ExpertsCase, Weights, random_experts
+from shapes import ATTENTION, EXPERTS
+
+_WIDE = AttentionShape(16, 2, 256)
+_ATTENTION = [*ATTENTION.values(), AttentionShape(128), _WIDE]
+_SIZES = {128: (128, 64, 80, 32), 256: (256, 192), mla.LATENT: (mla.LATENT,)}  # Those that share their tiles.
+
+
+def _tilings(gpu):
+    return dict.fromkeys(tiling for shape in EXPERTS.values() for tiling in experts.tilings(gpu, shape.name).tiles)
+
+
+def _tiles(gpu):
+    return dict.fromkeys((shape.size, tile) for shape in _ATTENTION for tile in shape.tiles(gpu).tiles)
+
+
+def random_expert_cases(gpu, device, repeats):
+    for seed, (tiling, _) in enumerate(itertools.product(_tilings(gpu), range(repeats))):
+        yield f"experts, seed {seed}, {tiling}", random_experts(seed, device, tiling)
+
+
+def random_attention_cases(gpu, device, repeats):
+    for seed, ((largest, tile), repeat) in enumerate(itertools.product(_tiles(gpu), range(repeats))):
+        size = _SIZES[largest][repeat % len(_SIZES[largest])]
+        yield f"attention of size {size}, seed {seed}, {tile}", random_attention(seed, device, size, tile)
+    shape = AttentionShape(8, 2, 64)
+    cache = empty_cache(shape, 60, device)
+    yield "prefill beside decode", AttentionCase(shape, cache, [1, 40, 1, 2], 200, gqa.tiles(gpu, 64, 4), padding=1)
+    for seed, size in enumerate((64, 80, 128, mla.LATENT)):
+        yield f"cache write of size {size}", random_write(seed, device, size)
+
+
+def build_case(shape, tile, dtype=torch.bfloat16):
+    """A full-size case on the meta device, which serves to compile."""
+    if isinstance(shape, AttentionShape):
+        return AttentionCase(shape, empty_cache(shape, 64, "meta"), [1] * 4, 256, Tiers([torch.inf], [tile]), dtype)
+    return ExpertsCase(Weights(shape, dtype, "meta", local=1), 16, tile)
+
+
+def build_cases(gpu):
+    for shape in EXPERTS.values():
+        for tiling in experts.tilings(gpu, shape.name).tiles:
+            yield f"{shape.name}, {tiling}", build_case(shape, tiling)
+    for shape in _ATTENTION:
+        for tile in shape.tiles(gpu).tiles:
+            yield f"{shape.name}, {tile}", build_case(shape, tile)
+        yield f"{shape.name}, write", WriteCase(shape, empty_cache(shape, 64, "meta"), 16, torch.bfloat16)
+
+
+def verify(name, case):
+    case.fill()
+    case.launch()
+    try:
+        case.check()
+    except AssertionError as error:
+        raise AssertionError(f"{name}: {error}") from error
