@@ -1,6 +1,6 @@
-"""The grouped-query backend for the CPU. On CUDA, vLLM's own choice reads the FP8 cache."""
+"""What snug's grouped-query backends share."""
 
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from vllm.v1.attention.backend import (
@@ -11,14 +11,14 @@ from vllm.v1.attention.backend import (
     CommonAttentionMetadata,
 )
 
-from attention_backends.kernels.gqa import cpu
 from attention_backends.kernels.gqa.reference import Batch
-from quant_methods.kernels.vectors import LANES
 
 
 class GqaMetadata(NamedTuple):
     batch: Batch
     slot_mapping: torch.Tensor
+    max_query_len: int
+    causal: bool
 
 
 class GqaMetadataBuilder(AttentionMetadataBuilder):
@@ -29,14 +29,13 @@ class GqaMetadataBuilder(AttentionMetadataBuilder):
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
     ) -> GqaMetadata:
         common = common_attn_metadata
-        if common.causal is not True:
-            raise ValueError("snug's CPU attention is causal only; serve this model on a GPU.")
-        return GqaMetadata(
-            Batch(common.query_start_loc, common.seq_lens, common.block_table_tensor), common.slot_mapping
-        )
+        batch = Batch(common.query_start_loc, common.seq_lens, common.block_table_tensor)
+        return GqaMetadata(batch, common.slot_mapping, common.max_query_len, common.causal is True)
 
 
 class GqaImpl(AttentionImpl):
+    refusal: str  # With a place for the feature.
+
     def __init__(
         self,
         num_heads: int,
@@ -53,8 +52,8 @@ class GqaImpl(AttentionImpl):
     ) -> None:
         for feature, value in {"ALiBi": alibi_slopes, **extras}.items():
             if value is not None:
-                raise ValueError(f"snug's CPU attention does not support {feature}; serve this model on a GPU.")
-        self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
+                raise ValueError(self.refusal.format(feature))
+        self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads or num_heads, head_size
         self.scale, self.window, self.soft_cap = float(scale), sliding_window or 0, float(logits_soft_cap or 0)
         self.kv_cache_dtype = kv_cache_dtype
         self.owns_cache = kv_sharing_target_layer_name is None
@@ -71,38 +70,30 @@ class GqaImpl(AttentionImpl):
         output_scale: torch.Tensor | None = None,
         output_block_scale: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        if value is not None and value.shape[-1] != self.head_size:
-            raise ValueError("snug's CPU attention needs keys and values of one size; serve this model on a GPU.")
+        if output.shape[-1] != self.head_size:
+            raise ValueError(self.refusal.format("keys and values of different sizes"))
         if attn_metadata is None:  # vLLM is profiling memory, and there is no cache yet.
             return output.zero_()
-        scales = (1.0, 1.0)
-        if kv_cache.element_size() == 1:
-            kv_cache, scales = kv_cache.view(torch.float8_e4m3fn), (layer._k_scale_float, layer._v_scale_float)
-        if self.owns_cache:
-            cpu.write(kv_cache, key, value, attn_metadata.slot_mapping, *scales)
-        cpu.attend(query, kv_cache, attn_metadata.batch, output, self.scale, *scales, self.window, self.soft_cap)
+        if not attn_metadata.causal:
+            raise ValueError(self.refusal.format("attention that is not causal"))
+        self.attend(layer, query, key, value, kv_cache, attn_metadata, output)
         return output
+
+    def attend(
+        self,
+        layer: Any,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        metadata: GqaMetadata,
+        output: torch.Tensor,
+    ) -> None:
+        raise NotImplementedError
 
 
 class GqaBackend(AttentionBackend):
-    supported_dtypes: ClassVar = [torch.bfloat16, torch.float16, torch.float32]
-    supported_kv_cache_dtypes: ClassVar = ["auto", "bfloat16", "float16", "fp8", "fp8_e4m3"]
-
-    @staticmethod
-    def get_name() -> str:
-        return "CPU_ATTN"  # A stock name: a spawned engine unpickles the enum before any plugin has run.
-
-    @staticmethod
-    def get_impl_cls() -> type[GqaImpl]:
-        return GqaImpl
-
-    @staticmethod
-    def get_builder_cls() -> type[GqaMetadataBuilder]:
-        return GqaMetadataBuilder
-
-    @classmethod
-    def supports_head_size(cls, head_size: int) -> bool:
-        return head_size % LANES == 0
+    """A subclass takes a stock name: a spawned engine unpickles the enum before any plugin has run."""
 
     @classmethod
     def supports_sliding_window(cls) -> bool:

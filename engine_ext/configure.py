@@ -38,12 +38,22 @@ def choose_formats(config: VllmConfig) -> None:
         return
 
     obstacle = _obstacle_to_int4(config)
-    if obstacle and (options.experts == "int4" or "group_size" in given):
-        option = '"experts": "int4"' if options.experts == "int4" else '"group_size"'
-        raise ValueError(f"The snug option {option} cannot apply: {obstacle}.")
+    needs_int4 = {
+        '"experts": "int4"': options.experts == "int4",
+        '"group_size"': "group_size" in given,
+        '"expert_kernels": "snug"': options.expert_kernels == "snug",
+    }
+    for option, present in needs_int4.items():
+        if present and obstacle:
+            raise ValueError(f"The snug option {option} cannot apply: {obstacle}.")
+    for option in ("expert_kernels", "attention_kernels"):
+        if given.get(option) == "stock" and current_platform.is_cpu():
+            raise ValueError(f'vLLM\'s own kernels need a GPU; remove the snug option "{option}": "stock".')
     # The key keeps snug on where a quantized checkpoint takes the flag back, below.
     config.additional_config = {**config.additional_config, NAME: dict(given)}
     if model.quantization != NAME:
+        if options.attention_kernels == "auto" and not current_platform.is_cpu():  # The guard alone is on.
+            config.additional_config[NAME]["attention_kernels"] = "stock"
         return
     if config.cache_config.cache_dtype == "auto" and model.attn_type != "encoder_only":  # It has no cache.
         config.cache_config.cache_dtype = "fp8_e4m3"

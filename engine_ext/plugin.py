@@ -22,8 +22,10 @@ def register() -> None:
     """Add `--quantization snug`. The wrappers leave alone an engine that has not asked for snug."""
     from vllm.config import VllmConfig
     from vllm.model_executor.layers.quantization import register_quantization_config
+    from vllm.v1.attention import selector
     from vllm.v1.executor.abstract import Executor
 
+    from attention_backends.selection import choose_backend
     from engine_ext import configure
     from quant_methods.config import SnugConfig
     from quant_methods.options import NAME
@@ -48,6 +50,10 @@ def register() -> None:
     Executor.get_class = staticmethod(
         lambda vllm_config: configure.choose_executor(vllm_config, stock_executor(vllm_config))
     )
+
+    # Overriding a member of vLLM's registry would change every engine in the process.
+    stock_backend = selector._cached_get_attn_backend
+    selector._cached_get_attn_backend = functools.partial(choose_backend, stock_backend)
 
 
 def cpu_platform() -> str | None:

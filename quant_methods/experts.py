@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.quantization.online.moe_base import OnlineMoEMethodBase
 from vllm.model_executor.utils import replace_parameter
@@ -18,13 +19,22 @@ KEEP_EXPERTS = """--additional-config '{"snug": {"experts": "keep"}}'"""
 
 _METHODS = {
     "cpu": "quant_methods.experts_cpu.CpuInt4Experts",
-    "cuda": "quant_methods.experts_cuda.CudaInt4Experts",
+    "cuda": "quant_methods.experts_cuda.int4_on_cuda",
 }
 
 
 def int4_method(moe: FusedMoEConfig, group_size: int) -> "Int4Experts":
     require_whole_groups(group_size, moe.hidden_dim, moe.intermediate_size_per_partition, moe.tp_size)
     return resolve_obj_by_qualname(_METHODS[current_platform.device_type])(moe, group_size)
+
+
+def beyond_plain_silu(moe: FusedMoEConfig) -> dict[str, bool]:
+    """Features that none of snug's kernels has, and whether these experts have them."""
+    return {
+        f"the {moe.activation.value} activation": moe.activation != MoEActivation.SILU,
+        "a clamped activation": moe.swiglu_limit is not None,
+        "biases": moe.has_bias,
+    }
 
 
 def require_whole_groups(group_size: int, hidden: int, intermediate: int, tp_size: int) -> None:

@@ -4,13 +4,12 @@ from typing import Any
 
 import torch
 from vllm.model_executor.layers.fused_moe import RoutedExperts
-from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 
-from quant_methods.experts import Int4Experts
+from quant_methods.experts import Int4Experts, beyond_plain_silu
 from quant_methods.kernels.experts.cpu import experts
 from quant_methods.kernels.int4 import Int4
 from quant_methods.kernels.linear.cpu_int4 import Panels, to_panels
@@ -26,10 +25,7 @@ class _OnCpuKernel:
 
     def require_supported(self, layer: RoutedExperts) -> None:
         moe = self.moe
-        unsupported = {
-            f"the {moe.activation.value} activation": moe.activation != MoEActivation.SILU,
-            "a clamped activation": moe.swiglu_limit is not None,
-            "biases": moe.has_bias,
+        unsupported = beyond_plain_silu(moe) | {
             "router weights on their input": layer.apply_router_weight_on_input,
             f"sizes that {LANES} does not divide": moe.hidden_dim % LANES
             or moe.intermediate_size_per_partition % LANES,

@@ -1,4 +1,4 @@
-"""INT4 experts on the kernel that vLLM ranks first for the GPU: Humming, Marlin or Triton on Hopper."""
+"""INT4 experts on a GPU: snug's kernel, or the one that vLLM ranks first (Humming, Marlin or Triton on Hopper)."""
 
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
@@ -6,8 +6,16 @@ from vllm.model_executor.layers.fused_moe.oracle.int_wna16 import WNA16WeightFor
 from vllm.model_executor.layers.quantization.online.int4 import Int4PerGroup32OnlineMoEMethod
 from vllm.model_executor.layers.quantization.utils.quant_utils import kInt4Static, kInt4Static32
 
+from quant_methods.choice import takes_snugs_kernel
 from quant_methods.experts import Int4Experts
+from quant_methods.experts_triton import TritonInt4Experts, obstacle_to_triton, shape_of
 from quant_methods.kernels.int4 import Int4
+
+
+def int4_on_cuda(moe: FusedMoEConfig, group_size: int) -> Int4Experts:
+    shape, obstacle = shape_of(moe, group_size), obstacle_to_triton(moe)
+    ours = takes_snugs_kernel("expert_kernels", shape, obstacle, lambda: CudaInt4Experts(moe, group_size).kernel_name)
+    return (TritonInt4Experts if ours else CudaInt4Experts)(moe, group_size)
 
 
 class CudaInt4Experts(Int4Experts, Int4PerGroup32OnlineMoEMethod):

@@ -13,6 +13,8 @@ class Options(msgspec.Struct, frozen=True):
     experts: Literal["auto", "int4", "keep"] = "auto"
     group_size: Literal[32, 64, 128] = 32
     guard: Literal["abort", "log", "off"] = "abort"
+    expert_kernels: Literal["auto", "snug", "stock"] = "auto"
+    attention_kernels: Literal["auto", "snug", "stock"] = "auto"
 
 
 CHOICES: dict[str, tuple[Any, ...]] = {field.name: get_args(field.type) for field in msgspec.structs.fields(Options)}

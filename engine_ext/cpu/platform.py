@@ -35,14 +35,14 @@ class SnugCpuPlatform(CpuPlatform):
     def get_attn_backend_cls(
         cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
     ) -> str:
-        from attention_backends.gqa import GqaBackend
+        from attention_backends.gqa_cpu import CpuGqaBackend
 
-        if selected_backend is not None and selected_backend.name != GqaBackend.get_name():
+        if selected_backend is not None and selected_backend.name != CpuGqaBackend.get_name():
             raise ValueError(f"{selected_backend.name} cannot run without a GPU; remove --attention-backend.")
-        if reasons := GqaBackend.validate_configuration(device_capability=None, **attn_selector_config._asdict()):
+        if reasons := CpuGqaBackend.validate_configuration(device_capability=None, **attn_selector_config._asdict()):
             fix = "use --kv-cache-dtype fp8 or auto" if "kv_cache_dtype" in reasons[0] else "serve this model on a GPU"
             raise ValueError(f"snug's CPU attention cannot run this model ({', '.join(reasons)}); {fix}.")
-        return f"{GqaBackend.__module__}.{GqaBackend.__name__}"
+        return f"{CpuGqaBackend.__module__}.{CpuGqaBackend.__name__}"
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: Any) -> None:

@@ -1,7 +1,8 @@
 """The Triton kernels' tile sizes, from the files in tables/. Nothing is tuned while serving.
 
 A GPU takes the table of its architecture, and over that its own, which scripts/gpu_check.py writes. A table's `tiles`
-give each kernel or shape a list of tiers. Its `faster` names the shapes that beat vLLM's kernels in the engine.
+give each kernel or shape a list of tiers. Its `beats` gives a shape those of vLLM's kernels that were slower in the
+engine on that GPU.
 """
 
 import functools
@@ -31,6 +32,10 @@ class Tiers(NamedTuple, Generic[T]):
     def at(self, size: float) -> T:
         return next(tile for limit, tile in zip(self.limits, self.tiles, strict=True) if size <= limit)
 
+    @staticmethod
+    def only(tile: T) -> "Tiers[T]":
+        return Tiers([math.inf], [tile])
+
 
 @functools.cache
 def gpu_of(device: torch.device) -> Gpu:
@@ -40,25 +45,20 @@ def gpu_of(device: torch.device) -> Gpu:
     return Gpu(found.name, 10 * found.major + found.minor, found.multi_processor_count)
 
 
-def table_name(gpu: Gpu) -> str:
-    return re.sub(r"\W+", "_", gpu.name) + ".json"
+def table_path(name: str) -> Path:
+    """Of a GPU, or of an architecture such as sm_90."""
+    return TABLES / (re.sub(r"\W+", "_", name) + ".json")
 
 
-@functools.cache
-def table_of(gpu: Gpu) -> dict[str, Any]:
-    """sm_80's tiles fit the smallest shared memory, so they serve any architecture that has no table."""
-    names = ["sm_80.json", f"sm_{gpu.architecture // 10}0.json", table_name(gpu)]
-    tables = [json.loads((TABLES / name).read_bytes()) for name in names if (TABLES / name).exists()]
-    tiles = {kernel: tiers for table in tables for kernel, tiers in table["tiles"].items()}
-    return {"tiles": tiles, "faster": tables[-1].get("faster", [])}
+def read_table(name: str) -> dict[str, Any]:
+    return {"tiles": {}, "beats": {}} | (json.loads(table_path(name).read_bytes()) if table_path(name).exists() else {})
 
 
 def tiers_for(gpu: Gpu, make: Callable[..., T], shape: str, kernel: str) -> Tiers[T]:
     """Those of the shape if it has been tuned, else the kernel's. The last tier has no limit."""
-    tiles = table_of(gpu)["tiles"]
-    tiers = [dict(tier) for tier in tiles.get(shape, tiles[kernel])]
+    tiles: dict[str, Any] = {}
+    # sm_80's tiles fit the smallest shared memory, so they serve any architecture that has no table.
+    for name in ("sm_80", f"sm_{gpu.architecture // 10}0", gpu.name):
+        tiles |= read_table(name)["tiles"]
+    tiers = tiles.get(shape, tiles[kernel])
     return Tiers([tier.pop("up_to", math.inf) for tier in tiers], [make(**tier) for tier in tiers])
-
-
-def is_faster(gpu: Gpu, shape: str) -> bool:
-    return shape in table_of(gpu)["faster"]

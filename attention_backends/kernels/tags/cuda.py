@@ -171,4 +171,5 @@ def check(records: Records, geometry: Geometry, step: Step, verdicts: torch.Tens
         records.verified.shape[1],
         *geometry,
         TILE,
+        maxnreg=96,  # Left to guess, the assembler spills a little.
     )

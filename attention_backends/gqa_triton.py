@@ -1,0 +1,79 @@
+"""Grouped-query attention on snug's Triton kernels."""
+
+from typing import Any
+
+import torch
+from vllm.config import get_current_vllm_config
+from vllm.v1.attention.backend import AttentionCGSupport, max_decode_query_len
+
+from attention_backends.gqa import GqaBackend, GqaImpl, GqaMetadata, GqaMetadataBuilder
+from attention_backends.kernels import fp8
+from attention_backends.kernels.gqa import cuda
+from attention_backends.kernels.paged import Tile
+from attention_backends.paged import PagedFp8Backend
+from quant_methods.choice import refusal
+from quant_methods.kernels.tuning import Tiers, gpu_of
+
+
+class SnugGqaBuilder(GqaMetadataBuilder):
+    # A graph fixes the longest query. The kernel reads every other length from the runner's own buffers.
+    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
+    supports_draft_decode_metadata_update = True
+
+    def update_draft_decode_metadata(self, metadata: GqaMetadata) -> None:
+        """Nothing is derived from the buffers."""
+
+
+class SnugGqaImpl(GqaImpl):
+    refusal = refusal("attention_kernels", "the model has {}")
+    tiers: Tiers[Tile] | None = None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.decode_length = max_decode_query_len(get_current_vllm_config())
+
+    def do_kv_cache_update(
+        self, layer: Any, key: torch.Tensor, value: torch.Tensor, kv_cache: torch.Tensor, slot_mapping: torch.Tensor
+    ) -> None:
+        if kv_cache.numel():
+            fp8.write(kv_cache, key, value, slot_mapping, layer._k_scale, layer._v_scale)
+
+    def attend(
+        self,
+        layer: Any,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        metadata: GqaMetadata,
+        output: torch.Tensor,
+    ) -> None:
+        def run(tiers: Tiers[Tile]) -> None:
+            scales, lengths = (self.scale, layer._k_scale, layer._v_scale), (self.decode_length, metadata.max_query_len)
+            cuda.attend(query, kv_cache, metadata.batch, output, *scales, self.window, self.soft_cap, *lengths, tiers)
+
+        if self.tiers is None:  # The first call is the warm-up's, so no request waits for the compiler.
+            self.tiers = cuda.tiles(gpu_of(query.device), self.head_size, self.num_heads // self.num_kv_heads)
+            for tile in self.tiers.tiles:
+                run(Tiers.only(tile))
+        run(self.tiers)
+
+
+class SnugGqaBackend(PagedFp8Backend, GqaBackend):
+    forward_includes_kv_cache_update = False
+
+    @staticmethod
+    def get_name() -> str:
+        return "TRITON_ATTN"
+
+    @staticmethod
+    def get_impl_cls() -> type[GqaImpl]:
+        return SnugGqaImpl
+
+    @staticmethod
+    def get_builder_cls() -> type[GqaMetadataBuilder]:
+        return SnugGqaBuilder
+
+    @classmethod
+    def get_supported_head_sizes(cls) -> list[int]:
+        return list(cuda.HEAD_SIZES)

@@ -1,0 +1,87 @@
+"""MLA's decode and cache write on snug's Triton kernels. Prefill stays on vLLM's."""
+
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.attention.mla_attention import (
+    MLACommonBackend,
+    MLACommonImpl,
+    MLACommonMetadata,
+    MLACommonMetadataBuilder,
+    QueryLenSupport,
+)
+from vllm.v1.attention.backend import AttentionCGSupport
+
+from attention_backends.kernels.gqa.reference import Batch
+from attention_backends.kernels.mla import cuda
+from attention_backends.kernels.paged import Tile
+from attention_backends.paged import PagedFp8Backend
+from quant_methods.kernels.tuning import Tiers, gpu_of
+
+
+class SnugMlaBuilder(MLACommonMetadataBuilder):
+    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
+    query_len_support = QueryLenSupport.UNIFORM
+    supports_draft_decode_metadata_update = True
+
+    def update_draft_decode_metadata(self, metadata: MLACommonMetadata) -> None:
+        """Nothing is derived from the runner's buffers."""
+
+
+class SnugMlaImpl(MLACommonImpl):
+    supports_pcp = False
+    tiers: Tiers[Tile] | None = None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.supports_quant_query_input = False
+
+    def do_kv_cache_update(
+        self,
+        kv_c_normed: torch.Tensor,
+        k_pe: torch.Tensor,
+        kv_cache: torch.Tensor,
+        slot_mapping: torch.Tensor,
+        kv_cache_dtype: str,
+        k_scale: torch.Tensor,
+        skip_scale: bool = False,
+    ) -> None:
+        if kv_cache.numel():
+            cuda.write(kv_cache, kv_c_normed, k_pe.squeeze(1), slot_mapping.flatten(), k_scale)
+
+    def forward_mqa(
+        self,
+        q: torch.Tensor | tuple[torch.Tensor, ...],
+        kv_c_and_k_pe_cache: torch.Tensor,
+        attn_metadata: MLACommonMetadata,
+        layer: Any,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        query, rope = q.tensor_split([cuda.LATENT], -1) if isinstance(q, torch.Tensor) else q
+        decode, requests = attn_metadata.decode, attn_metadata.num_decodes
+        batch = Batch(attn_metadata.query_start_loc[: requests + 1], decode.seq_lens, decode.block_table)
+        out, lse = query.new_empty(query.shape), query.new_empty(query.shape[:2], dtype=torch.float32)
+
+        def run(tiers: Tiers[Tile]) -> None:
+            longest = len(query) // requests  # They all have that many, or are padding.
+            cuda.attend(query, rope, kv_c_and_k_pe_cache, batch, out, lse, self.scale, layer._k_scale, longest, tiers)
+
+        if self.tiers is None:  # The first call is the warm-up's, so no request waits for the compiler.
+            self.tiers = cuda.tiles(gpu_of(query.device), self.num_heads)
+            for tile in self.tiers.tiles:
+                run(Tiers.only(tile))
+        run(self.tiers)
+        return out, lse
+
+
+class SnugMlaBackend(PagedFp8Backend, MLACommonBackend):
+    @staticmethod
+    def get_impl_cls() -> type[SnugMlaImpl]:
+        return SnugMlaImpl
+
+    @staticmethod
+    def get_builder_cls() -> type[SnugMlaBuilder]:
+        return SnugMlaBuilder
+
+    @classmethod
+    def get_supported_head_sizes(cls) -> list[int]:
+        return [cuda.LATENT + cuda.ROPE]

@@ -1,0 +1,19 @@
+"""What snug's Triton backends can serve."""
+
+from typing import Any, ClassVar
+
+import torch
+from vllm.v1.attention.backend import AttentionBackend, MultipleOf
+
+
+class PagedFp8Backend(AttentionBackend):
+    supported_dtypes: ClassVar = [torch.bfloat16, torch.float16]
+    supported_kv_cache_dtypes: ClassVar = ["fp8", "fp8_e4m3"]
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[MultipleOf]:
+        return [MultipleOf(16)]
+
+    @classmethod
+    def supports_device_cpu_query_lens_mismatch(cls) -> bool:
+        return False  # The host's longest query sizes the launch.
