@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-pytest.register_assert_rewrite("outcomes", "tag_cases", "tolerances")
+pytest.register_assert_rewrite("outcomes", "sound_traffic", "tag_cases", "tolerances")
 
 # vLLM and its dependencies would otherwise contact outside addresses.
 os.environ.update(

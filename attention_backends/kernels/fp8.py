@@ -28,7 +28,7 @@ def decode(codes: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def fp16_unit(largest: tl.tensor) -> tl.tensor:
-    """The power of two that takes `largest` to the top of FP16's range. BF16 then keeps every bit down to 2^-31 of it."""
+    """The power of two that takes `largest` to the top of FP16's range, where BF16 loses no bit above 2^-31 of it."""
     return (tl.maximum((largest.to(tl.int32, bitcast=True) >> 23) - 14, 1) << 23).to(tl.float32, bitcast=True)
 
 

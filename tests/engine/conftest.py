@@ -1,5 +1,4 @@
 import functools
-import logging
 import os
 
 import pytest
@@ -7,6 +6,7 @@ import torch
 from vllm.platforms import current_platform
 
 from checkpoints import save_tiny
+from logs import listening
 
 
 def pytest_configure():
@@ -32,27 +32,7 @@ def tiny(tmp_path_factory):
     return functools.cache(lambda family="moe", **kwargs: save_tiny(tmp_path_factory.mktemp("tiny"), family, **kwargs))
 
 
-class Log(logging.Handler):
-    """What snug has logged."""
-
-    def __init__(self):
-        super().__init__()
-        self.messages = []
-
-    def emit(self, record):
-        self.messages.append(record.getMessage())
-
-    def clear(self):
-        self.messages.clear()
-
-    @property
-    def text(self):
-        return "\n".join(self.messages)
-
-
 @pytest.fixture
 def log():
-    logger, handler = logging.getLogger("vllm.snug"), Log()
-    logger.addHandler(handler)
-    yield handler
-    logger.removeHandler(handler)
+    with listening() as handler:
+        yield handler

@@ -159,7 +159,7 @@ def random_attention(seed, device, size, tile):
     pages = len(fed) * -(-longest // shape.block_size) + 2
     extras = {} if shape.is_mla else {"window": rng.choice((0, 0, 7, 300)), "soft_cap": rng.choice((0.0, 0.0, 2.0))}
     cache, dtype = empty_cache(shape, pages, device, rng.random() < 0.5), (torch.bfloat16, torch.float16)[seed % 2]
-    return AttentionCase(shape, cache, fed, longest, Tiers([torch.inf], [tile]), dtype, padding=2, **extras)
+    return AttentionCase(shape, cache, fed, longest, Tiers.only(tile), dtype, padding=2, **extras)
 
 
 def random_write(seed, device, size):

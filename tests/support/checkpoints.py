@@ -20,7 +20,25 @@ _SIZES = {
     "initializer_range": 0.1,  # Large enough for the context to matter.
 }
 _EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+_MLA = {
+    "num_key_value_heads": 4,
+    "head_dim": 64,
+    "q_lora_rank": 32,
+    "qk_nope_head_dim": 32,
+    "v_head_dim": 32,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "first_k_dense_replace": 0,
+    "n_group": 1,
+    "topk_group": 1,
+    "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid",
+    "num_nextn_predict_layers": 1,
+}
 FAMILIES = {
+    "qwen": ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}),
+    "mla": ("deepseek_v3", _MLA),
     "moe": ("mixtral", _EXPERTS),
     "windowed_moe": ("mixtral", _EXPERTS | {"sliding_window": 24}),
     "hybrid": ("gemma2", {"sliding_window": 24, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 64}),
@@ -35,15 +53,28 @@ def tiny_config(family, **changes):
     return config
 
 
-def save_tiny(folder, family="moe", dtype=torch.bfloat16, edit=None, **changes):
+def save_tiny(folder, family="moe", dtype=torch.bfloat16, edit=None, device="cpu", **changes):
     """`edit` changes the dictionary of saved tensors in place."""
     torch.manual_seed(0)
-    transformers.AutoModelForCausalLM.from_config(tiny_config(family, **changes), dtype=dtype).save_pretrained(folder)
+    with torch.device(device):
+        model = transformers.AutoModelForCausalLM.from_config(tiny_config(family, **changes), dtype=dtype)
+    model.save_pretrained(folder)
     if edit:
         tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
         edit(tensors)
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return str(folder)
+
+
+def add_mtp_layer(tensors):
+    """An `edit` for the MLA family. The drafter is the model's first layer alone, so it is often right."""
+    layers = {name.split(".")[2] for name in tensors if name.startswith("model.layers.")}
+    embedding, ones = tensors["model.embed_tokens.weight"], tensors["model.norm.weight"]
+    mtp = {name.split(".", 3)[3]: value for name, value in tensors.items() if name.startswith("model.layers.0.")}
+    mtp |= {f"{norm}.weight": ones for norm in ("enorm", "hnorm", "shared_head.norm")}
+    mtp |= {"embed_tokens.weight": embedding, "shared_head.head.weight": tensors["lm_head.weight"]}
+    mtp["eh_proj.weight"] = torch.eye(len(ones), 2 * len(ones), dtype=ones.dtype) * embedding.std()
+    tensors |= {f"model.layers.{len(layers)}.{name}": value.clone() for name, value in mtp.items()}
 
 
 def random_tokens(seed, length):
@@ -62,29 +93,35 @@ def round_to_int4(weight, group_size):
 class Fp8Cache(transformers.DynamicCache):
     def __init__(self, scales):
         super().__init__()
-        self.scales = scales
+        self.scales, self.reads_fresh = scales, False
 
     def update(self, keys, values, *args, **kwargs):
         rounded = (
             ((x.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale).to(x.dtype)
             for x, scale in zip((keys, values), self.scales, strict=True)
         )
-        return super().update(*rounded, *args, **kwargs)
+        stored = super().update(*rounded, *args, **kwargs)
+        return (keys, values) if self.reads_fresh else stored
 
 
 class Reference:
-    def __init__(self, checkpoint, dtype, group_size=None):
+    def __init__(self, checkpoint, dtype, group_size=None, device="cpu"):
         self.model = transformers.AutoModelForCausalLM.from_pretrained(
             checkpoint, dtype="auto", attn_implementation="eager", experts_implementation="eager"
-        )
+        ).to(device)
         for weight in self.model.parameters():
             weight.data = (round_to_int4(weight.data, group_size) if group_size and weight.ndim == 3 else weight).to(
                 dtype
             )
 
     @torch.no_grad()
-    def logprobs(self, tokens, cache_scales=None):
-        """Of each token after the first."""
-        cache = Fp8Cache(cache_scales) if cache_scales else None
-        logits = self.model(torch.tensor([tokens]), cache=cache).logits[0, :-1]
+    def logprobs(self, tokens, cache_scales=None, fresh=0):
+        """Of each token after the first. The first `fresh` tokens see each other unrounded, as in MLA's prefill."""
+        cache, logits = Fp8Cache(cache_scales) if cache_scales else None, []
+        for part in filter(None, (tokens[:fresh], tokens[fresh:])):
+            if fresh:
+                cache.reads_fresh = not logits
+            # By position, because the cache's name depends on the version of transformers.
+            logits.append(self.model(torch.tensor([part], device=self.model.device), None, None, cache).logits[0])
+        logits = torch.cat(logits)[:-1].cpu()
         return logits.float().log_softmax(-1).gather(1, torch.tensor(tokens[1:])[:, None])[:, 0]

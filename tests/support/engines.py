@@ -26,7 +26,7 @@ TINY = {
 @contextlib.contextmanager
 def start(checkpoint, options=None, defaults=TINY, **arguments):
     arguments = {"quantization": "snug", **defaults, **arguments}
-    if os.environ.get("TRITON_INTERPRET"):
+    if os.environ.get("TRITON_INTERPRET") and current_platform.is_cpu():
         arguments["enforce_eager"] = True  # Skips the warm-up that compiles Triton kernels.
     if options is not None:
         arguments["additional_config"] = {"snug": options}

@@ -17,8 +17,13 @@ PROMPTS = {name: random_tokens(seed, 2 * BLOCK_SIZE + 5) for seed, name in enume
 NEW_TOKENS = 8
 
 
+def answer_of(name):
+    """Tokens are forced, because a near tie may fall either way in another batch. Their logprobs are the model's."""
+    return greedy(NEW_TOKENS, allowed_token_ids=PROMPTS[name][:1])
+
+
 def add(traffic, *names):
-    first, *_ = (traffic.add(name, PROMPTS[name], greedy(NEW_TOKENS)) for name in names)
+    first, *_ = (traffic.add(name, PROMPTS[name], answer_of(name)) for name in names)
     return first
 
 

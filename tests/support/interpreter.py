@@ -1,4 +1,4 @@
-"""Repairs Triton's interpreter, which does arithmetic on the bits of BF16, and reads FP8's NaN as a number."""
+"""Repairs Triton's interpreter, which does arithmetic on the bits of BF16, and converts FP8 wrongly."""
 
 import functools
 import os
@@ -19,9 +19,12 @@ def _widened(handle):
 
 
 def _rounded(handle, dtype):
-    if dtype != tl.bfloat16:
+    if dtype not in _NARROW:
         return handle
-    return TensorHandle(torch.from_numpy(handle.data.copy()).bfloat16().view(torch.uint16).numpy(), dtype)
+    values, bits = torch.from_numpy(handle.data.copy()), torch.uint16
+    if dtype == tl.float8e4nv:
+        values, bits = values.clamp(-448, 448), torch.uint8
+    return TensorHandle(values.to(_NARROW[dtype]).view(bits).numpy(), dtype)
 
 
 @functools.cache
@@ -33,7 +36,7 @@ def repair():
     patch_tensor = interpreter._patch_lang_tensor
 
     def convert(builder, source, target, rounding=None):
-        wide = tl.float32 if target.scalar == tl.bfloat16 else target
+        wide = tl.float32 if target.scalar in _NARROW else target
         return _rounded(cast(builder, _widened(source), wide), target.scalar)
 
     def combine(builder, left, right, operation):

@@ -12,6 +12,7 @@ from quant_methods.kernels.tuning import Tiers
 from attention_cases import AttentionCase, AttentionShape, WriteCase, empty_cache, random_attention, random_write
 from expert_cases import ExpertsCase, Weights, random_experts
 from shapes import ATTENTION, EXPERTS
+from tag_cases import FAULTS, GEOMETRIES, TagsCase
 
 _WIDE = AttentionShape(16, 2, 256)
 _ATTENTION = [*ATTENTION.values(), AttentionShape(128), _WIDE]
@@ -38,14 +39,23 @@ def random_attention_cases(gpu, device, repeats):
     shape = AttentionShape(8, 2, 64)
     cache = empty_cache(shape, 60, device)
     yield "prefill beside decode", AttentionCase(shape, cache, [1, 40, 1, 2], 200, gqa.tiles(gpu, 64, 4), padding=1)
+    far = empty_cache(shape, 30, device, apart=20000)
+    yield "pages past 2^31", AttentionCase(shape, far, [1, 1], 240, gqa.tiles(gpu, 64, 4))
+    yield "cache write past 2^31", WriteCase(shape, far, 30, torch.bfloat16)
     for seed, size in enumerate((64, 80, 128, mla.LATENT)):
         yield f"cache write of size {size}", random_write(seed, device, size)
+
+
+def random_guard_cases(device, every=1):
+    for seed, (geometry, fault) in enumerate(list(itertools.product(GEOMETRIES, FAULTS))[::every]):
+        yield f"guard, {fault}, {geometry}", TagsCase(seed, device, geometry, fault)
+    yield "guard, several tiles", TagsCase(0, device, GEOMETRIES[0], "stamp", 1300)
 
 
 def build_case(shape, tile, dtype=torch.bfloat16):
     """A full-size case on the meta device, which serves to compile."""
     if isinstance(shape, AttentionShape):
-        return AttentionCase(shape, empty_cache(shape, 64, "meta"), [1] * 4, 256, Tiers([torch.inf], [tile]), dtype)
+        return AttentionCase(shape, empty_cache(shape, 64, "meta"), [1] * 4, 256, Tiers.only(tile), dtype)
     return ExpertsCase(Weights(shape, dtype, "meta", local=1), 16, tile)
 
 
@@ -57,6 +67,8 @@ def build_cases(gpu):
         for tile in shape.tiles(gpu).tiles:
             yield f"{shape.name}, {tile}", build_case(shape, tile)
         yield f"{shape.name}, write", WriteCase(shape, empty_cache(shape, 64, "meta"), 16, torch.bfloat16)
+    for geometry in GEOMETRIES:
+        yield f"guard, {geometry}", TagsCase(0, "meta", geometry, "none")
 
 
 def verify(name, case):

@@ -4,8 +4,8 @@ import re
 
 import torch
 
-from engines import Traffic, chosen_logprobs, generate, greedy
-from faults import NEW_TOKENS, PROMPTS
+from engines import Traffic, chosen_logprobs, generate
+from faults import PROMPTS, answer_of
 
 NOISE = 0.02  # In a logprob, between batches of different shapes.
 
@@ -23,13 +23,13 @@ def run(llm, scenario, faulty):
     return traffic
 
 
-def same_start(output, clean):
+def same_start(output, clean, noise=NOISE):
     """Whether the output's tokens and their logprobs are the first of the clean run's."""
     count = len(output.token_ids)
     if list(output.token_ids) != list(clean.token_ids[:count]):
         return False
     ours, theirs = (chosen_logprobs(o.token_ids[:count], o.logprobs[:count]) for o in (output, clean))
-    return torch.allclose(ours, theirs, atol=NOISE, rtol=0)
+    return torch.allclose(ours, theirs, atol=noise, rtol=0)
 
 
 def assert_changes_the_victim(llm, scenario):
@@ -39,7 +39,7 @@ def assert_changes_the_victim(llm, scenario):
     assert same_start(faulty["bystander"], clean["bystander"])
 
 
-def assert_stopped(llm, log, scenario, rule, also_stopped=(), rank=0):
+def assert_stopped(llm, log, scenario, rule, also_stopped=(), rank=0, noise=NOISE):
     clean = run(llm, scenario, False).outputs
     assert not log.messages
     traffic = run(llm, scenario, True)
@@ -48,7 +48,7 @@ def assert_stopped(llm, log, scenario, rule, also_stopped=(), rank=0):
     for name, output in traffic.outputs.items():
         expected = ("error", "snug_cache_guard") if name in ("victim", *also_stopped) else ("length", None)
         assert (output.finish_reason, output.stop_reason) == expected, name
-        assert same_start(output, clean[name]), name
+        assert same_start(output, clean[name], noise), name
     assert len(traffic.outputs["victim"].token_ids) == traffic.sound_tokens
 
     # The whole line is matched, which leaves no room for prompt text.
@@ -58,6 +58,6 @@ def assert_stopped(llm, log, scenario, rule, also_stopped=(), rank=0):
     )
     assert sum(bool(re.fullmatch(line, message)) for message in log.messages) == 1, log.messages
     assert not traffic.has_leaked()
-    retry = generate(llm, PROMPTS["victim"], greedy(NEW_TOKENS)).outputs[0]
+    retry = generate(llm, PROMPTS["victim"], answer_of("victim")).outputs[0]
     assert retry.finish_reason == "length"
-    assert same_start(retry, clean["victim"])
+    assert same_start(retry, clean["victim"], noise)

@@ -4,7 +4,7 @@ import random
 
 import torch
 
-from attention_backends.kernels.tags import reference
+from attention_backends.kernels.tags import cuda, reference
 from attention_backends.kernels.tags.reference import CLEAN, POISON, Geometry, Records, Rule, Step, decode
 
 GEOMETRIES = [
@@ -75,6 +75,35 @@ def inspect(kernels, records, geometry, step):
     kernels.stamp(records, geometry, step, verdicts)
     kernels.check(records, geometry, step, verdicts)
     return verdicts, *records[:3]
+
+
+class TagsCase:
+    """For the Triton kernels on any device. Each `fill` breaks the same sound batch in another place."""
+
+    def __init__(self, seed, device, geometry, fault, longest=60):
+        self.rng, self.geometry, self.fault = random.Random(seed), geometry, fault
+        self.sound = sound_batch(self.rng, geometry, longest)
+        self.records, self.step = self._copies(device)
+        self.verdicts = torch.empty(len(self.step.rows), 2, dtype=torch.int64, device=device)
+
+    def _copies(self, device):
+        return [type(part)(*(tensor.to(device, copy=True) for tensor in part)) for part in self.sound]
+
+    def fill(self):
+        records, step = self._copies("cpu")
+        inject(self.fault, self.rng, self.geometry, records, step)
+        for ours, tensor in zip((*self.records, *self.step), (*records, *step), strict=True):
+            ours.copy_(tensor)
+        self.expected = inspect(reference, records, self.geometry, step)
+        self.verdicts.fill_(-5)
+
+    def launch(self):
+        for kernel in (cuda.stamp, cuda.check):
+            kernel(self.records, self.geometry, self.step, self.verdicts)
+
+    def check(self):
+        for ours, expected in zip((self.verdicts, *self.records[:3]), self.expected, strict=True):
+            assert torch.equal(ours.cpu(), expected)
 
 
 def assert_matches_reference(kernels):

@@ -25,27 +25,6 @@ for cuda._MAX_SPLITS in (1, 3):
     run_python("-c", code, TRITON_INTERPRET="1")
 
 
-def test_triton_kernels_compile_for_sm_90():
-    code = """
-import triton
-from triton.backends.compiler import GPUTarget
-from attention_backends.kernels.tags import cuda
-from tag_cases import GEOMETRIES
-
-TYPES = dict.fromkeys(["owners", "expected", "verified", "rows", "slots", "verdicts"], "*i64")
-TYPES |= dict.fromkeys(["stamps", "query_start_loc", "seq_lens", "input_ids", "tokens", "block_table"], "*i32")
-for geometry in GEOMETRIES[:4]:
-    values = {name.upper(): value for name, value in geometry._asdict().items()} | {"TILE": cuda.TILE}
-    for kernel in (cuda.stamp_kernel, cuda.check_kernel):
-        constants = {name: values[name] for name in kernel.arg_names if name in values}
-        signature = {name: "constexpr" if name in constants else TYPES.get(name, "i32") for name in kernel.arg_names}
-        binary = triton.compile(triton.compiler.ASTSource(kernel, signature, constants), GPUTarget("cuda", 90, 32))
-        assert binary.asm["cubin"]
-        print("sm_90" in binary.asm["ptx"])
-"""
-    assert run_python("-c", code, TRITON_INTERPRET="0").stdout.split() == ["True"] * 8
-
-
 @pytest.mark.parametrize(
     ("geometry", "first_read"),
     [(Geometry(4), 0), (Geometry(4, window=10), 21), (Geometry(4, chunk=14), 28)],

@@ -1,0 +1,29 @@
+"""Every kernel against its reference: launched, and then replayed from a graph on other inputs."""
+
+from functools import partial
+
+from gpu_checks.builds import Compiler
+from gpu_checks.plan import Plan
+from gpu_checks.report import Report
+from gpu_checks.timing import capture
+
+from kernel_cases import random_attention_cases, random_expert_cases, random_guard_cases
+
+
+def check(report: Report, plan: Plan, compiler: Compiler) -> None:
+    kinds = {"guard": partial(random_guard_cases, every=13 if plan.rehearsal else 1)}
+    if plan.attention:
+        kinds["attention"] = partial(random_attention_cases, report.gpu, repeats=plan.repeats)
+    if plan.experts:
+        kinds["experts"] = partial(random_expert_cases, report.gpu, repeats=plan.repeats)
+    for kind, cases in kinds.items():
+        report.say(f"checking {kind}")
+        compiler.prepare(cases)
+        for name, case in cases(device="cuda"):
+            with report.attempt(name):
+                case.fill()
+                graph = capture([case.launch])
+                case.check()
+                case.fill()
+                graph.replay()
+                case.check()
