@@ -6,9 +6,7 @@ from typing import Any
 from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.platforms import current_platform
 
-from quant_methods.options import given_options
-
-TRITON_DEVICES = {"cuda"}
+from quant_methods.options import given_options, read_options
 
 
 def choose_backend(stock: Callable[..., Any], backend: Any, attn_selector_config: Any, **others: Any) -> Any:
@@ -18,13 +16,24 @@ def choose_backend(stock: Callable[..., Any], backend: Any, attn_selector_config
     def vllms() -> Any:
         return stock(backend, attn_selector_config, **others)
 
-    if given_options(config.additional_config) is None or current_platform.device_type not in TRITON_DEVICES:
+    if given_options(config.additional_config) is None or not current_platform.is_cuda():
         return vllms()
     from quant_methods.choice import takes_snugs_kernel
 
     ours, shape = _candidate(config, attn_selector_config, others["num_heads"])
     obstacle = _obstacle(config, ours, backend, attn_selector_config)
     return ours if takes_snugs_kernel("attention_kernels", shape, obstacle, lambda: vllms().__name__) else vllms()
+
+
+def require_honoured(config: VllmConfig, model: Any) -> None:
+    """Some models name their own backend, or have no attention, and never come to `choose_backend`."""
+    from attention_backends.paged import PagedFp8Backend
+    from quant_methods.choice import refusal
+
+    if read_options(config.additional_config).attention_kernels == "snug" and current_platform.is_cuda():
+        backends = (getattr(layer, "attn_backend", None) for layer in model.modules())
+        if not any(isinstance(backend, type) and issubclass(backend, PagedFp8Backend) for backend in backends):
+            raise ValueError(refusal("attention_kernels", "no layer of this model lets vLLM choose its attention"))
 
 
 def _candidate(config: VllmConfig, layer: Any, heads: int | None) -> tuple[Any, str]:

@@ -8,6 +8,7 @@ CALLABLES: dict[str, str] = {
     # Wrapped once, in plugin.py.
     "vllm.config:VllmConfig.__post_init__": "self",
     "vllm.v1.executor.abstract:Executor.get_class": "vllm_config",
+    "vllm.v1.attention.selector:_cached_get_attn_backend": "backend attn_selector_config num_heads _run_kv_cache_dtype",
     # Configuration.
     "vllm.config:ModelConfig._verify_quantization": "self",
     "vllm.config:SchedulerConfig.get_scheduler_cls": "self",
@@ -22,6 +23,25 @@ CALLABLES: dict[str, str] = {
     "vllm.model_executor.layers.fused_moe.oracle.int_wna16:select_wna16_moe_backend": (
         "config weight_key quant_config may_have_zp may_have_bias allow_tile_padding"
     ),
+    "vllm.model_executor.layers.fused_moe:RoutedExperts._expert_routing_tables": "self",
+    "vllm.model_executor.layers.fused_moe.oracle.base:make_moe_kernel": (
+        "moe_quant_config moe_config experts_cls routing_tables prepare_finalize_kwargs experts_kwargs experts_log"
+    ),
+    "vllm.model_executor.layers.fused_moe.modular_kernel:FusedMoEExpertsModular.workspace_shapes": (
+        "self M N K topk global_num_experts local_num_experts expert_tokens_meta activation"
+    ),
+    "vllm.model_executor.layers.fused_moe.modular_kernel:FusedMoEExpertsModular.apply": (
+        "self output hidden_states w1 w2 topk_weights topk_ids activation global_num_experts expert_map a1q_scale "
+        "a2_scale workspace13 workspace2 expert_tokens_meta apply_router_weight_on_input"
+    ),
+    # Attention.
+    "vllm.v1.attention.backends.triton_attn:TritonAttentionImpl.do_kv_cache_update": (
+        "self layer key value kv_cache slot_mapping"
+    ),
+    "vllm.v1.attention.backend:MLAAttentionImpl.do_kv_cache_update": (
+        "self kv_c_normed k_pe kv_cache slot_mapping kv_cache_dtype k_scale skip_scale"
+    ),
+    "vllm.v1.attention.backend:MLAAttentionImpl.forward_mqa": "self q kv_c_and_k_pe_cache attn_metadata layer",
     # The guard, in the scheduler.
     "vllm.v1.core.sched.scheduler:Scheduler.schedule": "self throttle_prefills",
     "vllm.v1.core.sched.scheduler:Scheduler.update_from_output": "self scheduler_output model_runner_output",
@@ -72,7 +92,10 @@ CALLABLES: dict[str, str] = {
 
 # Attributes that exist only on instances, under the definition whose source sets or reads them.
 ATTRIBUTES: dict[str, str] = {
-    "vllm.model_executor.layers.attention.attention:set_default_quant_scales": "_k_scale_float _v_scale_float",
+    "vllm.model_executor.layers.attention.attention:set_default_quant_scales": (
+        "_k_scale _v_scale _k_scale_float _v_scale_float"
+    ),
+    "vllm.v1.attention.backend:AttentionMetadataBuilder": "_cudagraph_support supports_draft_decode_metadata_update",
     "vllm.model_executor.model_loader.reload.layerwise": "_already_called_process_weights_after_loading",
     "vllm.model_executor.layers.quantization.online.int4": "weight_format wna16_backend experts_cls",
     "vllm.model_executor.layers.utils:cpu_unquantized_gemm": "cpu_linear",

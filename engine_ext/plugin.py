@@ -53,7 +53,7 @@ def register() -> None:
 
     # Overriding a member of vLLM's registry would change every engine in the process.
     stock_backend = selector._cached_get_attn_backend
-    selector._cached_get_attn_backend = functools.partial(choose_backend, stock_backend)
+    selector._cached_get_attn_backend = functools.wraps(stock_backend)(functools.partial(choose_backend, stock_backend))
 
 
 def cpu_platform() -> str | None:

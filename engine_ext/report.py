@@ -9,6 +9,7 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
 from vllm.v1.worker.worker_base import WorkerBase
 
+from attention_backends.selection import require_honoured
 from quant_methods.experts import Int4Experts
 from quant_methods.options import NAME
 
@@ -41,6 +42,7 @@ def _describe_experts(model: torch.nn.Module) -> str:
 class ReportingWorker(WorkerBase):
     def load_model(self, **kwargs: Any) -> None:
         super().load_model(**kwargs)
+        require_honoured(self.vllm_config, self.get_model())
         if self.model_config.quantization == NAME:
             require_finite_weights(self.get_model())
 

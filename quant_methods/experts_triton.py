@@ -100,14 +100,15 @@ class SnugExperts(FusedMoEExpertsModular):
             return
         if apply_router_weight_on_input:  # vLLM has applied them.
             topk_weights = torch.ones_like(topk_weights)
-        routes, weights = (
-            (hidden_states, topk_weights, topk_ids),
-            (Panels(w1, self.w1_scale), Panels(w2, self.w2_scale)),
-        )
-        room = workspace2.tensor_split([topk_ids.numel() * w1.shape[1] * PANEL // 2])
+        gate_up, down = Panels(w1, self.w1_scale), Panels(w2, self.w2_scale)
+        inner, outer = workspace2.tensor_split([topk_ids.numel() * w1.shape[1] * PANEL // 2])
+
+        def run(x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, tiling: cuda.Tiling) -> None:
+            cuda.experts(x, weights, ids, gate_up, down, expert_map, tiling, output, inner, outer)
+
         while self.uncompiled:  # The first call is the warm-up's, so no request waits for the compiler.
-            cuda.experts(*(rows[:1] for rows in routes), *weights, expert_map, self.uncompiled.pop(), output, *room)
-        cuda.experts(*routes, *weights, expert_map, self.tiers.at(topk_ids.numel() / global_num_experts), output, *room)
+            run(hidden_states[:1], topk_weights[:1], topk_ids[:1], self.uncompiled.pop())
+        run(hidden_states, topk_weights, topk_ids, self.tiers.at(topk_ids.numel() / global_num_experts))
 
 
 class TritonInt4Experts(Int4Experts):

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-pytest.register_assert_rewrite("outcomes", "sound_traffic", "tag_cases", "tolerances")
+pytest.register_assert_rewrite("attention_cases", "outcomes", "sound_traffic", "tag_cases", "tolerances")
 
 # vLLM and its dependencies would otherwise contact outside addresses.
 os.environ.update(
@@ -13,3 +13,11 @@ os.environ.update(
     RAY_USAGE_STATS_ENABLED="0",
 )
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or every engine compiles vLLM anew.
+
+if os.environ.get("SNUG_TEST_DEVICE") == "pretend":
+    os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="", TORCHDYNAMO_DISABLE="1")
+    import bare
+    import pretend_gpu
+
+    pretend_gpu.install()
+    bare.install(pretend=True)

@@ -98,7 +98,10 @@ def attend_kernel(
     row, channel = first_row + tl.arange(0, ROWS).expand_dims(ALONG), tl.arange(0, WIDTH).expand_dims(1 - ALONG)
     asked, head = row < fed * GROUP, tl.program_id(0) % KV_HEADS
     query = row_of(query, query_strides, token, head, row, GROUP) + channel
-    wide, queries, totals, largest = (), (), (), 0.0
+    wide: tl.tuple = ()
+    queries: tl.tuple = ()
+    totals: tl.tuple = ()
+    largest = 0.0
     for at in tl.static_range(0, SIZE, WIDTH):  # WIDTH channels at a time, which is what the registers hold.
         wide += (tl.load(query + at, mask=asked & (channel < SIZE - at), other=0),)
         totals += (tl.zeros(query.shape, tl.float32),)
@@ -127,7 +130,8 @@ def attend_kernel(
             live &= position >= oldest
         slot = cache + page.to(tl.int64) * cache_strides[0] + position.to(tl.uint32) % BLOCK_SIZE * cache_strides[2]
         page = _pages(block_table, position + POSITIONS, end, BLOCK_SIZE)
-        scores, values = tl.zeros([POSITIONS, ROWS] if FEW else [ROWS, POSITIONS], tl.float32), ()
+        scores = tl.zeros([POSITIONS, ROWS] if FEW else [ROWS, POSITIONS], tl.float32)
+        values: tl.tuple = ()
         for part in tl.static_range(len(totals)):
             keys = products.read(slot + part * WIDTH, live, SIZE - part * WIDTH, WIDTH)
             scores = products.add_scores(scores, queries[part], keys, FEW)
@@ -144,7 +148,8 @@ def attend_kernel(
         higher = tl.maximum(top, tl.max(scores, ALONG, keep_dims=True))
         weights, fade, top = tl.exp2(scores - higher), tl.exp2(top - higher), higher
         mass = mass * fade + (weights if FEW else tl.sum(weights, 1, keep_dims=True))
-        weights, updated = weights.to(tl.float16), ()
+        weights = weights.to(tl.float16)
+        updated: tl.tuple = ()
         for part in tl.static_range(len(totals)):
             updated += (products.add_values(totals[part] * fade, weights, values[part], FEW, WARPS),)
         totals = updated

@@ -22,7 +22,7 @@ from outcomes import assert_stopped
 from sound_traffic import mixed_traffic
 from tolerances import assert_agrees
 
-_LIMITS = TINY | {"kv_cache_memory_bytes": 64 << 20, "async_scheduling": True}
+_LIMITS = TINY | {"kv_cache_memory_bytes": 64 << 20, "max_model_len": 1024, "async_scheduling": True}
 
 
 def _save(model: Model, folder: str) -> str:
@@ -53,9 +53,9 @@ class Checks:
 
     def logprobs(self, llm: Any, setting: str) -> None:
         """The prompt is one chunk for MLA, whose prefill reads it unrounded, and several otherwise."""
-        prompt = random_tokens(0, 36 if self.is_mla or self.plan.rehearsal else 300)
+        prompt = random_tokens(0, 36 if self.plan.rehearsal else 120 if self.is_mla else 300)
         with self.attempt(f"logprobs agree with transformers, {setting}"):
-            found = score(llm, prompt, 8 if self.plan.rehearsal else 100)
+            found = score(llm, prompt, 8 if self.plan.rehearsal else 400)
             error = assert_agrees(
                 self.checkpoint, *found, 32, (1.0, 1.0), fresh=len(prompt) * self.is_mla, device="cuda"
             )

@@ -70,5 +70,5 @@ class ExpertsBench:
     def error(self, case: Any, out: torch.Tensor) -> float:
         """Of the last tokens, and NaN if any token has NaN."""
         x, weights, ids = (rows[-_CHECKED_TOKENS:] for rows in (case.x, case.topk_weights, case.topk_ids))
-        expected = reference.experts(x, weights, ids, *case.weights.int4, None)
+        expected = reference.experts(x, weights, ids, *case.weights.int4)
         return math.nan if out.isnan().any() else relative_error(out[-_CHECKED_TOKENS:], expected)

@@ -34,7 +34,7 @@ class Times(NamedTuple):
     clock: dict[int, float]
 
 
-def _kernels(model: torch.nn.Module) -> tuple[str | None, str]:
+def _kernels(model: Any) -> tuple[str | None, str]:
     names = (getattr(getattr(layer, "quant_method", None), "kernel_name", None) for layer in model.modules())
     backend = next(layer.attn_backend for layer in model.modules() if hasattr(layer, "get_attn_backend"))
     return next(filter(None, names), None), backend.__name__
@@ -61,7 +61,8 @@ def _times(plan: Plan, checkpoint: str, options: dict[str, str] | None, argument
         prefill = []
         while len(traffic.outputs) < largest:
             prefill.append(_clock_ms(traffic, 1))
-        times = Times(*llm.apply_model(_kernels)[0], statistics.median(prefill), {}, {})
+        ((experts, attention),) = llm.apply_model(_kernels)
+        times = Times(experts, attention, statistics.median(prefill), {}, {})
         for batch in batches:
             traffic.engine.abort_request([str(request) for request in range(batch, largest)])
             traffic.step(2)

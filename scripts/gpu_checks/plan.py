@@ -27,19 +27,20 @@ class Plan(NamedTuple):
     repeats: int  # Random cases for each tile.
     steps: int  # In each measurement of an engine.
 
-    def narrowed(self, only: str) -> "Plan":
+    def narrowed(self, only: str, engine: bool) -> "Plan":
         def matching(named: dict[str, Any], kind: str = "") -> dict[str, Any]:
             return {name: value for name, value in named.items() if only.lower() in f"{name} {kind}".lower()}
 
         experts, attention = matching(self.experts, "experts"), matching(self.attention, "attention")
-        if not experts and not attention:
-            sys.exit(f"--only {only} matches nothing; use experts, attention, or part of: {', '.join(self.experts)}.")
+        if not (matching(self.models) if engine else experts or attention):
+            names = [*self.models, *([] if engine else ["experts", "attention"])]
+            sys.exit(f"--only {only} matches nothing; use part of one of these: {', '.join(names)}.")
         return self._replace(experts=experts, attention=attention, models=matching(self.models))
 
 
 _MLA, _GQA = ATTENTION.values()
 _WIDE = {"initializer_range": 0.02, "max_position_embeddings": 16384}
-_LATENT = _WIDE | {"q_lora_rank": 1536, "qk_nope_head_dim": 128, "v_head_dim": 128}
+_LATENT = _WIDE | {"q_lora_rank": 1536}
 FULL = Plan(
     rehearsal=False,
     experts=EXPERTS,

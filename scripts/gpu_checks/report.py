@@ -24,7 +24,7 @@ class Report:
         self.failures: dict[str, str] = {}
         self.absent: dict[str, str] = {}  # Peers that could not run.
         self.figures: dict[str, list[dict[str, Any]]] = {}
-        self.table = read_table(gpu.name) | {"architecture": gpu.architecture}
+        self.table: dict[str, Any] = read_table(gpu.name) | {"architecture": gpu.architecture}
 
     @property
     def has_failed(self) -> bool:

@@ -40,7 +40,7 @@ def run(mode: str, interpret: bool, only: str, minutes: float, folder: Path) -> 
     has_vllm = importlib.util.find_spec("vllm") is not None
     if mode == "engine" and not has_vllm:
         sys.exit("--engine needs vLLM; run: pip install .")
-    plan = (REHEARSAL if interpret else FULL).narrowed(only)
+    plan = (REHEARSAL if interpret else FULL).narrowed(only, mode == "engine")
     report = Report(mode, gpu_of(torch.device("cuda", 0)), interpret, folder)
     signal.signal(signal.SIGALRM, _stop)
     signal.setitimer(signal.ITIMER_REAL, 60 * minutes * _MARGIN)

@@ -12,7 +12,8 @@ _ENOUGH_MS = 30
 
 
 def capture(launches: Sequence[Callable[[], Any]]) -> Any:
-    launches[0]()  # Compiles, which a capture may not.
+    for launch in launches[:2]:  # They compile and set up each layer, which a capture may not.
+        launch()
     torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

@@ -21,7 +21,7 @@ def pytest_configure():
 
 
 def pytest_runtest_setup(item):
-    if os.environ.get("TRITON_INTERPRET") and not current_platform.is_cpu():
+    if os.environ.get("TRITON_INTERPRET") and not current_platform.is_cpu() and torch.cuda.is_available():
         pytest.skip("the interpreter stands in for a GPU, and this machine has one")
     if item.get_closest_marker("two_ranks") and current_platform.is_cuda() and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
@@ -34,5 +34,5 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture
 def log():
-    with listening() as handler:
-        yield handler
+    with listening() as log:
+        yield log

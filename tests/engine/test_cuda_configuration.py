@@ -36,7 +36,29 @@ def chosen(tmp_path_factory):
         architectures=["DeepseekV3ForCausalLM"], num_nextn_predict_layers=1, quantization_config=fp8, dtype="bfloat16"
     ).save_pretrained(folder / "mtp")
     snug = {"model": str(folder / "bf16"), "quantization": "snug"}
+    tiny_config("mla", num_attention_heads=8, num_key_value_heads=8).save_pretrained(folder / "mla")
+    tiny_config("moe", **sizes | {"head_dim": 72}).save_pretrained(folder / "odd")
+    ours = snug | {"additional_config": {"snug": {"expert_kernels": "snug", "attention_kernels": "snug"}}}
+    shapes = "experts 1024x512 in groups of 32", "gqa 64 with 2 heads to a key"
+    won = snug | {"beats": dict(zip(shapes, (["HummingIndexedExperts"], ["FlashAttentionBackend"]), strict=True))}
     cases = {
+        "ours": ours,
+        "ours_mla": ours | {"model": str(folder / "mla")},
+        "won": won,
+        "won_against_others": snug
+        | {"beats": dict(zip(shapes, (["MarlinExperts"], ["TritonAttentionBackend"]), strict=True))},
+        "won_at_another_group": won | {"additional_config": {"snug": {"group_size": 64}}},
+        "won_but_stock": won
+        | {"additional_config": {"snug": {"expert_kernels": "stock", "attention_kernels": "stock"}}},
+        "won_but_named": won | {"moe_backend": "humming", "attention_backend": "FLASH_ATTN"},
+        "won_but_bf16": won | {"kv_cache_dtype": "bfloat16"},
+        "won_but_guard_alone": won | {"quantization": None, "kv_cache_dtype": "fp8", "additional_config": {"snug": {}}},
+        "won_but_no_snug": won | {"quantization": None, "kv_cache_dtype": "fp8"},
+        "ours_and_marlin": ours | {"moe_backend": "marlin"},
+        "ours_and_flash": ours | {"attention_backend": "FLASH_ATTN"},
+        "ours_and_bf16": ours | {"kv_cache_dtype": "bfloat16"},
+        "ours_and_lora": ours | {"enable_lora": True},
+        "ours_and_odd_heads": ours | {"model": str(folder / "odd")},
         "stock": snug | {"quantization": None},
         "defaults": snug,
         "group_128": snug | {"additional_config": {"snug": {"group_size": 128}}},
@@ -60,7 +82,7 @@ def test_flag_gets_tuned_kernels_and_keeps_vllms_fast_paths(chosen):
         "scheduler": "engine_ext.subclasses.GuardedScheduler+vllm/v1/core/sched/async_scheduler/AsyncScheduler",
         "graphs": chosen["stock"]["graphs"],
         "extensible": True,
-        "attention": ["FLASH_ATTN", "fp8_e4m3"],
+        "attention": ["FlashAttentionBackend", "fp8_e4m3"],
         "experts": ["CudaInt4Experts", "HummingIndexedExperts"],
     }
     assert chosen["stock"]["graphs"] != "NONE"
@@ -83,4 +105,49 @@ def test_mtp_drafter_of_a_quantized_checkpoint_keeps_its_method_too(chosen):
 def test_without_the_flag_nothing_changes(chosen):
     stock = chosen["stock"]
     assert (stock["worker"], stock["scheduler"]) == ("vllm.v1.worker.gpu_worker.Worker", None)
-    assert stock["attention"] == ["FLASH_ATTN", "auto"]
+    assert stock["attention"] == ["FlashAttentionBackend", "auto"]
+
+
+def kernels(outcome):
+    assert isinstance(outcome, dict), outcome
+    return outcome["experts"][0], outcome["attention"][0]
+
+
+OURS, STOCK = ("TritonInt4Experts", "SnugGqaBackend"), ("CudaInt4Experts", "FlashAttentionBackend")
+
+
+def test_options_choose_snugs_kernels_and_keep_the_graphs(chosen):
+    assert kernels(chosen["ours"]) == OURS
+    assert kernels(chosen["ours_mla"]) == ("TritonInt4Experts", "SnugMlaBackend")
+    assert chosen["ours"]["graphs"] == chosen["stock"]["graphs"]
+
+
+@pytest.mark.parametrize(
+    ("case", "expected"),
+    [
+        ("won", OURS),
+        ("won_against_others", STOCK),
+        ("won_at_another_group", (STOCK[0], OURS[1])),
+        ("won_but_stock", STOCK),
+        ("won_but_named", STOCK),
+        ("won_but_bf16", (OURS[0], STOCK[1])),
+        ("won_but_guard_alone", ("UnquantizedFusedMoEMethod", STOCK[1])),
+        ("won_but_no_snug", ("UnquantizedFusedMoEMethod", STOCK[1])),
+    ],
+)
+def test_auto_takes_snugs_kernel_only_where_it_beat_vllms_choice(chosen, case, expected):
+    assert kernels(chosen[case]) == expected
+
+
+@pytest.mark.parametrize(
+    ("case", "cause", "option"),
+    [
+        ("ours_and_marlin", "--moe-backend asks for marlin", "expert_kernels"),
+        ("ours_and_lora", "LoRA", "expert_kernels"),
+        ("ours_and_flash", "asks for FLASH_ATTN", "attention_kernels"),
+        ("ours_and_bf16", "--kv-cache-dtype is bfloat16", "attention_kernels"),
+        ("ours_and_odd_heads", "head_size not supported", "attention_kernels"),
+    ],
+)
+def test_kernel_that_cannot_serve_is_refused_with_the_fix(chosen, case, cause, option):
+    assert re.search(f'{cause}.* set "{option}" to "stock"', chosen[case])

@@ -84,12 +84,26 @@ FP8_CHECKPOINT = {"quantization_config": {"quant_method": "fp8", "activation_sch
         ({"experts": "int4"}, {}, {"quantization": None}, "only the guard is on; add --quantization snug"),
         ({"experts": "keep", "group_size": 64}, {}, {}, '"group_size" cannot apply: "experts" is "keep"'),
         ({"experts": "int4"}, {"family": "hybrid"}, {}, "no routed experts; remove the option"),
+        (
+            {"expert_kernels": "snug"},
+            {"family": "hybrid"},
+            {},
+            '"expert_kernels": "snug" cannot apply: the model has no',
+        ),
         ({"experts": "int4"}, FP8_CHECKPOINT, {}, "quantized already; remove the option"),
     ],
 )
 def test_option_that_cannot_be_honoured_is_refused(configure, options, model, arguments, message):
     with pytest.raises(ValueError, match=message):
         configure(options, tiny_config(**{"family": "moe"} | model), **arguments)
+
+
+@on_the_cpu
+@pytest.mark.parametrize("option", ["expert_kernels", "attention_kernels"])
+def test_cpu_has_only_snugs_kernels(configure, option):
+    assert configure({option: "snug"}).additional_config == {"snug": {option: "snug"}}
+    with pytest.raises(ValueError, match=f'need a GPU; remove the snug option "{option}": "stock"'):
+        configure({option: "stock"})
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,9 @@ from quant_methods.options import Options, read_options
 
 @pytest.mark.parametrize("config", [{}, {"other": 1}, {"snug": {}}, object()])
 def test_defaults(config):
-    assert read_options(config) == Options(experts="auto", group_size=32, guard="abort")
+    assert read_options(config) == Options(
+        experts="auto", group_size=32, guard="abort", expert_kernels="auto", attention_kernels="auto"
+    )
 
 
 def test_given_values_are_kept():
@@ -15,7 +17,11 @@ def test_given_values_are_kept():
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        ({"gaurd": "off"}, 'no option \'gaurd\'; use "experts", "group_size" or "guard"'),
+        (
+            {"gaurd": "off"},
+            'no option \'gaurd\'; use "experts", "group_size", "guard", "expert_kernels" or "attention_kernels"',
+        ),
+        ({"expert_kernels": "triton"}, 'cannot be \'triton\'; use "auto", "snug" or "stock"'),
         ({"guard": "on"}, '\'guard\' cannot be \'on\'; use "abort", "log" or "off"'),
         ({"guard": False}, "'guard' cannot be False"),
         ({"experts": ["int4"]}, "'experts' cannot be"),

@@ -44,6 +44,7 @@ def install(pretend):
     for name in vars(_custom_ops):
         if name.startswith("cutlass") and "_support" in name:
             setattr(_custom_ops, name, lambda capability: False)
+    torch.ops._C.gelu_tanh_and_mul = None  # Looked up, but not called.
     _custom_ops.merge_attn_states = merge_attn_states
 
     from vllm.model_executor.layers.fused_moe.experts.marlin_moe import MarlinExpertsBase

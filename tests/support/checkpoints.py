@@ -24,8 +24,6 @@ _MLA = {
     "num_key_value_heads": 4,
     "head_dim": 64,
     "q_lora_rank": 32,
-    "qk_nope_head_dim": 32,
-    "v_head_dim": 32,
     "n_routed_experts": 4,
     "num_experts_per_tok": 2,
     "moe_intermediate_size": 32,

@@ -1,8 +1,10 @@
 """Builds the kernels for a GPU that is not here, specialised as their own launchers would have them."""
 
 import contextlib
+import json
 import re
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
 from types import SimpleNamespace
@@ -11,6 +13,8 @@ from unittest import mock
 
 import triton
 from triton.backends.compiler import GPUTarget
+
+from quant_methods.kernels.tuning import Gpu
 
 # For a program. Any other GPU may have as little as 99 KiB, and sm_80's table serves them all.
 SHARED_MEMORY = {90: 227 << 10, 100: 227 << 10}
@@ -69,3 +73,14 @@ def faults_of(build, architecture):
     return faults + (
         [f"{build.shared} bytes of shared memory"] if build.shared > SHARED_MEMORY.get(architecture, 99 << 10) else []
     )
+
+
+if __name__ == "__main__":
+    from kernel_cases import build_cases
+
+    gpu, found = Gpu(sys.argv[1], int(sys.argv[2]), 132), []
+    for name, case in build_cases(gpu):
+        for build in builds_of(case, gpu.architecture):
+            instructions = sorted(set(re.findall(r"\b(?:LDG|\w*MMA)[\w.]*", build.sass)))
+            found.append([name, build.name, faults_of(build, gpu.architecture), instructions])
+    print(json.dumps(found))

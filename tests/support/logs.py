@@ -2,15 +2,16 @@ import contextlib
 import logging
 
 
-class Log(logging.Handler):
-    """What snug has logged."""
+class Log(logging.Filter):
+    """What snug has logged. Not a handler, which vLLM would drop as its first engine sets up logging."""
 
     def __init__(self):
         super().__init__()
         self.messages = []
 
-    def emit(self, record):
+    def filter(self, record):
         self.messages.append(record.getMessage())
+        return True
 
     def clear(self):
         self.messages.clear()
@@ -22,9 +23,9 @@ class Log(logging.Handler):
 
 @contextlib.contextmanager
 def listening():
-    logger, handler = logging.getLogger("vllm.snug"), Log()
-    logger.addHandler(handler)
+    logger, log = logging.getLogger("vllm.snug"), Log()
+    logger.addFilter(log)
     try:
-        yield handler
+        yield log
     finally:
-        logger.removeHandler(handler)
+        logger.removeFilter(log)

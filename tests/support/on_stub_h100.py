@@ -3,16 +3,21 @@
 import json
 import sys
 import tempfile
+from pathlib import Path
+from unittest import mock
 
 import torch
 from vllm.config import set_current_vllm_config
 from vllm.distributed import init_distributed_environment, initialize_model_parallel, model_parallel_is_initialized
 from vllm.engine.arg_utils import EngineArgs
-from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
+
+from attention_backends.selection import require_honoured
+from quant_methods.kernels import tuning
 
 
 def choices(arguments, folder):
@@ -24,8 +29,10 @@ def choices(arguments, folder):
             init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
             initialize_model_parallel(backend="gloo")
         with set_default_torch_dtype(config.model_config.dtype), torch.device("meta"):
-            layers = list(initialize_model(config).modules())
-    attention = next(layer for layer in layers if isinstance(layer, Attention))
+            model = initialize_model(config)
+    require_honoured(config, model)
+    layers = list(model.modules())
+    attention = next(layer for layer in layers if isinstance(layer, Attention | MLAAttention))
     experts = next(layer for layer in layers if isinstance(layer, RoutedExperts)).quant_method
     return {
         "platform": type(current_platform).__name__,
@@ -34,11 +41,21 @@ def choices(arguments, folder):
         "scheduler": config.scheduler_config.scheduler_cls,
         "graphs": config.compilation_config.cudagraph_mode.name,
         "extensible": config.cache_config.enable_extensible_kv_cache,
-        "attention": [attention.attn_backend.get_name(), attention.kv_cache_dtype],
+        "attention": [attention.attn_backend.__name__, attention.kv_cache_dtype],
         "experts": [type(experts).__name__, getattr(experts, "kernel_name", None)],
     }
 
 
+def outcome(arguments, folder):
+    """`beats` is put into the H100's table."""
+    with mock.patch.object(tuning, "TABLES", Path(folder)):
+        tuning.table_path("NVIDIA H100 80GB HBM3").write_text(json.dumps({"beats": arguments.pop("beats", {})}))
+        try:
+            return choices(arguments, folder)
+        except ValueError as error:
+            return str(error)
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        print(json.dumps({name: choices(arguments, folder) for name, arguments in json.loads(sys.argv[1]).items()}))
+        print(json.dumps({name: outcome(arguments, folder) for name, arguments in json.loads(sys.argv[1]).items()}))

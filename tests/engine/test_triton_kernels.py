@@ -1,0 +1,55 @@
+"""vLLM's GPU worker on snug's Triton kernels, with graphs and the guard. Without a GPU: SNUG_TEST_DEVICE=pretend."""
+
+import pytest
+import torch
+from vllm.platforms import current_platform
+
+from attention_backends.selection import require_honoured
+
+from checkpoints import Reference, add_mtp_layer, random_tokens
+from engines import TINY, score, start
+from tolerances import assert_agrees, distance
+
+pytestmark = pytest.mark.skipif(not current_platform.is_cuda(), reason="needs a GPU, or a pretend one")
+
+OURS = {"expert_kernels": "snug", "attention_kernels": "snug"}
+LIMITS = TINY | {"max_num_seqs": 2, "max_num_batched_tokens": 80, "max_model_len": 160}
+UNIT_SCALES = (1.0, 1.0)
+
+
+def test_gqa_and_experts_agree_with_transformers_and_use_the_cache_scales(tiny, log):
+    scales = (0.004, 0.002)  # So small that the largest keys and values saturate.
+
+    def add_scales(tensors):
+        for layer in range(2):
+            for name, scale in zip("kv", scales, strict=True):
+                tensors[f"model.layers.{layer}.self_attn.{name}_proj.{name}_scale"] = torch.tensor(scale)
+
+    with start(tiny("qwen", edit=add_scales), OURS, LIMITS) as llm:
+        tokens, logprobs = score(llm, random_tokens(0, 120), 8)
+    error = assert_agrees(tiny("qwen"), tokens, logprobs, 32, scales)
+    assert error < distance(logprobs, Reference(tiny("qwen"), torch.float32, 32).logprobs(tokens, UNIT_SCALES)) / 3
+    (message,) = log.messages
+    assert all(part in message for part in ("on snug's Triton kernel", "on SnugGqaBackend", "guard:   abort"))
+
+
+def test_window_and_soft_cap_agree_with_transformers(tiny):
+    with start(tiny("hybrid"), {"attention_kernels": "snug"}, LIMITS) as llm:
+        assert_agrees(tiny("hybrid"), *score(llm, random_tokens(0, 100), 4), scales=UNIT_SCALES)
+        with pytest.raises(ValueError, match="no layer of this model lets vLLM choose"):
+            require_honoured(llm.llm_engine.vllm_config, torch.nn.Identity())
+
+
+def test_mla_agrees_with_transformers_under_speculation(tiny, log):
+    speculation = {"method": "mtp", "num_speculative_tokens": 2}
+    with start(tiny("mla", edit=add_mtp_layer), OURS, LIMITS, speculative_config=speculation) as llm:
+        tokens, logprobs = score(llm, random_tokens(0, 12), 12)
+    assert_agrees(tiny("mla"), tokens, logprobs, 32, UNIT_SCALES, fresh=12)
+    (message,) = log.messages
+    assert "on SnugMlaBackend" in message
+
+
+def test_vllms_own_int4_kernel_reads_snugs_signed_scales(tiny, log):
+    with start(tiny("qwen"), OURS | {"expert_kernels": "stock"}, LIMITS) as llm:
+        assert_agrees(tiny("qwen"), *score(llm, random_tokens(0, 120), 3), 32, UNIT_SCALES)
+    assert "snug's Triton kernel" not in log.text
