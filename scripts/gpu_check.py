@@ -1,4 +1,4 @@
-"""Checks and times snug's Triton kernels on this machine's GPU. Run it from a clone; docs/testing.md explains it."""
+"""Checks and times snug's Triton kernels on this machine's GPU. Run it from a clone; docs/kernels.md explains it."""
 
 import argparse
 import os

@@ -68,9 +68,8 @@ def chosen(tmp_path_factory):
         | {"model": str(folder / "mtp"), "speculative_config": {"method": "mtp", "num_speculative_tokens": 1}},
         "fp8": snug | {"model": str(folder / "fp8")},
     }
-    result = run_python(
-        SUPPORT / "on_stub_h100.py", json.dumps(cases), LD_LIBRARY_PATH=str(folder), TRITON_INTERPRET="0"
-    )
+    environment = {"LD_LIBRARY_PATH": str(folder), "TRITON_INTERPRET": "0", "VLLM_DISABLE_SHARED_EXPERTS_STREAM": "1"}
+    result = run_python(SUPPORT / "on_stub_h100.py", json.dumps(cases), **environment)
     return json.loads(result.stdout.splitlines()[-1])
 
 

@@ -56,7 +56,9 @@ def build_case(shape, tile, dtype=torch.bfloat16):
     """A full-size case on the meta device, which serves to compile."""
     if isinstance(shape, AttentionShape):
         return AttentionCase(shape, empty_cache(shape, 64, "meta"), [1] * 4, 256, Tiers.only(tile), dtype)
-    return ExpertsCase(Weights(shape, dtype, "meta", local=1), 16, tile)
+    weights = Weights(shape, dtype, "meta", local=1)  # Laying out each would take seconds.
+    weights.panels = [part._make(tensor.expand(shape.experts, -1, -1) for tensor in part) for part in weights.panels]
+    return ExpertsCase(weights, 16, tile)
 
 
 def build_cases(gpu):
