@@ -1,6 +1,7 @@
 """What snug's grouped-query backends share."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from vllm.v1.attention.backend import (
@@ -14,7 +15,10 @@ from vllm.v1.attention.backend import (
 from attention_backends.kernels.gqa.reference import Batch
 
 
-class GqaMetadata(NamedTuple):
+@dataclass
+class GqaMetadata:
+    """Not a tuple: vLLM's chunked local attention adds an attribute."""
+
     batch: Batch
     slot_mapping: torch.Tensor
     max_query_len: int

@@ -22,7 +22,10 @@ from quant_methods.kernels.tuning import Tiers, gpu_of
 class SnugMlaBuilder(MLACommonMetadataBuilder):
     _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
     query_len_support = QueryLenSupport.UNIFORM
-    supports_draft_decode_metadata_update = True
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.supports_draft_decode_metadata_update = self.dcp_world_size == 1  # A rank's own lengths are derived.
 
     def update_draft_decode_metadata(self, metadata: MLACommonMetadata) -> None:
         """Nothing is derived from the runner's buffers."""
@@ -30,6 +33,7 @@ class SnugMlaBuilder(MLACommonMetadataBuilder):
 
 class SnugMlaImpl(MLACommonImpl):
     supports_pcp = False
+    supports_dcp = can_return_lse_for_decode = True
     tiers: Tiers[Tile] | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -66,7 +70,7 @@ class SnugMlaImpl(MLACommonImpl):
             cuda.attend(query, rope, kv_c_and_k_pe_cache, batch, out, lse, self.scale, layer._k_scale, longest, tiers)
 
         if self.tiers is None:  # The first call is the warm-up's, so no request waits for the compiler.
-            self.tiers = cuda.tiles(gpu_of(query.device), self.num_heads)
+            self.tiers = cuda.tiles(gpu_of(query.device), query.shape[1])
             for tile in self.tiers.tiles:
                 run(Tiers.only(tile))
         run(self.tiers)

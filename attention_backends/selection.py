@@ -45,7 +45,7 @@ def _candidate(config: VllmConfig, layer: Any, heads: int | None) -> tuple[Any, 
     model, parallel = config.model_config, config.parallel_config
     heads = heads or model.get_num_attention_heads(parallel)
     if layer.use_mla:
-        return SnugMlaBackend, mla.shape_name(heads)
+        return SnugMlaBackend, mla.shape_name(heads * parallel.decode_context_parallel_size)
     return SnugGqaBackend, gqa.shape_name(layer.head_size, heads // model.get_num_kv_heads(parallel))
 
 

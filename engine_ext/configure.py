@@ -3,11 +3,16 @@
 vLLM copies and rebuilds a configuration as it goes, so each step here is safe to repeat.
 """
 
+from collections.abc import Mapping
+from typing import Any
+
 from vllm.config import ModelConfig, VllmConfig
 from vllm.platforms import current_platform
 
 from engine_ext.subclasses import extended, extended_name, is_extended
-from quant_methods.options import GUARD_OFF, NAME, given_options, read_options
+from quant_methods.formats import source_of
+from quant_methods.kernels.tuning import all_wins
+from quant_methods.options import GUARD_OFF, NAME, Options, given_options, read_options
 
 
 def is_requested(config: VllmConfig) -> bool:
@@ -37,7 +42,55 @@ def choose_formats(config: VllmConfig) -> None:
     if is_extended(config.parallel_config.worker_cls):  # A copy of a finished configuration.
         return
 
-    obstacle = _obstacle_to_int4(config)
+    has_flag = model.quantization == NAME
+    _settle_method(model, options)
+    _refuse_idle_options(model, options, given, has_flag)
+    # The key keeps snug on where a quantized checkpoint has taken the flag back.
+    config.additional_config = {**config.additional_config, NAME: dict(given)}
+    if not has_flag:
+        if options.attention_kernels == "auto" and not current_platform.is_cpu():  # The guard alone is on.
+            config.additional_config[NAME]["attention_kernels"] = "stock"
+        return
+    if wins := all_wins():  # They change what torch.compile traces, and this dictionary is in its cache's key.
+        config.additional_config[f"{NAME}_wins"] = wins
+    if config.cache_config.cache_dtype == "auto" and model.attn_type != "encoder_only":  # It has no cache.
+        config.cache_config.cache_dtype = "fp8_e4m3"
+    if (speculation := config.speculative_config) is not None and speculation.draft_model_config is not None:
+        _settle_method(speculation.draft_model_config, options)  # An MTP drafter has inherited the flag.
+        if speculation.quantization == NAME:
+            speculation.quantization = speculation.draft_model_config.quantization
+
+
+def _settle_method(model: ModelConfig, options: Options) -> None:
+    """A quantized checkpoint goes back to its own method unless snug has work in it: vLLM branches on that name."""
+    checkpoint = model.model_arch_config.quantization_config
+    if model.quantization != NAME or checkpoint is None:
+        return
+    model.quantization = None
+    model._verify_quantization()
+    kind = source_of(checkpoint).kind
+    has_work = current_platform.is_cpu() or (model.is_moe and (kind == "int4" or options.experts != "keep"))
+    if has_work and kind != "other" and model.quantization == checkpoint["quant_method"]:
+        model.quantization = NAME
+
+
+def _obstacle_to_int4(model: ModelConfig, options: Options, has_flag: bool) -> str | None:
+    if options.experts == "keep" and source_of(model.model_arch_config.quantization_config).kind != "int4":
+        return '"experts" is "keep"; remove one of the two'
+    if not model.is_moe:
+        return "the model has no routed experts; remove the option"
+    if not has_flag:
+        return "only the guard is on; add --quantization snug"
+    if model.quantization != NAME:
+        return (
+            f"snug does not convert this {model.quantization} checkpoint; remove the option, or serve one in BF16, "
+            "FP16, or FP8 with dynamic activation scales"
+        )
+    return None
+
+
+def _refuse_idle_options(model: ModelConfig, options: Options, given: Mapping[str, Any], has_flag: bool) -> None:
+    obstacle = _obstacle_to_int4(model, options, has_flag)
     needs_int4 = {
         '"experts": "int4"': options.experts == "int4",
         '"group_size"': "group_size" in given,
@@ -46,40 +99,12 @@ def choose_formats(config: VllmConfig) -> None:
     for option, present in needs_int4.items():
         if present and obstacle:
             raise ValueError(f"The snug option {option} cannot apply: {obstacle}.")
+    own = source_of(model.model_arch_config.quantization_config).group_size
+    if own and given.get("group_size", own) != own:
+        raise ValueError(f'The checkpoint is INT4 already, in groups of {own}; remove the snug option "group_size".')
     for option in ("expert_kernels", "attention_kernels"):
         if given.get(option) == "stock" and current_platform.is_cpu():
             raise ValueError(f'vLLM\'s own kernels need a GPU; remove the snug option "{option}": "stock".')
-    # The key keeps snug on where a quantized checkpoint takes the flag back, below.
-    config.additional_config = {**config.additional_config, NAME: dict(given)}
-    if model.quantization != NAME:
-        if options.attention_kernels == "auto" and not current_platform.is_cpu():  # The guard alone is on.
-            config.additional_config[NAME]["attention_kernels"] = "stock"
-        return
-    if config.cache_config.cache_dtype == "auto" and model.attn_type != "encoder_only":  # It has no cache.
-        config.cache_config.cache_dtype = "fp8_e4m3"
-    _restore_own_method(model)
-    if (speculation := config.speculative_config) is not None and speculation.draft_model_config is not None:
-        _restore_own_method(speculation.draft_model_config)  # An MTP drafter has inherited the flag.
-        if speculation.quantization == NAME:
-            speculation.quantization = speculation.draft_model_config.quantization
-
-
-def _restore_own_method(model: ModelConfig) -> None:
-    """No expert of a quantized checkpoint is converted, and stock code branches on the method's name."""
-    if model.quantization == NAME and model.model_arch_config.quantization_config is not None:
-        model.quantization = None
-        model._verify_quantization()
-
-
-def _obstacle_to_int4(config: VllmConfig) -> str | None:
-    model = config.model_config
-    if read_options(config.additional_config).experts == "keep":
-        return '"experts" is "keep"; remove one of the two'
-    if model.model_arch_config.quantization_config is not None:
-        return "the checkpoint is quantized already; remove the option, or serve a BF16 or FP16 checkpoint"
-    if not model.is_moe:
-        return "the model has no routed experts; remove the option"
-    return None if model.quantization == NAME else "only the guard is on; add --quantization snug"
 
 
 def choose_classes(config: VllmConfig) -> None:

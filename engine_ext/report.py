@@ -16,10 +16,16 @@ from quant_methods.options import NAME
 logger = init_logger(f"vllm.{NAME}")
 
 
+def _has_nan(weight: torch.Tensor) -> bool:
+    if weight.dtype == torch.float8_e4m3fn:  # Its NaNs are the largest bytes of either sign.
+        return any(weight.view(byte).max() == torch.iinfo(byte).max for byte in (torch.int8, torch.uint8))
+    return weight.is_floating_point() and weight.element_size() > 1 and bool(weight.max().isnan())
+
+
 def require_finite_weights(model: torch.nn.Module) -> None:
     """An FP8 cache never stores NaN, so it would turn a damaged weight into plausible text."""
     for name, weight in model.named_parameters():
-        if name.endswith("weight") and weight.is_floating_point() and weight.numel() and weight.max().isnan():
+        if name.endswith(("weight", "weight_scale", "weight_scale_inv")) and weight.numel() and _has_nan(weight):
             raise ValueError(f"The weight {name} holds NaN; download or export the checkpoint again.")
 
 
@@ -29,13 +35,14 @@ def _size(count: int) -> str:
 
 def _describe_experts(model: torch.nn.Module) -> str:
     methods = [layer.quant_method for layer in model.modules() if isinstance(layer, RoutedExperts)]
+    methods = [getattr(method, "old_quant_method", method) for method in methods]  # Under LoRA's wrapper.
     int4 = [method for method in methods if isinstance(method, Int4Experts)]
     if not int4:
         return f"as in the checkpoint, on {type(methods[0]).__name__}" if methods else "none"
     packed, source = sum(method.packed_bytes for method in int4), sum(method.source_bytes for method in int4)
     return (
         f"INT4 in groups of {int4[0].group_size}, {_size(packed)} on this rank, "
-        f"{_size(source - packed)} saved, on {int4[0].kernel_name}"
+        f"{f'{_size(source - packed)} saved' if source > packed else 'as in the checkpoint'}, on {int4[0].kernel_name}"
     )
 
 

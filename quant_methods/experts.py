@@ -1,4 +1,4 @@
-"""Routed experts made INT4 as each layer finishes loading."""
+"""Routed experts made INT4 as each layer finishes loading, or loaded so."""
 
 from abc import abstractmethod
 from typing import Any
@@ -55,6 +55,12 @@ def require_whole_groups(group_size: int, hidden: int, intermediate: int, tp_siz
     raise ValueError(f"group_size {group_size} does not divide the {columns}; {fix}.")
 
 
+def _taken(layer: RoutedExperts, name: str) -> torch.Tensor:
+    tensor = getattr(layer, name).data
+    delattr(layer, name)
+    return tensor
+
+
 class Int4Experts(OnlineMoEMethodBase):
     """The rounding, which is the same on every device. A subclass lays the result out for its kernel."""
 
@@ -64,26 +70,41 @@ class Int4Experts(OnlineMoEMethodBase):
         OnlineMoEMethodBase.__init__(self, moe)  # Not super(): vLLM's own INT4 method refuses all but ROCm.
         self.group_size = group_size
         self.source_bytes = self.packed_bytes = 0
+        self.packed_source: Any = None
+
+    def loading_as_is(self, source: Any) -> "Int4Experts | None":
+        """For an INT4 checkpoint, whose own method is `source`. None if that method should serve it too."""
+        self.packed_source, self.uses_meta_device = source, False
+        return self
+
+    def create_weights(self, layer: RoutedExperts, *args: Any, **kwargs: Any) -> None:
+        (self.packed_source or super()).create_weights(layer, *args, **kwargs)
 
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
         if getattr(layer, "_already_called_process_weights_after_loading", False):
             return
-        rounded = self.quantize_weights(layer, lambda w13, w2: self._round(layer, w13, w2))
+        if self.packed_source:
+            rounded = tuple(
+                _taken(layer, f"{name}_weight_{part}") for name in ("w13", "w2") for part in ("packed", "scale")
+            )
+        else:
+            source_bytes = layer.w13_weight.nbytes + layer.w2_weight.nbytes
+            rounded = self.quantize_weights(layer, lambda w13, w2: self._round(layer, w13, w2))
+            self.release_requantization_source_weights(layer)
         w13, w2 = Int4(*rounded[:2]), Int4(*rounded[2:])
+        if not (w13.scales.isfinite().all() and w2.scales.isfinite().all()):
+            raise ValueError(
+                f"The expert weights of {layer.layer_name} hold NaN or infinity as {w2.scales.dtype}; download or "
+                "export the checkpoint again, and serve it in the dtype that it was saved in."
+            )
         self.packed_bytes = sum(tensor.nbytes for tensor in rounded)
-        self.source_bytes = (w13.scales.nbytes + w2.scales.nbytes) * self.group_size
+        self.source_bytes = self.packed_bytes if self.packed_source else source_bytes
         self.install(layer, w13, w2)
         layer._already_called_process_weights_after_loading = True
 
     def _round(self, layer: RoutedExperts, w13: torch.Tensor, w2: torch.Tensor) -> tuple[torch.Tensor, ...]:
         self._zero_padding(layer, w13, w2)
-        gate_up, down = quantize(w13, self.group_size), quantize(w2, self.group_size)
-        if not (gate_up.scales.isfinite().all() and down.scales.isfinite().all()):
-            raise ValueError(
-                f"The expert weights of {layer.layer_name} hold NaN or infinity as {w13.dtype}; download or export "
-                "the checkpoint again, and serve it in the dtype that it was saved in."
-            )
-        return (*gate_up, *down)
+        return (*quantize(w13, self.group_size), *quantize(w2, self.group_size))
 
     @staticmethod
     def replace_weights(layer: RoutedExperts, w13: tuple[Any, Any], w2: tuple[Any, Any]) -> None:

@@ -15,6 +15,8 @@ from quant_methods.kernels.int4 import Int4
 def int4_on_cuda(moe: FusedMoEConfig, group_size: int) -> Int4Experts:
     shape, obstacle = shape_of(moe, group_size), obstacle_to_triton(moe)
     ours = takes_snugs_kernel("expert_kernels", shape, obstacle, lambda: CudaInt4Experts(moe, group_size).kernel_name)
+    if not ours and moe.moe_parallel_config.enable_eplb and moe.moe_backend == "auto":
+        moe.moe_backend = "triton"  # The only one of vLLM's INT4 kernels whose experts can move between ranks.
     return (TritonInt4Experts if ours else CudaInt4Experts)(moe, group_size)
 
 
@@ -33,6 +35,9 @@ class CudaInt4Experts(Int4Experts, Int4PerGroup32OnlineMoEMethod):
             allow_tile_padding=True,
         )
         self.kernel_name = self.experts_cls.__name__
+
+    def loading_as_is(self, source: object) -> None:
+        return None
 
     def install(self, layer: RoutedExperts, w13: Int4, w2: Int4) -> None:
         self.replace_weights(layer, w13, w2)

@@ -6,16 +6,15 @@ import torch
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig, FusedMoEQuantConfig
-from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEActivationFormat, FusedMoEExpertsModular
 from vllm.model_executor.layers.fused_moe.oracle.base import make_moe_kernel
 from vllm.model_executor.layers.fused_moe.oracle.int_wna16 import make_wna16_moe_quant_config
-from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 
 from quant_methods.experts import Int4Experts, beyond_plain_silu
 from quant_methods.kernels.experts import cuda
 from quant_methods.kernels.int4 import Int4
 from quant_methods.kernels.linear.cuda_int4 import PANEL, Panels, to_panels
 from quant_methods.kernels.tuning import gpu_of
+from quant_methods.modular import SummingExperts
 
 
 def shape_of(moe: FusedMoEConfig, group_size: int) -> str:
@@ -31,38 +30,11 @@ def obstacle_to_triton(moe: FusedMoEConfig) -> str | None:
     return SnugExperts.is_supported_config(SnugExperts, moe, None, None, moe.activation_format)[1]
 
 
-class SnugExperts(FusedMoEExpertsModular):
+class SnugExperts(SummingExperts):
     def __init__(self, moe_config: FusedMoEConfig, quant_config: FusedMoEQuantConfig) -> None:
         super().__init__(moe_config, quant_config)
         self.tiers = cuda.tilings(gpu_of(self.w1_scale.device), shape_of(moe_config, self.block_shape[1]))
         self.uncompiled = list(self.tiers.tiles)
-
-    @staticmethod
-    def activation_format() -> FusedMoEActivationFormat:
-        return FusedMoEActivationFormat.PaddedStandard  # Rows that choose no expert are skipped.
-
-    @staticmethod
-    def _supports_current_device() -> bool:
-        return True  # The quantization config has asked for sm_80.
-
-    @staticmethod
-    def _supports_no_act_and_mul() -> bool:
-        return False
-
-    @staticmethod
-    def _supports_quant_scheme(weight_key: Any, activation_key: Any) -> bool:
-        return activation_key is None
-
-    @staticmethod
-    def _supports_activation(activation: MoEActivation) -> bool:
-        return activation == MoEActivation.SILU
-
-    @staticmethod
-    def _supports_parallel_config(moe_parallel_config: Any) -> bool:
-        return True
-
-    def finalize_weight_and_reduce_impl(self) -> TopKWeightAndReduceNoOP:
-        return TopKWeightAndReduceNoOP()
 
     def workspace_shapes(
         self,

@@ -11,11 +11,13 @@ os.environ.update(
     VLLM_NO_USAGE_STATS="1",
     UCX_NET_DEVICES="lo",
     RAY_USAGE_STATS_ENABLED="0",
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # On any system, this keeps Ray on the loopback address.
 )
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or every engine compiles vLLM anew.
 
 if os.environ.get("SNUG_TEST_DEVICE") == "pretend":
     os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="", TORCHDYNAMO_DISABLE="1")
+    os.environ.update(VLLM_WORKER_MULTIPROC_METHOD="fork", OMP_NUM_THREADS="1")  # Ranks inherit the pretence.
     import bare
     import pretend_gpu
 

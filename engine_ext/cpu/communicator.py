@@ -1,4 +1,4 @@
-"""Tensor-parallel sums between CPU ranks on one machine."""
+"""Collectives between CPU ranks: quick sums on one machine, and what data parallelism needs."""
 
 from multiprocessing.connection import Client, Connection, Listener
 from typing import Any
@@ -44,3 +44,16 @@ class LocalCommunicator(CpuCommunicator):
         for link in self.links:
             link.send_bytes(_bytes(part))
         return part
+
+    def all_gatherv(self, input_: Any, dim: int = 0, sizes: list[int] | None = None) -> Any:
+        """Each rank has its own number of rows. Gloo gathers only equal parts."""
+        if isinstance(input_, list):
+            return [self.all_gatherv(tensor, dim, sizes) for tensor in input_]
+        sizes = sizes or [len(input_)] * self.world_size
+        padded = torch.cat([input_, input_.new_zeros(max(sizes) - len(input_), *input_.shape[1:])])
+        parts = self.all_gather(padded, 0).chunk(self.world_size)
+        return torch.cat([part[:size] for part, size in zip(parts, sizes, strict=True)])
+
+    def reduce_scatterv(self, input_: torch.Tensor, dim: int = -1, sizes: list[int] | None = None) -> torch.Tensor:
+        total = self.all_reduce(input_.clone())
+        return total.split(sizes or total.shape[dim] // self.world_size, dim)[self.rank_in_group]

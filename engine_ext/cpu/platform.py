@@ -6,14 +6,24 @@ from typing import Any
 from vllm.logger import init_logger
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import Platform
+from vllm.utils.import_utils import resolve_obj_by_qualname
+
+from quant_methods.formats import source_of
 
 logger = init_logger("vllm.snug")
 
 DEFAULT_CACHE_BYTES = 2 << 30
+_BACKENDS = {  # By whether a layer is MLA, and whether it is sparse.
+    (False, False): "attention_backends.gqa_cpu.CpuGqaBackend",
+    (False, True): "attention_backends.gqa_cpu.CpuGqaBackend",
+    (True, False): "attention_backends.mla_cpu.CpuMlaBackend",
+    (True, True): "attention_backends.mla_cpu.CpuSparseMlaBackend",
+}
 
 
 class SnugCpuPlatform(CpuPlatform):
     simple_compile_backend = "eager"  # vLLM compiles a few sampling functions even in eager mode.
+    ray_device_key = "GPU"  # vLLM needs ids, which Ray gives to no custom resource. Its GPUs need not exist.
 
     @classmethod
     def uses_standalone_cpu_model_runner(cls) -> bool:
@@ -35,14 +45,15 @@ class SnugCpuPlatform(CpuPlatform):
     def get_attn_backend_cls(
         cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
     ) -> str:
-        from attention_backends.gqa_cpu import CpuGqaBackend
-
-        if selected_backend is not None and selected_backend.name != CpuGqaBackend.get_name():
+        layer = attn_selector_config
+        name = _BACKENDS[layer.use_mla, layer.use_sparse]
+        backend = resolve_obj_by_qualname(name)
+        if selected_backend is not None and selected_backend.name != backend.get_name():
             raise ValueError(f"{selected_backend.name} cannot run without a GPU; remove --attention-backend.")
-        if reasons := CpuGqaBackend.validate_configuration(device_capability=None, **attn_selector_config._asdict()):
+        if reasons := backend.validate_configuration(device_capability=None, **layer._asdict()):
             fix = "use --kv-cache-dtype fp8 or auto" if "kv_cache_dtype" in reasons[0] else "serve this model on a GPU"
             raise ValueError(f"snug's CPU attention cannot run this model ({', '.join(reasons)}); {fix}.")
-        return f"{CpuGqaBackend.__module__}.{CpuGqaBackend.__name__}"
+        return name
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: Any) -> None:
@@ -75,9 +86,10 @@ class SnugCpuPlatform(CpuPlatform):
 
 def _refuse_unsupported(model: Any) -> None:
     quantized = model.quantization not in (None, "snug")
+    if quantized and source_of(model.model_arch_config.quantization_config).kind in ("fp8", "int4"):
+        raise ValueError("Without a GPU, only snug's kernels run this checkpoint; add --quantization snug.")
     unsupported = {
-        f"{model.quantization} checkpoints": quantized,
-        "MLA": model.use_mla,
+        f"this {model.quantization} checkpoint": quantized,
         "Mamba layers": model.is_hybrid or model.is_attention_free,
     }
     for feature, present in unsupported.items():

@@ -7,6 +7,7 @@ import numba
 import numpy as np
 import torch
 from vllm.config import VllmConfig
+from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from engine_ext.cpu import batch_operations, layers, sampling_operations  # noqa: F401  (importing defines them)
@@ -29,15 +30,23 @@ class SnugCpuWorker(CPUWorker):
             index = parallel.local_world_size * (parallel.data_parallel_rank_local or 0) + local_rank
             cores = share_of_cores(os.sched_getaffinity(0), index, workers)
             os.sched_setaffinity(0, cores)
+            parallel.assigned_physical_gpu_ids = (
+                None  # vLLM would take them for NUMA nodes, and want one for each rank.
+            )
             threads = min(len(cores), threads if "OMP_NUM_THREADS" in os.environ else max(threads // workers, 1))
         # With teams of one size, OpenMP reuses the same threads for both. numba goes first: starting its pool
         # resets OpenMP's default, which is torch's.
         numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
         torch.set_num_threads(threads)
+        if vllm_config.model_config.use_mla:  # Its imports take a second.
+            from engine_ext.cpu import indexer
+
+            indexer.install()
         super().__init__(vllm_config, local_rank, *args, **kwargs)
 
     def compile_or_warm_up_model(self) -> Any:
         """The warm-up compiles our kernels. It needs a few requests for that, not the full batch that vLLM runs."""
+        self.model_runner.jit_warmup_registry = JitWarmupRegistry(self.vllm_config)  # Without layers' Triton kernels.
         limit = self.scheduler_config.max_num_seqs
         self.scheduler_config.max_num_seqs = min(limit, _WARM_UP_REQUESTS)
         try:

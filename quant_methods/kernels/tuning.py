@@ -62,3 +62,7 @@ def tiers_for(gpu: Gpu, make: Callable[..., T], shape: str, kernel: str) -> Tier
         tiles |= read_table(name)["tiles"]
     tiers = tiles.get(shape, tiles[kernel])
     return Tiers([tier.pop("up_to", math.inf) for tier in tiers], [make(**tier) for tier in tiers])
+
+
+def all_wins() -> dict[str, Any]:
+    return {path.stem: beats for path in sorted(TABLES.glob("*.json")) if (beats := read_table(path.stem)["beats"])}

@@ -91,5 +91,5 @@ def measure(report: Report, plan: Plan, name: str, checkpoint: str) -> None:
     for setting, part in (("vLLM's INT4 kernel", "experts"), ("vLLM's FP8 attention", "attention")):
         if {"snug", setting} <= found.keys():
             shape, theirs = getattr(model, part).name, getattr(found[setting], part)
-            beaten = set(report.table["beats"].get(shape, [])) - {theirs}
-            report.table["beats"][shape] = sorted(beaten | {theirs} if beats(found["snug"], found[setting]) else beaten)
+            won = beats(found["snug"], found[setting])
+            report.add("Wins", {"model": name, "shape": shape, "against": theirs, "won": won})

@@ -20,6 +20,7 @@ class Report:
         self.mode, self.gpu, self.rehearsal, self.folder, self.started = mode, gpu, rehearsal, folder, time.monotonic()
         self.facts = {"GPU": gpu.name, "torch": str(torch.__version__), "Triton": triton.__version__}
         self.bandwidth = 0.0  # Of a copy, in bytes read and written a second.
+        self.has_stand_ins = False
         self.passed: list[str] = []
         self.failures: dict[str, str] = {}
         self.absent: dict[str, str] = {}  # Peers that could not run.
@@ -53,7 +54,15 @@ class Report:
         self.figures.setdefault(title, []).append(row)
         self.say(f"{title}: " + ", ".join(f"{column} {_cell(value)}" for column, value in row.items()))
 
+    def _record_wins(self) -> None:
+        """Losses come last, so a shape that two models share must win in both."""
+        for row in sorted(self.figures.get("Wins", []), key=lambda row: not row["won"]):
+            others = set(self.table["beats"].get(row["shape"], [])) - {row["against"]}
+            self.table["beats"][row["shape"]] = sorted(others | {row["against"]} if row["won"] else others)
+
     def save(self) -> None:
+        if self.has_stand_ins:
+            self.facts["vLLM's compiled operations"] = "stand-ins, which may slow the peers"
         if self.bandwidth:
             self.facts["copy bandwidth"] = f"{self.bandwidth / 1e9:,.0f} GB/s, read plus written"
         found = {
@@ -65,8 +74,8 @@ class Report:
         for name in self.failures:
             print(f"  failed: {name}")
         table = self.folder / table_path(self.gpu.name).name
-        if self.mode == "engine" and self.failures:  # A win counts only beside right results.
-            self.table["beats"] = read_table(self.gpu.name)["beats"]
+        if not self.failures and (self.rehearsal or not self.has_stand_ins):  # They would slow only vLLM's kernels.
+            self._record_wins()
         table.write_text(json.dumps(self.table, indent=1) + "\n", "utf-8")
         if not self.rehearsal:
             print(f"To use the table: cp {table} {TABLES}")

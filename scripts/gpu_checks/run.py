@@ -48,7 +48,7 @@ def run(mode: str, interpret: bool, only: str, minutes: float, folder: Path) -> 
         with report.attempt("the run"):
             if has_vllm:
                 with report.attempt("importing vLLM", required=mode == "engine"):
-                    report.facts["vLLM's compiled operations"] = "stand-ins" if bare.install(interpret) else "its own"
+                    report.has_stand_ins = bare.install(interpret)
             if mode == "engine":
                 from gpu_checks import engine
 

@@ -7,6 +7,7 @@ from vllm.platforms import current_platform
 
 from checkpoints import save_tiny
 from logs import listening
+from published import save_published
 
 
 def pytest_configure():
@@ -23,13 +24,18 @@ def pytest_configure():
 def pytest_runtest_setup(item):
     if os.environ.get("TRITON_INTERPRET") and not current_platform.is_cpu() and torch.cuda.is_available():
         pytest.skip("the interpreter stands in for a GPU, and this machine has one")
-    if item.get_closest_marker("two_ranks") and current_platform.is_cuda() and torch.cuda.device_count() < 2:
+    if item.get_closest_marker("two_ranks") and current_platform.is_cuda() and current_platform.device_count() < 2:
         pytest.skip("needs two GPUs")
 
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     return functools.cache(lambda family="moe", **kwargs: save_tiny(tmp_path_factory.mktemp("tiny"), family, **kwargs))
+
+
+@pytest.fixture(scope="session")
+def published(tmp_path_factory):
+    return functools.cache(lambda **kwargs: save_published(tmp_path_factory.mktemp("published"), **kwargs))
 
 
 @pytest.fixture

@@ -43,6 +43,15 @@ def test_flag_turns_on_the_cache_and_the_guard(configure):
     assert replace(config).parallel_config.worker_cls == config.parallel_config.worker_cls
 
 
+def test_win_in_a_table_changes_the_key_of_the_compile_cache(configure, tmp_path, monkeypatch):
+    monkeypatch.setattr("quant_methods.kernels.tuning.TABLES", tables := tmp_path / "tables")
+    tables.mkdir()
+    before = configure().compute_hash()
+    assert configure().compute_hash() == before
+    (tables / "NVIDIA_H200.json").write_text('{"beats": {"mla with 8 heads": ["TritonMLABackend"]}}')
+    assert configure().compute_hash() != before
+
+
 def test_explicit_cache_type_wins(configure):
     assert configure(kv_cache_dtype="bfloat16").cache_config.cache_dtype == "bfloat16"
 
@@ -101,7 +110,7 @@ def test_option_that_cannot_be_honoured_is_refused(configure, options, model, ar
 @on_the_cpu
 @pytest.mark.parametrize("option", ["expert_kernels", "attention_kernels"])
 def test_cpu_has_only_snugs_kernels(configure, option):
-    assert configure({option: "snug"}).additional_config == {"snug": {option: "snug"}}
+    assert configure({option: "snug"}).additional_config["snug"] == {option: "snug"}
     with pytest.raises(ValueError, match=f'need a GPU; remove the snug option "{option}": "stock"'):
         configure({option: "stock"})
 

@@ -1,4 +1,4 @@
-"""vLLM's CUDA platform for a machine that has only vLLM's Python half. Engines must run in this process."""
+"""vLLM's CUDA platform for a machine that has only vLLM's Python half. Workers must be in this process, or forked."""
 
 import functools
 import importlib.util
@@ -69,7 +69,9 @@ def _platform(pretend):
     class BarePlatform(NonNvmlCudaPlatform):
         if pretend:
             dispatch_key, dist_backend = "CPU", "gloo"
-            is_arch_support_pdl = classmethod(lambda cls: False)
+            is_arch_support_pdl = use_custom_allreduce = use_custom_op_collectives = classmethod(lambda cls: False)
+            device_count = classmethod(lambda cls: 2)
+            get_device_communicator_cls = classmethod(lambda cls: "pretend_links.Communicator")
 
         @classmethod
         def apply_config_platform_defaults(cls, config):

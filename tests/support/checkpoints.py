@@ -34,7 +34,22 @@ _MLA = {
     "scoring_func": "sigmoid",
     "num_nextn_predict_layers": 1,
 }
+_SPARSE = _MLA | {"index_topk": 64, "index_n_heads": 16, "index_head_dim": 128, "q_lora_rank": 128}
+_SPARSE |= {"num_hidden_layers": 3, "first_k_dense_replace": 1, "moe_intermediate_size": 256, "initializer_range": 0.04}
+_YARN = {"rope_type": "yarn", "factor": 4.0, "mscale": 1.0, "mscale_all_dim": 1.0, "rope_theta": 10000.0}
+_YARN |= {"beta_fast": 32.0, "beta_slow": 1.0, "original_max_position_embeddings": 128}
 FAMILIES = {
+    "kimi": ("deepseek_v3", _MLA | {"first_k_dense_replace": 1, "moe_intermediate_size": 64, "rope_parameters": _YARN}),
+    "deepseek": (
+        "deepseek_v32",
+        _SPARSE | {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "rope_parameters": _YARN},
+    ),
+    "glm": (
+        "glm_moe_dsa",
+        _SPARSE
+        | {"qk_nope_head_dim": 192, "v_head_dim": 256, "indexer_rope_interleave": True, "moe_router_dtype": "float32"}
+        | {"index_topk_freq": 4, "index_skip_topk_offset": 2, "indexer_types": ["full", "full", "shared"]},
+    ),
     "qwen": ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}),
     "mla": ("deepseek_v3", _MLA),
     "moe": ("mixtral", _EXPERTS),
@@ -100,6 +115,11 @@ class Fp8Cache(transformers.DynamicCache):
         )
         stored = super().update(*rounded, *args, **kwargs)
         return (keys, values) if self.reads_fresh else stored
+
+    def update_indexer(self, keys, layer):
+        """For one pass over the whole sequence. Each key has a scale of its own, which is a power of two."""
+        scale = 2 ** torch.log2(keys.float().abs().amax(-1, keepdim=True) / 448).ceil()
+        return ((keys / scale).to(torch.float8_e4m3fn).float() * scale).to(keys.dtype)
 
 
 class Reference:

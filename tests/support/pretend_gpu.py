@@ -6,7 +6,9 @@ was read on the host stays as it was captured. Nothing runs out of order, so no 
 
 import contextlib
 import functools
+import gc
 import itertools
+import os
 import time
 from types import SimpleNamespace
 
@@ -146,7 +148,8 @@ def _sleep(cycles):
 def install():
     """For the rest of the process, which must have imported Triton with TRITON_INTERPRET=1."""
     repair()
-    stream, answers = Stream(), {"is_available": False, "device_count": 1, "memory_stats": {}}
+    os.register_at_fork(after_in_child=gc.freeze)  # A rank would hang on closing what an earlier engine left.
+    stream, answers = Stream(), {"is_available": False, "device_count": 2, "memory_stats": {}}
     answers |= dict.fromkeys(["current_device", "current_device_index", "memory_reserved", "memory_allocated"], 0)
     answers |= dict.fromkeys(["current_stream", "stream"], stream) | {"max_memory_allocated": 0}
     answers |= dict.fromkeys(["get_memory_info", "mem_get_info"], (_MEMORY, _MEMORY))

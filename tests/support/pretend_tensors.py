@@ -4,6 +4,7 @@ import ctypes
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload, OpOverloadPacket
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device, _pytree
 
@@ -57,7 +58,8 @@ class Placement(TorchFunctionMode):
             return lambda: own == "pinned" if name == "is_pinned" else (own == "device") - 1
         if name == "numpy" and own == "device":
             raise TypeError("numpy cannot read the device")
-        if function is torch.device or name == "__get__":
+        is_custom = isinstance(function, OpOverload | OpOverloadPacket) and str(function).startswith("vllm.")
+        if function is torch.device or name == "__get__" or is_custom:
             return lambda: function(*args, **kwargs)
         if name == "as_tensor" and not isinstance(args[0], Tensor) and hasattr(args[0], "__cuda_array_interface__"):
             (address, _), (size,) = map(args[0].__cuda_array_interface__.get, ("data", "shape"))

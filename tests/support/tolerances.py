@@ -20,12 +20,13 @@ def distance(a, b):
 def assert_agrees(
     checkpoint, tokens, logprobs, group_size=None, scales=None, dtype=torch.bfloat16, fresh=0, device="cpu"
 ):
-    """The yardstick is transformers' own distance from float32 in the model's dtype."""
+    """The yardstick is transformers' own distance from float32 in the model's dtype. The logprobs may be the last."""
     from checkpoints import Reference  # Here, because the kernels' checks run without transformers.
 
     exact, narrow = (
         Reference(checkpoint, d, group_size, device).logprobs(tokens, scales, fresh) for d in (torch.float32, dtype)
     )
-    print(f"snug {distance(logprobs, exact):.4f} from float32; transformers in {dtype} {distance(narrow, exact):.4f}")
-    assert distance(logprobs, exact) < 1.5 * distance(narrow, exact)
-    return distance(logprobs, exact)
+    error = distance(logprobs, exact[-len(logprobs) :])
+    print(f"snug {error:.4f} from float32; transformers in {dtype} {distance(narrow, exact):.4f}")
+    assert error < (1.5 if len(logprobs) == len(exact) else 2.5) * distance(narrow, exact)  # Fewer are noisier.
+    return error

@@ -17,49 +17,55 @@ Layout = tuple[int, int, int, int, int, int, int]
 
 
 def _pages(cache: torch.Tensor) -> tuple[Array, Layout]:
-    """The memory that the cache spans; its pages, heads, block size and head size; and its first three strides."""
+    """The memory that the cache spans; its pages, heads, block size and row length; and its first three strides."""
     (pages, heads, block_size, row), (page_stride, head_stride, slot_stride, _) = cache.shape, cache.stride()
     span = (pages - 1) * page_stride + (heads - 1) * head_stride + (block_size - 1) * slot_stride + row
-    layout = (pages, heads, block_size, row // 2, page_stride, head_stride, slot_stride)
+    layout = (pages, heads, block_size, row, page_stride, head_stride, slot_stride)
     return v.flat(cache.as_strided((span,), (1,))), layout
 
 
 @v.threaded
-def _write(cache: Array, layout: Layout, key: Array, value: Array, slots: Array, scales: tuple[float, float]) -> None:
-    pages, heads, block_size, size, page_stride, head_stride, slot_stride = layout
+def _write(
+    cache: Array, layout: Layout, key: Array, value: Array, size: int, slots: Array, scales: tuple[float, float]
+) -> None:
+    pages, heads, block_size, row, page_stride, head_stride, slot_stride = layout
     for token in numba.prange(len(slots)):
         page, offset = divmod(slots[token], block_size)
         if 0 <= page < pages:
             for head in range(heads):
-                source = (token * heads + head) * size
+                source = token * heads + head
                 at = page * page_stride + head * head_stride + offset * slot_stride
                 for i in range(0, size, LANES):
-                    v.store(cache, at + i, ONE, v.load(key, source + i, ONE) / scales[0])
-                    v.store(cache, at + size + i, ONE, v.load(value, source + i, ONE) / scales[1])
+                    v.store(cache, at + i, ONE, v.load(key, source * size + i, ONE) / scales[0])
+                for i in range(0, row - size, LANES):
+                    v.store(cache, at + size + i, ONE, v.load(value, source * (row - size) + i, ONE) / scales[1])
 
 
 def write(
     cache: torch.Tensor, key: torch.Tensor, value: torch.Tensor, slots: torch.Tensor, k_scale: float, v_scale: float
 ) -> None:
-    _write(*_pages(cache), v.flat(key.contiguous()), v.flat(value.contiguous()), v.flat(slots), (k_scale, v_scale))
+    """The two parts of a row may differ in size, as MLA's do."""
+    parts = v.flat(key.contiguous()), v.flat(value.contiguous())
+    _write(*_pages(cache), *parts, key.shape[-1], v.flat(slots), (k_scale, v_scale))
 
 
 @v.inlined
 def _widen(cache: Array, layout: Layout, table: Array, head: int, first: int, count: int, chunk: Array) -> None:
-    pages, _, block_size, size, page_stride, head_stride, slot_stride = layout
+    pages, _, block_size, row, page_stride, head_stride, slot_stride = layout
     index, offset = divmod(first, block_size)
     for j in range(count):
         page = table[index] if 0 <= table[index] < pages else 0  # A wild entry is for the guard to report.
         at = page * page_stride + head * head_stride + offset * slot_stride
-        for i in range(0, 2 * size, 2 * LANES):
+        for i in range(0, row, 2 * LANES):
             v.prefetch(cache, at + i + 8 * slot_stride, ONE)
-            v.store(chunk, 2 * size * j + i, ONE, v.load(cache, at + i, _FOUR[:2]))
+            v.store(chunk, row * j + i, ONE, v.load(cache, at + i, _FOUR[:2]))
         index, offset = (index + 1, 0) if offset + 1 == block_size else (index, offset + 1)
 
 
 @v.inlined
-def _score(query: Array, at: int, chunk: Array, size: int, scale: float, soft_cap: float, scores: Array) -> None:
-    row = 2 * size
+def _score(
+    query: Array, at: int, chunk: Array, row: int, size: int, scale: float, soft_cap: float, scores: Array
+) -> None:
     keys = (0, row, 2 * row, 3 * row, 4 * row, 5 * row, 6 * row, 7 * row)
     for j in range(0, _CHUNK, LANES):
         dots = v.zeros(ONE, keys)
@@ -90,13 +96,14 @@ def _task(
     table: Array,
     out: Array,
     task: tuple[int, int, int, int],
-    group: int,
+    sizes: tuple[int, int, int],
     window: int,
     scales: tuple[float, float, float],
 ) -> None:
     (head, first_token, tokens, first_position), (scale, v_scale, soft_cap) = task, scales
-    heads, size, rows = layout[1], layout[3], tokens * group
-    chunk, scores = np.zeros(_CHUNK * 2 * size, np.float32), np.empty(_CHUNK, np.float32)
+    (group, key_size, size), heads, width = sizes, layout[1], layout[3]
+    rows, value_at = tokens * group, key_size % width  # A key that fills its row begins with the value.
+    chunk, scores = np.zeros(_CHUNK * width, np.float32), np.empty(_CHUNK, np.float32)
     total, mass = np.zeros(rows * size, np.float32), np.zeros(rows, np.float32)
     top = np.full(rows, -1e30, np.float32)
     end = first_position + tokens
@@ -107,8 +114,8 @@ def _task(
             low, high = max(seen - window, 0), min(seen, _CHUNK)
             for member in range(group if low < high else 0):
                 row = token * group + member
-                at = (((first_token + token) * heads + head) * group + member) * size
-                _score(query, at, chunk, size, scale, soft_cap, scores)
+                at = (((first_token + token) * heads + head) * group + member) * key_size
+                _score(query, at, chunk, width, key_size, scale, soft_cap, scores)
                 for j in range(low):
                     scores[j] = -np.inf
                 for j in range(high, _CHUNK):
@@ -121,9 +128,9 @@ def _task(
                 top[row], mass[row] = highest, mass[row] * keep + (a + b + c + d)
                 wide = size - size % (8 * LANES)
                 for i in range(0, wide, 8 * LANES):
-                    _accumulate(total, row * size + i, keep, chunk, size + i, 2 * size, scores, low, high, _EIGHT)
+                    _accumulate(total, row * size + i, keep, chunk, value_at + i, width, scores, low, high, _EIGHT)
                 for i in range(wide, size, LANES):
-                    _accumulate(total, row * size + i, keep, chunk, size + i, 2 * size, scores, low, high, ONE)
+                    _accumulate(total, row * size + i, keep, chunk, value_at + i, width, scores, low, high, ONE)
     for row in range(rows):
         at = (((first_token + row // group) * heads + head) * group + row % group) * size
         for i in range(0, size, LANES):
@@ -151,7 +158,7 @@ def _attend(
     tiles: Array,
     block_table: Array,
     out: Array,
-    group: int,
+    sizes: tuple[int, int, int],
     window: int,
     scales: tuple[float, float, float],
     threads: int,
@@ -161,7 +168,7 @@ def _attend(
         for index in v.claimed(counter, len(tiles) * layout[1]):
             tile = tiles[index // layout[1]]
             task = (index % layout[1], tile[1], tile[2], tile[3])
-            _task(query, cache, layout, block_table[tile[0]], out, task, group, window, scales)
+            _task(query, cache, layout, block_table[tile[0]], out, task, sizes, window, scales)
 
 
 def attend(
@@ -181,7 +188,7 @@ def attend(
         _tiles(batch.query_start_loc.numpy(), batch.seq_lens.numpy()),
         batch.block_table.numpy(),
         v.flat(out),
-        query.shape[1] // cache.shape[1],
+        (query.shape[1] // cache.shape[1], query.shape[2], out.shape[2]),
         window or 1 << 40,
         (scale * k_scale, v_scale, soft_cap),
         torch.get_num_threads(),

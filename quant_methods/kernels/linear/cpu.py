@@ -7,7 +7,7 @@ import torch
 from quant_methods.kernels import vectors as v
 from quant_methods.kernels.vectors import LANES, Array, Offsets
 
-_TASK_COLUMNS = 48  # Their weights stay in L2 while every row passes over them.
+TASK_COLUMNS = 48  # Their weights stay in L2 while every row passes over them.
 _PREFETCH_ELEMENTS = 3072
 
 
@@ -29,27 +29,36 @@ def _tile(x: Array, rows: Offsets, weight: Array, first: int, count: int, depth:
                 out[to[i] + columns[j]] = sums[3 * i + j]
 
 
+@v.inlined
+def multiply(
+    x: Array, rows: Array, span: tuple[int, int], weight: Array, first: int, sizes: tuple[int, int, int], out: Array
+) -> None:
+    """A task's columns, whose weights start at `first`, for the rows in `span`."""
+    (column, width, depth), last = sizes, span[1] - 1
+    count = min(TASK_COLUMNS, width - column)
+    for a in range(span[0], last + 1, 4):
+        b, c, d = min(a + 1, last), min(a + 2, last), min(a + 3, last)
+        source = (rows[a] * depth, rows[b] * depth, rows[c] * depth, rows[d] * depth)
+        to = (a * width + column, b * width + column, c * width + column, d * width + column)
+        if a == last:
+            _tile(x, source[:1], weight, first, count, depth, out, to[:1])
+        elif b == last:
+            _tile(x, source[:2], weight, first, count, depth, out, to[:2])
+        else:
+            _tile(x, source, weight, first, count, depth, out, to)
+
+
 @v.threaded
 def _products(
     x: Array, rows: Array, starts: Array, weight: Array, width: int, depth: int, out: Array, threads: int
 ) -> None:
-    blocks = -(-width // _TASK_COLUMNS)
+    blocks = -(-width // TASK_COLUMNS)
     counter = v.new_counter()
     for _ in numba.prange(threads):
         for task in v.claimed(counter, (len(starts) - 1) * blocks):
-            matrix, column = task // blocks, task % blocks * _TASK_COLUMNS
-            first, count = (matrix * width + column) * depth, min(_TASK_COLUMNS, width - column)
-            last = starts[matrix + 1] - 1
-            for a in range(starts[matrix], last + 1, 4):
-                b, c, d = min(a + 1, last), min(a + 2, last), min(a + 3, last)
-                source = (rows[a] * depth, rows[b] * depth, rows[c] * depth, rows[d] * depth)
-                to = (a * width + column, b * width + column, c * width + column, d * width + column)
-                if a == last:
-                    _tile(x, source[:1], weight, first, count, depth, out, to[:1])
-                elif b == last:
-                    _tile(x, source[:2], weight, first, count, depth, out, to[:2])
-                else:
-                    _tile(x, source, weight, first, count, depth, out, to)
+            matrix, column = task // blocks, task % blocks * TASK_COLUMNS
+            span = (starts[matrix], starts[matrix + 1])
+            multiply(x, rows, span, weight, (matrix * width + column) * depth, (column, width, depth), out)
 
 
 def grouped_linear(x: Array, rows: Array, starts: Array, weight: torch.Tensor) -> Array:

@@ -1,0 +1,58 @@
+"""Products with FP8 weights. A task widens its own few rows of them, and the activations are not rounded."""
+
+from typing import NamedTuple
+
+import numba
+import numpy as np
+import torch
+
+from quant_methods.kernels import vectors as v
+from quant_methods.kernels.linear.cpu import TASK_COLUMNS, multiply
+from quant_methods.kernels.vectors import LANES, ONE, Array
+
+
+class Fp8(NamedTuple):
+    codes: torch.Tensor  # e4m3 [matrices, rows, columns]
+    scales: torch.Tensor  # float32 [matrices, blocks of rows, blocks of columns]
+    block: tuple[int, int]  # The last of either may be cut short. LANES divides the columns.
+
+
+@v.threaded
+def _products(
+    x: Array,
+    rows: Array,
+    starts: Array,
+    codes: Array,
+    scales: Array,
+    sizes: tuple[int, int, int, int],
+    out: Array,
+    threads: int,
+) -> None:
+    width, depth, block_rows, block_columns = sizes
+    blocks, counter = -(-width // TASK_COLUMNS), v.new_counter()
+    for _ in numba.prange(threads):
+        wide = np.empty(TASK_COLUMNS * depth, np.float32)
+        for task in v.claimed(counter, (len(starts) - 1) * blocks):
+            matrix, column = task // blocks, task % blocks * TASK_COLUMNS
+            span = (starts[matrix], starts[matrix + 1])
+            for row in range(column, min(column + TASK_COLUMNS, width) if span[0] < span[1] else 0):
+                source, target = (matrix * width + row) * depth, (row - column) * depth
+                for block, scale in enumerate(scales[matrix, row // block_rows]):
+                    for k in range(block * block_columns, min((block + 1) * block_columns, depth), LANES):
+                        v.store(wide, target + k, ONE, v.load(codes, source + k, ONE) * scale)
+            multiply(x, rows, span, wide, 0, (column, width, depth), out)
+
+
+def grouped_linear(x: Array, rows: Array, starts: Array, weight: Fp8) -> Array:
+    """As the unquantized one."""
+    _, width, depth = weight.codes.shape
+    out, sizes = np.empty(len(rows) * width, np.float32), (width, depth, *weight.block)
+    _products(x, rows, starts, v.flat(weight.codes), weight.scales.numpy(), sizes, out, torch.get_num_threads())
+    return out
+
+
+def linear(x: torch.Tensor, weight: Fp8, bias: torch.Tensor | None = None) -> torch.Tensor:
+    count = x.numel() // x.shape[-1]
+    products = grouped_linear(v.flat(x.float().contiguous()), np.arange(count), np.array([0, count]), weight)
+    y = torch.from_numpy(products.reshape(*x.shape[:-1], weight.codes.shape[1]))
+    return (y if bias is None else y.add_(bias)).to(x.dtype)

@@ -1,0 +1,73 @@
+"""Which method each layer gets, given the one that its checkpoint would have had."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.attention import Attention, MLAAttention
+from vllm.model_executor.layers.fused_moe import RoutedExperts, UnquantizedFusedMoEMethod
+from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
+from vllm.model_executor.layers.quantization.fp8 import Fp8Config
+from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
+from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
+from vllm.platforms import current_platform
+
+from quant_methods.config import SnugBase
+from quant_methods.experts import int4_method
+from quant_methods.options import read_options
+
+Own = Callable[[], QuantizeMethodBase | None]
+_MLA_PATHS = {"MLAAttention": "self_attn.mla_attn.mla_attn", "DeepseekV32Attention": "self_attn"}
+
+
+def _loader(own: Own) -> Any:
+    """The checkpoint's method, without its kernel: it serves only to load. None if nothing is quantized."""
+    with skip_checkpoint_backend_selection():
+        method = own()
+    return None if isinstance(method, UnquantizedLinearMethod | UnquantizedFusedMoEMethod) else method
+
+
+def _experts_method(layer: RoutedExperts, own: Own) -> QuantizeMethodBase | None:
+    options, source = read_options(get_current_vllm_config().additional_config), _loader(own)
+    if getattr(source, "num_bits", None) == 4:
+        method = int4_method(layer.moe_config, source.group_size)
+        return method.loading_as_is(source) or own()
+    if options.experts != "keep":
+        method = int4_method(layer.moe_config, options.group_size)
+        if source is not None:
+            method.set_requantization_source(source)
+        return method
+    if source is not None and current_platform.is_cpu():
+        from quant_methods.fp8_cpu import CpuFp8Experts
+
+        return CpuFp8Experts(source)
+    return own()
+
+
+def method_for(config: SnugBase, layer: torch.nn.Module, own: Own) -> QuantizeMethodBase | None:
+    if isinstance(layer, RoutedExperts):
+        return _experts_method(layer, own)
+    config.mla_path = _MLA_PATHS.get(type(layer).__name__, config.mla_path)
+    if isinstance(layer, Attention | MLAAttention) and layer.kv_cache_dtype != "fp8_e5m2":
+        return own() or BaseKVCacheMethod(config)  # Loads the checkpoint's cache scales, which e5m2 does not take.
+    if not isinstance(layer, LinearBase):
+        return own()
+    if current_platform.is_cpu() and (source := _loader(own)) is not None:
+        from quant_methods.fp8_cpu import CpuFp8Linear
+
+        return CpuFp8Linear(source)
+    return own() or UnquantizedLinearMethod()
+
+
+class SnugFp8Config(SnugBase, Fp8Config):
+    pass
+
+
+class SnugCompressedTensorsConfig(SnugBase, CompressedTensorsConfig):
+    pass
+
+
+CONFIGS = {"fp8": SnugFp8Config, "compressed-tensors": SnugCompressedTensorsConfig}

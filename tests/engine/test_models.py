@@ -1,0 +1,87 @@
+"""The models that snug is for, tiny, in the formats in which they are published."""
+
+import pytest
+import torch
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.linear import LinearBase
+
+from checkpoints import Fp8Cache, Reference, random_tokens
+from engines import on_the_cpu, score, start
+from faults import SCENARIOS
+from outcomes import assert_stopped
+from published import FP8, MODELS, assert_two_turns_agree
+from tolerances import assert_agrees, distance
+
+pytestmark = on_the_cpu  # On a GPU, vLLM's kernels round activations to FP8 too, which the references do not.
+TEXT = {"language_model_only": True}
+TWO_RANKS = pytest.param(2, marks=[pytest.mark.slow, pytest.mark.two_ranks])
+
+
+@pytest.mark.parametrize("ranks", [1, TWO_RANKS])
+@pytest.mark.parametrize("name", MODELS)
+def test_model_agrees_with_a_reference_that_rounds_alike(published, name, ranks):
+    model = published(**MODELS[name], scaled=True)
+    with start(model.path, tensor_parallel_size=ranks, **TEXT) as llm:
+        tokens, logprobs = assert_two_turns_agree(llm, model, model.group_size)
+    reference = Reference(model.twin, torch.float32, model.group_size)
+    ours, unscaled = (distance(logprobs, reference.logprobs(tokens, scales)) for scales in (model.cache_scales, (1, 1)))
+    assert ours < unscaled / 3
+
+
+def weight_types(model):
+    kinds = {"experts": (RoutedExperts, "w2_weight"), "o_proj": (LinearBase, "weight")}
+    return {
+        part: {
+            getattr(layer, weight).dtype
+            for name, layer in model.named_modules()
+            if isinstance(layer, kind) and name.endswith(part)
+        }
+        for part, (kind, weight) in kinds.items()
+    }
+
+
+@pytest.mark.parametrize("experts", ["auto", "keep"])
+@pytest.mark.parametrize("quantization", ["fp8_blocks", "fp8_tensors", "compressed_fp8"])
+def test_fp8_experts_become_int4_unless_kept_and_the_rest_stays_fp8(published, quantization, experts):
+    model = published(**MODELS["Qwen3-MoE"] | {"quantization": quantization})
+    with start(model.path, {"experts": experts}) as llm:
+        (types,) = llm.apply_model(weight_types)
+        assert_agrees(model.twin, *score(llm, random_tokens(0, 200), 10), None if experts == "keep" else 32, (1, 1))
+    assert types == {"experts": {FP8 if experts == "keep" else torch.int32}, "o_proj": {FP8}}
+
+
+def test_int4_experts_are_not_rounded_again(published, log):
+    model = published(**MODELS["Kimi K2.5"])
+    with start(model.path, **TEXT) as llm:
+        tokens, logprobs = score(llm, random_tokens(0, 200), 10)
+    once, twice = (Reference(model.twin, torch.float32, size).logprobs(tokens, (1, 1)) for size in (None, 32))
+    assert distance(logprobs, once) < distance(logprobs, twice)
+    assert "MiB on this rank, as in the checkpoint" in log.text
+
+
+@pytest.mark.parametrize("family", ["glm", "deepseek"])
+def test_in_float32_sparse_attention_differs_only_by_the_rounding_of_the_indexers_keys(tiny, family, monkeypatch):
+    """That rounding moves a token across the top-k now and then, which changes a logprob far more than noise does."""
+    with start(tiny(family), {}, dtype="float32", quantization=None) as llm:
+        tokens, logprobs = score(llm, random_tokens(0, 200), 20)
+    reference = Reference(tiny(family), torch.float32)
+    monkeypatch.delattr(Fp8Cache, "update")
+    alike = (logprobs - reference.logprobs(tokens, (1, 1))).abs()
+    monkeypatch.setattr(Fp8Cache, "update_indexer", lambda cache, keys, layer: keys)
+    unrounded = (logprobs - reference.logprobs(tokens, (1, 1))).abs()
+    print(
+        f"mean and largest: {alike.mean():.6f} {alike.max():.6f}; without {unrounded.mean():.6f} {unrounded.max():.6f}"
+    )
+    assert alike.median() < 1e-4
+    assert torch.equal(alike[:64], unrounded[:64])
+    assert unrounded[64:].mean() > 10 * alike[64:].mean()
+
+
+def test_guard_covers_sparse_attention_and_its_indexer(published, log):
+    with start(published(**MODELS["GLM-5.2"], scaled=True).path) as llm:
+        assert log.text.endswith("it does not check the bytes in a page")
+        groups = llm.collective_rpc(lambda worker: worker.model_runner.kv_cache_config.kv_cache_groups)[0]
+        assert [sum("indexer" in name for name in group.layer_names) for group in groups] == [2]
+        for name in ("table_names_another_requests_page", "hash_maps_to_an_unused_page"):
+            log.clear()
+            assert_stopped(llm, log, *SCENARIOS[name])

@@ -1,0 +1,86 @@
+"""vLLM's other ways to spread a model, each at size 2."""
+
+import secrets
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
+import torch
+
+from checkpoints import random_tokens
+from engines import score, start
+from faults import FAULTY_SEED, table_names
+from outcomes import assert_stopped
+from published import MODELS
+from servers import ray_cluster, serve
+from tolerances import distance
+
+pytestmark = [pytest.mark.two_ranks, pytest.mark.slow]
+TOKENS = random_tokens(0, 200)
+TOLERANCE = 0.02  # In a logprob, on average. Sums in another order are rounded differently, as in BF16 anywhere.
+
+
+@pytest.fixture(scope="module")
+def model(published):
+    return published(**MODELS["GLM-5.2"]).path
+
+
+@pytest.fixture(scope="module")
+def alone(model):
+    with start(model) as llm:
+        return score(llm, TOKENS, 1)[1][:-1]
+
+
+def assert_matches_and_stops_faults(llm, alone, log):
+    error = distance(score(llm, TOKENS, 1)[1][:-1], alone)
+    print(f"{error:.4f} from one process")
+    assert error < TOLERANCE
+    for rank in (0, 1):
+        log.clear()
+        assert_stopped(llm, log, partial(table_names, "neighbour", rank=rank), "owner", rank=rank)
+
+
+def test_experts(model, alone, log):
+    with start(model, tensor_parallel_size=2, enable_expert_parallel=True) as llm:
+        assert_matches_and_stops_faults(llm, alone, log)
+
+
+def test_pipeline(model, alone, log):
+    """The second stage is one layer, which reuses the choice of an indexer in the first."""
+    with start(model, pipeline_parallel_size=2) as llm:
+        assert_matches_and_stops_faults(llm, alone, log)
+
+
+def test_ray(model, alone, log, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_AUTH_MODE", "token")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
+    import ray
+
+    with ray_cluster(tmp_path, 2) as address:
+        monkeypatch.setenv("RAY_ADDRESS", address)
+        try:
+            with start(model, tensor_parallel_size=2, distributed_executor_backend="ray") as llm:
+                assert_matches_and_stops_faults(llm, alone, log)
+        finally:
+            ray.shutdown()
+
+
+def test_data(model, alone, tmp_path):
+    flags = ["--quantization", "snug", "--data-parallel-size", "2", "--worker-cls", "faults.FaultyWorker"]
+    flags += ["--skip-tokenizer-init", "--max-num-seqs", "8", "--max-num-batched-tokens", "128"]
+    with serve(tmp_path, model, *flags, "--kv-cache-memory-bytes", "8M") as client, ThreadPoolExecutor() as pool:
+
+        def ask(rank, seed):
+            body = {"prompt_logprobs": 0, "ignore_eos": True}
+            headers = {"X-data-parallel-rank": str(rank)}
+            answer = client.completions.create(
+                model=model, prompt=TOKENS, max_tokens=8, seed=seed, extra_body=body, extra_headers=headers
+            )
+            found = answer.choices[0].prompt_logprobs[1:]
+            return torch.tensor([entry[str(token)]["logprob"] for token, entry in zip(TOKENS[1:], found, strict=True)])
+
+        for faulty in (0, 1):
+            victim, bystander = pool.submit(ask, faulty, FAULTY_SEED), pool.submit(ask, 1 - faulty, 0)
+            print(f"{distance(bystander.result(), alone):.4f} from one process")
+            assert distance(bystander.result(), alone) < TOLERANCE
+            assert victim.exception().status_code == 503
