@@ -14,6 +14,7 @@ setup(
     package_data={"quant_methods.kernels": ["tables/*.json"]},
     install_requires=["vllm>=0.35,<0.36"],
     entry_points={
+        "console_scripts": ["snug = engine_ext.cli.main:main"],
         "vllm.general_plugins": ["snug = engine_ext.plugin:register"],
         "vllm.platform_plugins": ["snug_cpu = engine_ext.plugin:cpu_platform"],
     },

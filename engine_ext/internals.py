@@ -88,6 +88,21 @@ CALLABLES: dict[str, str] = {
     "vllm.model_executor.layers.vocab_parallel_embedding:dispatch_cpu_unquantized_gemm": "layer remove_weight",
     "vllm.model_executor.layers.rotary_embedding.base:RotaryEmbedding.forward_cpu": "self positions query key",
     "vllm.model_executor.layers.layernorm:RMSNorm.forward_native": "self x residual",
+    # Replaced in a CPU worker, in cpu/indexer.py.
+    "vllm.model_executor.layers.sparse_attn_indexer:SparseAttnIndexer.forward_native": (
+        "self hidden_states q_quant k weights"
+    ),
+    "vllm.model_executor.models.deepseek_v2:DeepseekV32IndexerCache.get_attn_backend": "self",
+    "vllm.model_executor.models.deepseek_v2:DeepseekV2Model.forward": (
+        "self input_ids positions intermediate_tensors inputs_embeds"
+    ),
+    "vllm.model_executor.models.utils:pp_topk_buffers": "config topk_indices_buffer topk_layers",
+    # Quantized checkpoints.
+    "vllm.model_executor.layers.quantization.online.requantization:skip_checkpoint_backend_selection": "",
+    "vllm.model_executor.layers.quantization.online.moe_base:OnlineMoEMethodBase.set_requantization_source": (
+        "self source_method"
+    ),
+    "vllm.model_executor.layers.quantization.base_config:QuantizationConfig.get_cache_scale_mapper": "",
 }
 
 # Attributes that exist only on instances, under the definition whose source sets or reads them.
@@ -99,6 +114,9 @@ ATTRIBUTES: dict[str, str] = {
     "vllm.model_executor.model_loader.reload.layerwise": "_already_called_process_weights_after_loading",
     "vllm.model_executor.layers.quantization.online.int4": "weight_format wna16_backend experts_cls",
     "vllm.model_executor.layers.utils:cpu_unquantized_gemm": "cpu_linear",
+    "vllm.model_executor.models.deepseek_v2": "per_token_group_quant_fp8 model_cls is_v32",
+    "vllm.model_executor.layers.quantization.fp8:Fp8MoEMethod": "scale_block_size",
+    "vllm.model_executor.layers.fused_moe.experts.lora_experts_mixin": "_lora_context",
     "vllm.config:ModelConfig": "is_submodel_config original_max_model_len model_arch_config",
     "vllm.v1.core.block_pool:BlockPool": "cached_block_hash_to_block hash_block_size",
     "vllm.v1.core.single_type_kv_cache_manager": "req_to_blocks sliding_window attention_chunk_size",

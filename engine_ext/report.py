@@ -4,13 +4,16 @@ from typing import Any
 
 import torch
 from vllm.logger import init_logger
+from vllm.model_executor.layers.attention import MLAAttention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.platforms import current_platform
 from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
 from vllm.v1.worker.worker_base import WorkerBase
 
 from attention_backends.selection import require_honoured
 from quant_methods.experts import Int4Experts
+from quant_methods.formats import DS_MLA_ROW_BYTES
 from quant_methods.options import NAME
 
 logger = init_logger(f"vllm.{NAME}")
@@ -46,6 +49,18 @@ def _describe_experts(model: torch.nn.Module) -> str:
     )
 
 
+def describe_other_format(model: Any, tokens: int) -> str:
+    """Sparse MLA has two FP8 formats on a GPU."""
+    layers = [layer for layer in model.modules() if isinstance(layer, MLAAttention) and layer.impl.is_sparse]
+    if not layers or not current_platform.is_cuda() or not layers[0].kv_cache_dtype.startswith("fp8"):
+        return ""
+    index_bytes = sum(layer.head_dim for layer in model.modules() if type(layer).__name__ == "DeepseekV32IndexerCache")
+    plain, packed = (len(layers) * row + index_bytes for row in (layers[0].head_size, DS_MLA_ROW_BYTES))
+    if layers[0].kv_cache_dtype != "fp8_ds_mla":
+        return f"; --kv-cache-dtype fp8_ds_mla, with a 16-bit rotary part, would hold {tokens * plain // packed:,}"
+    return f"; --kv-cache-dtype fp8_e4m3, with an FP8 rotary part, would hold {tokens * packed // plain:,}"
+
+
 class ReportingWorker(WorkerBase):
     def load_model(self, **kwargs: Any) -> None:
         super().load_model(**kwargs)
@@ -76,7 +91,7 @@ class ReportingWorker(WorkerBase):
         dtype = self.cache_config.cache_dtype
         if dtype == "auto":
             dtype = str(self.model_config.dtype).removeprefix("torch.")
-        return f"{dtype}, {tokens:,} tokens, on {backends}"
+        return f"{dtype}, {tokens:,} tokens, on {backends}{describe_other_format(self.get_model(), tokens)}"
 
     def _report(self) -> None:
         if self.rank == 0:

@@ -78,7 +78,8 @@ class Int4Experts(OnlineMoEMethodBase):
         return self
 
     def create_weights(self, layer: RoutedExperts, *args: Any, **kwargs: Any) -> None:
-        (self.packed_source or super()).create_weights(layer, *args, **kwargs)
+        create = self.packed_source.create_weights if self.packed_source else super().create_weights
+        create(layer, *args, **kwargs)
 
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
         if getattr(layer, "_already_called_process_weights_after_loading", False):

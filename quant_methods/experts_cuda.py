@@ -2,12 +2,16 @@
 
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
-from vllm.model_executor.layers.fused_moe.oracle.int_wna16 import WNA16WeightFormat, select_wna16_moe_backend
+from vllm.model_executor.layers.fused_moe.oracle.int_wna16 import (
+    WNA16MoEBackend,
+    WNA16WeightFormat,
+    select_wna16_moe_backend,
+)
 from vllm.model_executor.layers.quantization.online.int4 import Int4PerGroup32OnlineMoEMethod
 from vllm.model_executor.layers.quantization.utils.quant_utils import kInt4Static, kInt4Static32
 
 from quant_methods.choice import takes_snugs_kernel
-from quant_methods.experts import Int4Experts
+from quant_methods.experts import KEEP_EXPERTS, Int4Experts
 from quant_methods.experts_triton import TritonInt4Experts, obstacle_to_triton, shape_of
 from quant_methods.kernels.int4 import Int4
 
@@ -34,6 +38,11 @@ class CudaInt4Experts(Int4Experts, Int4PerGroup32OnlineMoEMethod):
             may_have_bias=moe.has_bias,
             allow_tile_padding=True,
         )
+        if moe.is_lora_enabled and self.wna16_backend == WNA16MoEBackend.TRITON:
+            raise ValueError(
+                "vLLM's Triton INT4 kernel accepts LoRA but leaves it out of the experts, and --enable-eplb needs that "
+                f"kernel; serve with --moe-backend marlin and without --enable-eplb, or pass {KEEP_EXPERTS}."
+            )
         self.kernel_name = self.experts_cls.__name__
 
     def loading_as_is(self, source: object) -> None:

@@ -1,9 +1,12 @@
-"""What a checkpoint's `quantization_config` says of its weights. This imports neither torch nor vLLM."""
+"""The formats of checkpoints and of caches. This imports neither torch nor vLLM."""
 
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from quant_methods.options import CHOICES
+
+# vLLM's other FP8 row for sparse MLA: the latent, four float32 scales, and the rotary part in 16 bits.
+DS_MLA_ROW_BYTES = 512 + 4 * 4 + 64 * 2
 
 
 class Source(NamedTuple):

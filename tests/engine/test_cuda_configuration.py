@@ -9,7 +9,12 @@ import pytest
 import vllm
 from transformers import DeepseekV3Config
 
+from engine_ext.cli.architectures import describe, text_config
+from engine_ext.cli.configs import Config
+from engine_ext.cli.sizes import Weights
+
 from checkpoints import tiny_config
+from full_size import CONFIGS, save_config
 from processes import run_python
 
 SUPPORT = Path(__file__).parents[1] / "support"
@@ -32,6 +37,8 @@ def chosen(tmp_path_factory):
     tiny_config("moe", **sizes).save_pretrained(folder / "bf16")
     fp8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
     tiny_config("moe", **sizes, quantization_config=fp8).save_pretrained(folder / "fp8")
+    gptq = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False, "sym": True}
+    tiny_config("moe", **sizes, quantization_config=gptq).save_pretrained(folder / "gptq")
     DeepseekV3Config(
         architectures=["DeepseekV3ForCausalLM"], num_nextn_predict_layers=1, quantization_config=fp8, dtype="bfloat16"
     ).save_pretrained(folder / "mtp")
@@ -67,7 +74,19 @@ def chosen(tmp_path_factory):
         "mtp": snug
         | {"model": str(folder / "mtp"), "speculative_config": {"method": "mtp", "num_speculative_tokens": 1}},
         "fp8": snug | {"model": str(folder / "fp8")},
+        "fp8_kept": snug | {"model": str(folder / "fp8"), "additional_config": {"snug": {"experts": "keep"}}},
+        "gptq": snug | {"model": str(folder / "gptq")},
+        "lora": snug | {"enable_lora": True},
+        "lora_on_triton": snug | {"enable_lora": True, "moe_backend": "triton"},
     }
+    for name in CONFIGS:
+        cases[name] = snug | {"model": save_config(folder, name), "tensor_parallel_size": 4 if name == "qwen" else 8}
+        cases[name] |= {"detailed": True, "language_model_only": True}
+    cases["glm_ds_mla"] = cases["glm"] | {
+        "kv_cache_dtype": "fp8_ds_mla",
+        "tensor_parallel_size": 1,
+    }  # More need a driver.
+    cases["kimi_ours"] = cases["kimi"] | {"additional_config": ours["additional_config"]}
     environment = {"LD_LIBRARY_PATH": str(folder), "TRITON_INTERPRET": "0", "VLLM_DISABLE_SHARED_EXPERTS_STREAM": "1"}
     result = run_python(SUPPORT / "on_stub_h100.py", json.dumps(cases), **environment)
     return json.loads(result.stdout.splitlines()[-1])
@@ -93,12 +112,58 @@ def test_options_and_vllms_own_flags_choose_the_experts(chosen):
     assert chosen["keep"]["experts"] == chosen["stock"]["experts"]
 
 
-def test_quantized_checkpoint_keeps_its_method_and_gets_the_cache_and_the_guard(chosen):
-    assert chosen["fp8"] == chosen["defaults"] | {"quantization": "fp8", "experts": ["Fp8MoEMethod", None]}
+def test_fp8_experts_become_int4_in_the_model_and_in_its_mtp_drafter(chosen):
+    assert chosen["fp8"] == chosen["defaults"]
+    assert chosen["mtp"] == ["snug", "snug"]
 
 
-def test_mtp_drafter_of_a_quantized_checkpoint_keeps_its_method_too(chosen):
-    assert chosen["mtp"] == ["fp8", "fp8"]
+@pytest.mark.parametrize(("case", "method"), [("fp8_kept", "fp8"), ("gptq", "gptq")])
+def test_checkpoint_with_nothing_to_convert_keeps_its_method_and_gets_the_cache_and_the_guard(chosen, case, method):
+    assert method in chosen[case]["quantization"]
+    assert chosen[case]["experts"][1] is None
+    assert all(chosen[case][part] == chosen["defaults"][part] for part in ("worker", "scheduler", "attention"))
+
+
+def test_lora_gets_a_kernel_that_applies_it(chosen):
+    assert chosen["lora"]["experts"] == ["CudaInt4Experts", "MarlinExperts"]
+    assert "accepts LoRA but leaves it out" in chosen["lora_on_triton"]
+
+
+PLAIN, FP8 = ["UnquantizedLinearMethod"], ["Fp8LinearMethod", "UnquantizedLinearMethod"]
+SPARSE = ["DequantLinearMethod", *FP8], "CudaInt4Experts"
+INDEXER = "DeepseekV32IndexerBackend"
+
+
+@pytest.mark.parametrize(
+    ("name", "linear", "experts", "backends"),
+    [
+        ("kimi", PLAIN, "CompressedTensorsWNA16MoEMethod", ["FlashMLABackend"]),
+        ("kimi_ours", PLAIN, "TritonInt4Experts", ["SnugMlaBackend"]),
+        ("glm", *SPARSE, [INDEXER, "FlashInferMLASparseSM90Backend"]),
+        ("glm_ds_mla", *SPARSE, [INDEXER, "FlashMLASparseBackend"]),
+        ("deepseek", *SPARSE, [INDEXER, "FlashInferMLASparseSM90Backend"]),
+        ("qwen", FP8, "CudaInt4Experts", ["FlashAttentionBackend"]),
+        ("mixtral", PLAIN, "CudaInt4Experts", ["FlashAttentionBackend"]),
+    ],
+)
+def test_every_layer_of_a_full_size_model_gets_its_method_and_backend(chosen, name, linear, experts, backends):
+    found = chosen[name]
+    assert isinstance(found, dict), found
+    assert (found["linear"], found["all_experts"], found["backends"]) == (linear, [experts], backends)
+    assert found["attention"][1] == ("fp8_ds_mla" if "ds_mla" in name else "fp8_e4m3")
+
+
+def test_start_up_says_what_the_other_sparse_format_would_hold(chosen):
+    assert re.fullmatch(f"; .*fp8_ds_mla, .* would hold {10**6 * 47700 // 53940:,}", chosen["glm"]["other_format"])
+    assert re.fullmatch(f"; .*fp8_e4m3, .* would hold {10**6 * 53940 // 47700:,}", chosen["glm_ds_mla"]["other_format"])
+    assert not chosen["kimi"]["other_format"]
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_plan_counts_the_bytes_that_vllm_sets_aside_for_a_ranks_weights(chosen, name):
+    config = Config(CONFIGS[name])
+    weights = Weights(describe(config, with_vision=False), text_config(config).get("quantization_config"))
+    assert weights.on_a_rank(4 if name == "qwen" else 8) == pytest.approx(chosen[name]["bytes"], rel=0.02)
 
 
 def test_without_the_flag_nothing_changes(chosen):

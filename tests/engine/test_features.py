@@ -1,5 +1,6 @@
 """What operators turn on beside snug. The CPU has only LoRA; use SNUG_TEST_DEVICE=pretend for the rest."""
 
+import os
 from functools import partial
 
 import pytest
@@ -21,6 +22,7 @@ LIMITS = TINY | {"max_num_seqs": 4, "max_model_len": 160, "enforce_eager": True}
 UNIT_SCALES = (1.0, 1.0)
 
 
+@pytest.mark.skipif(os.environ.get("SNUG_TEST_DEVICE") == "pretend", reason="on CUDA, this needs Marlin")
 def test_lora_adapts_int4_experts_for_its_own_requests_only(tiny, tmp_path, log):
     adapter, base, merged = save_adapter(tmp_path, tiny("qwen"))
     prompt = random_tokens(0, 60)
@@ -42,10 +44,14 @@ def test_lora_adapts_int4_experts_for_its_own_requests_only(tiny, tmp_path, log)
 @pytest.mark.two_ranks
 @pytest.mark.parametrize("kernels", ["snug", "stock"])
 def test_decode_context_parallelism(tiny, log, kernels):
-    checkpoint, options = tiny("mla", num_hidden_layers=1), {"attention_kernels": kernels, "expert_kernels": "snug"}
+    checkpoint, options = (
+        tiny("mla", num_hidden_layers=1, moe_intermediate_size=64),
+        {"attention_kernels": kernels, "expert_kernels": "snug"},
+    )
     with start(checkpoint, options, LIMITS, tensor_parallel_size=2, decode_context_parallel_size=2) as llm:
-        assert_agrees(checkpoint, *score(llm, random_tokens(0, 20), 30), 32, UNIT_SCALES, fresh=20)
-        assert_stopped(llm, log, partial(table_names, "null", rank=1), "owner", rank=1)
+        assert_agrees(checkpoint, *score(llm, random_tokens(0, 70), 20), 32, UNIT_SCALES, fresh=70)
+        # A retry hits the prefix cache, and so reads rounded what the first run's prefill read fresh.
+        assert_stopped(llm, log, partial(table_names, "null", rank=1), "owner", rank=1, noise=0.1)
 
 
 @on_cuda
@@ -56,12 +62,13 @@ def test_experts_move_between_ranks(tiny, kernels):
         layer = next(layer for layer in worker.get_model().modules() if isinstance(layer, RoutedExperts))
         return layer.w2_weight.flatten(1).sum(1).tolist()
 
-    checkpoint = tiny("mla", num_hidden_layers=1)
+    checkpoint = tiny("mla", num_hidden_layers=1, moe_intermediate_size=64)
     balancing = {"num_redundant_experts": 2, "window_size": 4, "step_interval": 6, "use_async": False}
     parallel = {"tensor_parallel_size": 2, "enable_expert_parallel": True, "enable_eplb": True}
     options = {"expert_kernels": kernels, "attention_kernels": "snug"}
     with start(checkpoint, options, LIMITS, eplb_config=balancing | {"communicator": "torch_gloo"}, **parallel) as llm:
         before = llm.collective_rpc(placement)
-        found = score(llm, random_tokens(0, 20), 30)
+        score(llm, random_tokens(0, 20), 8)
         assert llm.collective_rpc(placement) != before
-    assert_agrees(checkpoint, *found, 32, UNIT_SCALES, fresh=20)
+        found = score(llm, random_tokens(1, 120), 4)
+    assert_agrees(checkpoint, *found, 32, UNIT_SCALES, fresh=120)

@@ -3,7 +3,7 @@
 import pickle
 
 import pytest
-from transformers import BertConfig, DeepseekV3Config, NemotronHConfig
+from transformers import BertConfig, NemotronHConfig
 from vllm.config.utils import replace
 from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.executor.abstract import Executor
@@ -12,6 +12,7 @@ from engine_ext.configure import choose_classes
 
 from checkpoints import tiny_config
 from engines import on_the_cpu
+from published import FORMATS
 
 
 @pytest.fixture
@@ -46,14 +47,19 @@ def test_flag_turns_on_the_cache_and_the_guard(configure):
 def test_win_in_a_table_changes_the_key_of_the_compile_cache(configure, tmp_path, monkeypatch):
     monkeypatch.setattr("quant_methods.kernels.tuning.TABLES", tables := tmp_path / "tables")
     tables.mkdir()
-    before = configure().compute_hash()
-    assert configure().compute_hash() == before
+    before = configure().compile_factors()
+    assert configure().compile_factors() == before
     (tables / "NVIDIA_H200.json").write_text('{"beats": {"mla with 8 heads": ["TritonMLABackend"]}}')
-    assert configure().compute_hash() != before
+    assert configure().compile_factors() != before
 
 
 def test_explicit_cache_type_wins(configure):
     assert configure(kv_cache_dtype="bfloat16").cache_config.cache_dtype == "bfloat16"
+
+
+def test_16_bit_cache_stays_so_where_vllm_renames_it(configure):
+    config = configure(model=tiny_config("deepseek"), kv_cache_dtype="bfloat16")
+    assert config.cache_config.cache_dtype == replace(config).cache_config.cache_dtype == "auto"
 
 
 def test_encoder_has_no_cache_to_make_fp8(configure):
@@ -84,6 +90,7 @@ def test_users_own_scheduler_is_extended(configure):
 
 
 FP8_CHECKPOINT = {"quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic"}}
+STATIC_FP8 = {"quantization_config": {"quant_method": "fp8", "activation_scheme": "static"}}
 
 
 @pytest.mark.parametrize(
@@ -99,7 +106,13 @@ FP8_CHECKPOINT = {"quantization_config": {"quant_method": "fp8", "activation_sch
             {},
             '"expert_kernels": "snug" cannot apply: the model has no',
         ),
-        ({"experts": "int4"}, FP8_CHECKPOINT, {}, "quantized already; remove the option"),
+        ({"experts": "int4"}, STATIC_FP8, {}, "does not convert this fp8 checkpoint; remove the option"),
+        (
+            {"group_size": 64},
+            {"quantization_config": FORMATS["compressed_int4"][0]},
+            {},
+            "INT4 already, in groups of 32",
+        ),
     ],
 )
 def test_option_that_cannot_be_honoured_is_refused(configure, options, model, arguments, message):
@@ -141,7 +154,8 @@ def test_executor_that_cannot_gather_verdicts_is_refused(configure):
 @pytest.mark.parametrize(
     ("model", "arguments", "message"),
     [
-        (FP8_CHECKPOINT, {}, "does not support fp8 checkpoints; serve this model on a GPU"),
+        (STATIC_FP8, {}, "does not support this fp8 checkpoint; serve this model on a GPU"),
+        (FP8_CHECKPOINT, {"quantization": None}, "only snug's kernels run this checkpoint; add --quantization snug"),
         ({}, {"compilation_config": {"mode": 3}}, "eager mode only; remove the mode"),
     ],
 )
@@ -151,16 +165,9 @@ def test_cpu_refuses_what_it_cannot_run(configure, model, arguments, message):
 
 
 @on_the_cpu
-@pytest.mark.parametrize(
-    ("model", "feature"),
-    [
-        (DeepseekV3Config(architectures=["DeepseekV3ForCausalLM"]), "MLA"),
-        (NemotronHConfig(architectures=["NemotronHForCausalLM"]), "Mamba layers"),
-    ],
-)
-def test_cpu_refuses_architectures_that_it_has_no_kernels_for(configure, model, feature):
-    with pytest.raises(ValueError, match=f"does not support {feature}; serve this model on a GPU"):
-        configure(model=model)
+def test_cpu_refuses_mamba(configure):
+    with pytest.raises(ValueError, match="does not support Mamba layers; serve this model on a GPU"):
+        configure(model=NemotronHConfig(architectures=["NemotronHForCausalLM"]))
 
 
 @on_the_cpu

@@ -85,6 +85,11 @@ def dsv3_fused_a_gemm(out, left, right):
     torch.mm(left, right, out=out)
 
 
+def vocab_parallel_embedding(ids, weight, start, end, *added):
+    own = (ids >= start) & (ids < end)
+    return weight[((ids - start) * own).long()] * own[:, None]
+
+
 def concat_and_cache_mla(latent, rope, cache, slots, kv_cache_dtype, scale, skip_scale=False):
     if cache.element_size() == 1:
         mla.write(cache, latent, rope, slots, scale)
@@ -109,6 +114,7 @@ CUSTOM_OPS = [
     moe_sum,
     topk_softmax,
     dsv3_fused_a_gemm,
+    vocab_parallel_embedding,
     concat_and_cache_mla,
     gather_and_maybe_dequant_cache,
 ]

@@ -1,5 +1,6 @@
 """Configures engines and builds their layers on the meta device; prints what vLLM chose. Needs the stub driver."""
 
+import contextlib
 import json
 import sys
 import tempfile
@@ -7,20 +8,65 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from torch.overrides import TorchFunctionMode
 from vllm.config import set_current_vllm_config
-from vllm.distributed import init_distributed_environment, initialize_model_parallel, model_parallel_is_initialized
+from vllm.distributed import (
+    get_tp_group,
+    init_distributed_environment,
+    initialize_model_parallel,
+    model_parallel_is_initialized,
+)
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers.attention import Attention, MLAAttention
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.worker.workspace import init_workspace_manager
 
 from attention_backends.selection import require_honoured
+from engine_ext.report import describe_other_format
 from quant_methods.kernels import tuning
 
 
+class _OnMeta(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        moved = {"device": "meta"} if "cuda" in str((kwargs or {}).get("device")) else {}
+        return function(*args, **(kwargs or {}) | moved)
+
+
+@contextlib.contextmanager
+def _without_a_driver():
+    """Some models make streams, and name the device of their buffers."""
+    with (
+        mock.patch.multiple(torch.cuda, Stream=mock.Mock, Event=mock.Mock, current_device=lambda: "meta"),
+        mock.patch.object(torch.accelerator, "current_device_index", lambda: 0),
+        mock.patch.object(type(current_platform), "num_compute_units", lambda *_: 132),
+        _OnMeta(),
+    ):
+        init_workspace_manager(torch.device("meta"))
+        yield
+
+
+def _details(config, model):
+    layers = list(model.modules())
+    return {
+        "linear": sorted({type(layer.quant_method).__name__ for layer in layers if isinstance(layer, LinearBase)}),
+        "all_experts": sorted(
+            {type(layer.quant_method).__name__ for layer in layers if isinstance(layer, RoutedExperts)}
+        ),
+        "backends": sorted(
+            {layer.get_attn_backend().__name__ for layer in layers if isinstance(layer, AttentionLayerBase)}
+        ),
+        "bytes": sum(parameter.nbytes for parameter in model.parameters()),
+        "other_format": describe_other_format(model, 1_000_000),
+    }
+
+
 def choices(arguments, folder):
+    detailed = arguments.pop("detailed", False)
     config = EngineArgs(skip_tokenizer_init=True, **arguments).create_engine_config()
     if drafter := config.speculative_config and config.speculative_config.draft_model_config:
         return [config.model_config.quantization, drafter.quantization]
@@ -28,7 +74,8 @@ def choices(arguments, folder):
         if not model_parallel_is_initialized():
             init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
             initialize_model_parallel(backend="gloo")
-        with set_default_torch_dtype(config.model_config.dtype), torch.device("meta"):
+        ranks = mock.patch.object(get_tp_group(), "world_size", config.parallel_config.tensor_parallel_size)
+        with ranks, set_default_torch_dtype(config.model_config.dtype), torch.device("meta"), _without_a_driver():
             model = initialize_model(config)
     require_honoured(config, model)
     layers = list(model.modules())
@@ -43,7 +90,7 @@ def choices(arguments, folder):
         "extensible": config.cache_config.enable_extensible_kv_cache,
         "attention": [attention.attn_backend.__name__, attention.kv_cache_dtype],
         "experts": [type(experts).__name__, getattr(experts, "kernel_name", None)],
-    }
+    } | (_details(config, model) if detailed else {})
 
 
 def outcome(arguments, folder):
@@ -57,5 +104,6 @@ def outcome(arguments, folder):
 
 
 if __name__ == "__main__":
+    type(current_platform).device_count = classmethod(lambda cls: 8)  # torch would ask the driver itself.
     with tempfile.TemporaryDirectory() as folder:
         print(json.dumps({name: outcome(arguments, folder) for name, arguments in json.loads(sys.argv[1]).items()}))

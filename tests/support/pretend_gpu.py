@@ -9,6 +9,7 @@ import functools
 import gc
 import itertools
 import os
+import threading
 import time
 from types import SimpleNamespace
 
@@ -131,7 +132,7 @@ def _launch(kernel):
 
 
 def _placed(function):
-    """torch leaves a mode while it runs a custom operation."""
+    """A mode holds neither in a custom operation nor in a new thread."""
 
     def body(*args, **kwargs):
         with Placement(_wait):
@@ -167,10 +168,12 @@ def install():
             if hasattr(module, name):
                 setattr(module, name, part)
     torch.Event, torch.Stream = Event, Stream
+    InterpretedFunction.constexprs = ()
     run = InterpretedFunction.run
     InterpretedFunction.run = lambda *args, **kwargs: _launch(functools.partial(run, *args, **kwargs))
     register = torch.library.Library.impl
     torch.library.Library.impl = lambda library, name, function, *args, **kwargs: register(
         library, name, _placed(function) if library.ns == "vllm" else function, *args, **kwargs
     )
+    threading.Thread.run = _placed(threading.Thread.run)
     Placement(_wait).__enter__()

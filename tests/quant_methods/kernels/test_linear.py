@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from quant_methods.kernels.linear import cpu, reference
+from quant_methods.kernels.linear import cpu, cpu_fp8, reference
 
 from tolerances import DTYPES, assert_close
 
@@ -17,3 +17,13 @@ def test_linear_matches_the_reference(dtype, rows, width, depth):
 
 def test_no_rows_give_no_rows():
     assert cpu.linear(torch.empty(0, 16), torch.ones(4, 16)).shape == (0, 4)
+
+
+@pytest.mark.parametrize("block", [(128, 128), (1, 200), (64, 64)])
+@pytest.mark.parametrize("tokens", [1, 7])
+def test_fp8_weights_match_float64_with_blocks_cut_short(block, tokens):
+    torch.manual_seed(0)
+    codes, x = torch.randn(1, 150, 200).to(torch.float8_e4m3fn), torch.randn(tokens, 200)
+    scales = torch.rand(1, -(-150 // block[0]), -(-200 // block[1]))
+    weight = codes[0].double() * scales[0].repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)[:150, :200]
+    assert_close(cpu_fp8.linear(x, cpu_fp8.Fp8(codes, scales, block)), (x.double() @ weight.T).float())

@@ -1,0 +1,100 @@
+"""The bytes that a model's weights take, as the checkpoint has them and with INT4 experts."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from engine_ext.cli.architectures import Matrix, Model
+
+
+class Format(NamedTuple):
+    bits: int
+    block: tuple[int, int] = (0, 0)  # The rows and columns that share a scale; 0 for all.
+    scale_bytes: int = 0
+
+    def nbytes(self, rows: int, columns: int) -> int:
+        down, across = (-(-size // (step or size)) for size, step in zip((rows, columns), self.block, strict=True))
+        return rows * columns * self.bits // 8 + down * across * self.scale_bytes
+
+
+WIDE = Format(16)
+
+
+def int4(group_size: int) -> Format:
+    return Format(4, (1, group_size), 2)
+
+
+def _matches(name: str, patterns: Iterable[str]) -> bool:
+    """As compressed-tensors matches a layer."""
+    return any(re.match(p[3:], name) if p.startswith("re:") else p in (name, "Linear") for p in patterns)
+
+
+def stored_format(quantization: Mapping[str, Any] | None, matrix: Matrix) -> Format:
+    if quantization is None or matrix.role == "plain":
+        return WIDE
+    if quantization["quant_method"] == "fp8":
+        skipped = quantization.get("ignored_layers") or quantization.get("modules_to_not_convert") or ()
+        rows, columns = quantization.get("weight_block_size") or (0, 0)
+        return WIDE if matrix.name in skipped else Format(8, (rows, columns), 4)
+    if _matches(matrix.name, quantization.get("ignore") or ()):
+        return WIDE
+    # A name or a pattern outranks a class.
+    groups = sorted(quantization["config_groups"].values(), key=lambda group: "Linear" in group["targets"])
+    weights = next((group["weights"] for group in groups if _matches(matrix.name, group["targets"])), None)
+    if weights is None:
+        return WIDE
+    if weights["num_bits"] == 4:
+        return int4(weights["group_size"])
+    rows, columns = weights.get("block_structure") or (int(weights["strategy"] == "channel"), 0)
+    return Format(8, (rows, columns), 4)
+
+
+def shard(matrix: Matrix, ranks: int) -> tuple[int, int]:
+    parts = min(ranks, matrix.heads or ranks)
+    if matrix.split == "rows":
+        return matrix.rows // parts, matrix.columns
+    return matrix.rows, matrix.columns // (parts if matrix.split else 1)
+
+
+class Weights(NamedTuple):
+    """With `group_size`, experts that are not INT4 already become so."""
+
+    model: Model
+    quantization: Mapping[str, Any] | None
+    group_size: int | None = None
+
+    def format_of(self, matrix: Matrix) -> Format:
+        stored = stored_format(self.quantization, matrix)
+        return int4(self.group_size) if self.group_size and matrix.role == "expert" and stored.bits > 4 else stored
+
+    def in_all(self) -> int:
+        matrices = self.model.matrices + self.model.drafter
+        return sum(matrix.copies * self.format_of(matrix).nbytes(matrix.rows, matrix.columns) for matrix in matrices)
+
+    def on_a_rank(self, ranks: int) -> int:
+        total = 0
+        for matrix in self.model.matrices:
+            own, size = WIDE if matrix.role == "widened" else self.format_of(matrix), shard(matrix, ranks)
+            total += matrix.copies * own.nbytes(*size)
+            total += WIDE.nbytes(*size) if matrix.role == "absorbed" and own != WIDE else 0
+        return total
+
+    def divides(self, ranks: int) -> bool:
+        """Whether every rank gets whole heads, whole groups and whole blocks."""
+        model = self.model
+        if model.heads % ranks or (model.kv_heads and model.kv_heads % ranks and ranks % model.kv_heads):
+            return False
+        for matrix in model.matrices:
+            own, (rows, columns) = self.format_of(matrix), shard(matrix, ranks)
+            if own.bits == 4 and columns % own.block[1]:
+                return False
+            if ranks > 1 and matrix.split and matrix.role != "plain":
+                whole, part, step = (
+                    (matrix.rows, rows, own.block[0])
+                    if matrix.split == "rows"
+                    else (matrix.columns, columns, own.block[1])
+                )
+                # vLLM cuts the experts' FP8 blocks finer where it must.
+                if whole % min(ranks, matrix.heads or ranks) or (matrix.role != "expert" and part % (step or 1)):
+                    return False
+        return True
