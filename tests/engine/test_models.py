@@ -1,13 +1,18 @@
 """The models that snug is for, tiny, in the formats in which they are published."""
 
+import shutil
+
 import pytest
 import torch
+from PIL import Image
+from safetensors.torch import load_file, save_file
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 
 from checkpoints import Fp8Cache, Reference, random_tokens
-from engines import on_the_cpu, score, start
+from engines import greedy, on_the_cpu, score, start
 from faults import SCENARIOS
+from kimi_wrapper import MEDIA_TOKEN
 from outcomes import assert_stopped
 from published import FP8, MODELS, assert_two_turns_agree
 from tolerances import assert_agrees, distance
@@ -26,6 +31,20 @@ def test_model_agrees_with_a_reference_that_rounds_alike(published, name, ranks)
     reference = Reference(model.twin, torch.float32, model.group_size)
     ours, unscaled = (distance(logprobs, reference.logprobs(tokens, scales)) for scales in (model.cache_scales, (1, 1)))
     assert ours < unscaled / 3
+
+
+def test_kimi_serves_an_image_beside_text(published, log):
+    model = published(**MODELS["Kimi K2.5"], scaled=True)
+    with start(model.path, skip_tokenizer_init=False) as llm:
+        log.clear()
+        assert_agrees(model.twin, *score(llm, random_tokens(0, 200), 10), None, model.cache_scales)
+        chunks = [{"type": "image", "image": Image.new("RGB", (112, 112), colour)} for colour in ("red", "blue", "red")]
+        prompts = [{"prompt_token_ids": [5, MEDIA_TOKEN, 6], "multi_modal_data": {"vision_chunk": c}} for c in chunks]
+        red, blue, again = (llm.generate(prompt, greedy(4), use_tqdm=False)[0] for prompt in prompts)
+    assert (len(red.prompt_token_ids), again.num_cached_tokens) == (18, 16)
+    first, other, repeated = (result.outputs[0].cumulative_logprob for result in (red, blue, again))
+    assert abs(first - repeated) < abs(first - other)
+    assert not log.messages
 
 
 def weight_types(model):
@@ -85,3 +104,15 @@ def test_guard_covers_sparse_attention_and_its_indexer(published, log):
         for name in ("table_names_another_requests_page", "hash_maps_to_an_unused_page"):
             log.clear()
             assert_stopped(llm, log, *SCENARIOS[name])
+
+
+@pytest.mark.parametrize(
+    "tensor", ["self_attn.o_proj.weight", "self_attn.o_proj.weight_scale_inv", "mlp.experts.1.up_proj.weight"]
+)
+def test_nan_in_an_fp8_checkpoint_is_refused(published, tmp_path, tensor):
+    path = shutil.copytree(published(**MODELS["Qwen3-MoE"]).path, tmp_path / "damaged")
+    tensors = {name: value.clone() for name, value in load_file(path / "model.safetensors").items()}
+    tensors[f"model.layers.1.{tensor}"][0, 0] = -torch.nan
+    save_file(tensors, path / "model.safetensors")
+    with pytest.raises(ValueError, match=r"layers\.1\..* holds? NaN.* export the checkpoint again"), start(str(path)):
+        pass

@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from checkpoints import random_tokens, save_tiny
 from engines import chosen_logprobs, generate, greedy, score
+from kimi_wrapper import wrap
 from tolerances import assert_agrees
 
 FP8 = torch.float8_e4m3fn
@@ -91,15 +92,6 @@ def assert_two_turns_agree(llm, model, group_size):
     return first, logprobs
 
 
-def _in_kimis_wrapper(config, tensors):
-    """Without the vision tower's weights, so it serves with `language_model_only`."""
-    vision = {"vt_hidden_size": 64, "mm_hidden_size": 64, "vt_intermediate_size": 64, "vt_num_hidden_layers": 1}
-    vision |= {"vt_num_attention_heads": 2, "text_hidden_size": config["hidden_size"]}
-    wrapper = {"architectures": ["KimiK25ForConditionalGeneration"], "model_type": "kimi_k25", "dtype": "bfloat16"}
-    wrapper |= {"text_config": config | {"model_type": "kimi_k2"}, "vision_config": vision}
-    return wrapper | {"tie_word_embeddings": False}, {f"language_model.{name}": t for name, t in tensors.items()}
-
-
 def save_published(folder, family, quantization=None, scaled=False, **changes):
     twin, path = folder / "twin", folder / "published"
     save_tiny(twin, family, **changes)
@@ -126,7 +118,7 @@ def save_published(folder, family, quantization=None, scaled=False, **changes):
         listed = {"modules_to_not_convert": routers} if described["quant_method"] == "fp8" else {}
         config["quantization_config"] = described | listed
     if family == "kimi":
-        config, tensors = _in_kimis_wrapper(config, tensors)
+        config, tensors = wrap(path, config, tensors)
     (path / "config.json").write_text(json.dumps(config))
     for place, saved in ((twin, values), (path, tensors)):
         save_file(saved, place / "model.safetensors", {"format": "pt"})
