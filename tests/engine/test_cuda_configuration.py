@@ -150,6 +150,7 @@ def test_every_layer_of_a_full_size_model_gets_its_method_and_backend(chosen, na
     found = chosen[name]
     assert isinstance(found, dict), found
     assert (found["linear"], found["all_experts"], found["backends"]) == (linear, [experts], backends)
+    assert found["finds_scale"]
     assert found["attention"][1] == ("fp8_ds_mla" if "ds_mla" in name else "fp8_e4m3")
 
 

@@ -42,8 +42,8 @@ def _without_a_driver():
     """Some models make streams, and name the device of their buffers."""
     with (
         mock.patch.multiple(torch.cuda, Stream=mock.Mock, Event=mock.Mock, current_device=lambda: "meta"),
-        mock.patch.object(torch.accelerator, "current_device_index", lambda: 0),
-        mock.patch.object(type(current_platform), "num_compute_units", lambda *_: 132),
+        mock.patch.object(torch.accelerator, "current_device_index", return_value=0),
+        mock.patch.object(type(current_platform), "num_compute_units", return_value=132),
         _OnMeta(),
     ):
         init_workspace_manager(torch.device("meta"))
@@ -52,6 +52,7 @@ def _without_a_driver():
 
 def _details(config, model):
     layers = list(model.modules())
+    stem = next(name for name, _ in model.named_modules() if name.endswith("self_attn"))
     return {
         "linear": sorted({type(layer.quant_method).__name__ for layer in layers if isinstance(layer, LinearBase)}),
         "all_experts": sorted(
@@ -61,6 +62,8 @@ def _details(config, model):
             {layer.get_attn_backend().__name__ for layer in layers if isinstance(layer, AttentionLayerBase)}
         ),
         "bytes": sum(parameter.nbytes for parameter in model.parameters()),
+        "finds_scale": config.quant_config.get_cache_scale_mapper().apply_list([f"{stem}.k_scale"])[0]
+        in dict(model.named_parameters()),
         "other_format": describe_other_format(model, 1_000_000),
     }
 
