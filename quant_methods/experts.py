@@ -23,8 +23,8 @@ _METHODS = {
 }
 
 
-def int4_method(moe: FusedMoEConfig, group_size: int) -> "Int4Experts":
-    require_whole_groups(group_size, moe.hidden_dim, moe.intermediate_size_per_partition, moe.tp_size)
+def int4_method(moe: FusedMoEConfig, group_size: int, is_int4: bool = False) -> "Int4Experts":
+    require_whole_groups(group_size, moe.hidden_dim, moe.intermediate_size_per_partition, moe.tp_size, is_int4)
     return resolve_obj_by_qualname(_METHODS[current_platform.device_type])(moe, group_size)
 
 
@@ -37,7 +37,7 @@ def beyond_plain_silu(moe: FusedMoEConfig) -> dict[str, bool]:
     }
 
 
-def require_whole_groups(group_size: int, hidden: int, intermediate: int, tp_size: int) -> None:
+def require_whole_groups(group_size: int, hidden: int, intermediate: int, tp_size: int, is_int4: bool = False) -> None:
     """A group that crossed two ranks would make the codes depend on the tensor parallel size."""
     if hidden % group_size:
         columns = f"{hidden} hidden columns"
@@ -46,10 +46,11 @@ def require_whole_groups(group_size: int, hidden: int, intermediate: int, tp_siz
     else:
         return
     fitting = [size for size in reversed(CHOICES["group_size"]) if not hidden % size and not intermediate % size]
-    if fitting:
+    if fitting and not is_int4:  # An INT4 checkpoint has no choice of groups.
         fix = "use " + " or ".join(map(str, fitting))
     elif not hidden % group_size and not intermediate * tp_size % group_size:
         fix = "lower --tensor-parallel-size, or keep experts whole with --enable-expert-parallel"
+        fix += "" if is_int4 else f", or pass {KEEP_EXPERTS}"
     else:
         fix = f"no group size does, so pass {KEEP_EXPERTS}"
     raise ValueError(f"group_size {group_size} does not divide the {columns}; {fix}.")

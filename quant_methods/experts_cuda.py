@@ -41,7 +41,8 @@ class CudaInt4Experts(Int4Experts, Int4PerGroup32OnlineMoEMethod):
         if moe.is_lora_enabled and self.wna16_backend == WNA16MoEBackend.TRITON:
             raise ValueError(
                 "vLLM's Triton INT4 kernel accepts LoRA but leaves it out of the experts, and --enable-eplb needs that "
-                f"kernel; serve with --moe-backend marlin and without --enable-eplb, or pass {KEEP_EXPERTS}."
+                "kernel; serve with --moe-backend marlin and without --enable-eplb. Unless the checkpoint is INT4, "
+                f"you can also pass {KEEP_EXPERTS}."
             )
         self.kernel_name = self.experts_cls.__name__
 

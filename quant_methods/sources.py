@@ -33,7 +33,7 @@ def _loader(own: Own) -> Any:
 def _experts_method(layer: RoutedExperts, own: Own) -> QuantizeMethodBase | None:
     options, source = read_options(get_current_vllm_config().additional_config), _loader(own)
     if getattr(source, "num_bits", None) == 4:
-        method = int4_method(layer.moe_config, source.group_size)
+        method = int4_method(layer.moe_config, source.group_size, is_int4=True)
         return method.loading_as_is(source) or own()
     if options.experts != "keep":
         method = int4_method(layer.moe_config, options.group_size)

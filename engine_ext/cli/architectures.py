@@ -34,9 +34,10 @@ class Model(NamedTuple):
 
 
 def _mlp(stem: str, hidden: int, width: int, role: Role = "linear", count: int = 1) -> Iterator[Matrix]:
-    for name in ("gate_proj", "up_proj"):
+    *ups, down = ("w1", "w3", "w2") if "block_sparse_moe" in stem else ("gate_proj", "up_proj", "down_proj")
+    for name in ups:
         yield Matrix(f"{stem}.{name}", width, hidden, role, "rows", copies=count)
-    yield Matrix(f"{stem}.down_proj", hidden, width, role, "columns", copies=count)
+    yield Matrix(f"{stem}.{down}", hidden, width, role, "columns", copies=count)
 
 
 def _feed_forward(config: Config, index: int, stem: str) -> Iterator[Matrix]:
@@ -78,7 +79,8 @@ def _has_indexer(config: Config, index: int) -> bool:
         return "index_topk" in config
     if kinds := config.get("indexer_types") or config.get("index_topk_pattern"):
         return index >= len(kinds) or kinds[index] not in ("shared", "S")
-    return not max(index + 1 - config.get("index_skip_topk_offset", 2), 0) % config.size("index_topk_freq", default=1)
+    offset = 0 if config.get("index_skip_topk_offset") == 0 else config.size("index_skip_topk_offset", default=2)
+    return not max(index + 1 - offset, 0) % config.size("index_topk_freq", default=1)
 
 
 def _mla(config: Config, index: int, stem: str) -> Iterator[Matrix]:
@@ -103,7 +105,8 @@ def _layer(config: Config, index: int, prefix: str) -> Iterator[Matrix]:
     yield Matrix(f"{stem}.norms", 2, config.size("hidden_size"), "plain")
     attention = f"{stem}.self_attn"
     yield from _mla(config, index, attention) if config["model_type"] in _MLA else _gqa(config, attention)
-    yield from _feed_forward(config, index, f"{stem}.mlp")
+    block = "block_sparse_moe" if config["model_type"] in ("mixtral", "granitemoe") else "mlp"
+    yield from _feed_forward(config, index, f"{stem}.{block}")
 
 
 def _kimis_vision(vision: Config, hidden: int) -> Iterator[Matrix]:
@@ -111,6 +114,16 @@ def _kimis_vision(vision: Config, hidden: int) -> Iterator[Matrix]:
     layers = vision.size("vt_num_hidden_layers", "num_hidden_layers")
     yield Matrix("vision_tower", 4 * size + 2 * width, size, "plain", "rows", copies=layers)
     yield Matrix("mm_projector", 4 * size + hidden, 4 * size, "plain")  # It merges four patches.
+
+
+def _context(config: Config) -> int:
+    """vLLM stretches it by a linear or dynamic scaling. The other kinds have it stretched already."""
+    rope = config.get("rope_parameters") or config.get("rope_scaling")
+    is_stretched = isinstance(rope, dict) and rope.get("rope_type", rope.get("type")) in ("linear", "dynamic")
+    factor = rope.get("factor") if rope and is_stretched else 1
+    if not isinstance(factor, int | float):
+        raise ValueError(f'The RoPE "factor" must be a number, and config.json has {factor!r}.')
+    return int(config.size("max_position_embeddings") * factor)
 
 
 def text_config(whole: Config) -> Config:
@@ -146,4 +159,4 @@ def describe(whole: Config, with_vision: bool) -> Model:
     else:
         kv_heads, row = config.size("num_key_value_heads", default=heads), 2 * _head_size(config)
     index_bytes = sum(matrix.rows + 4 for matrix in matrices if matrix.name.endswith("indexer.wk"))  # FP8, and a scale.
-    return Model(matrices, drafter, layers, heads, kv_heads, row, index_bytes, config.size("max_position_embeddings"))
+    return Model(matrices, drafter, layers, heads, kv_heads, row, index_bytes, _context(config))

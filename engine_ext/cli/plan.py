@@ -8,7 +8,7 @@ from typing import Any
 
 from engine_ext.cli.architectures import Model, describe, text_config
 from engine_ext.cli.configs import Config, read_config
-from engine_ext.cli.sizes import Weights
+from engine_ext.cli.sizes import Weights, quantization_of
 from quant_methods.formats import DS_MLA_ROW_BYTES, source_of
 from quant_methods.options import CHOICES, NAME, Options
 
@@ -56,18 +56,9 @@ def _token_bytes(model: Model, ranks: int) -> dict[str, int]:
 
 def _weights(arguments: argparse.Namespace, whole: Config) -> tuple[Weights, dict[int, list[int]]]:
     """With snug's experts; and each valid tensor parallel size, with its group sizes."""
-    model, config = describe(whole, not arguments.language_model_only), text_config(whole)
-    quantization = config.get("quantization_config")
-    try:
-        source = source_of(quantization)
-        Weights(model, quantization if source.kind != "other" else None).in_all()
-    except (AttributeError, KeyError, TypeError) as error:
-        raise ValueError(f"The quantization_config is malformed ({error!r}); download config.json again.") from error
-    if source.kind == "other":
-        raise ValueError(
-            f"It cannot account for this {quantization and quantization.get('quant_method')} checkpoint, only for "
-            "16 bits, dynamic FP8 and compressed-tensors INT4. On a GPU, snug still gives it the cache and the guard."
-        )
+    model = describe(whole, not arguments.language_model_only)
+    quantization = quantization_of(text_config(whole), model)
+    source = source_of(quantization)
     has_experts = any(matrix.role == "expert" for matrix in model.matrices)
     groups = [source.group_size] if source.group_size else list(CHOICES["group_size"])
     if arguments.group_size and not (has_experts and arguments.group_size in groups):
@@ -98,8 +89,10 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         sizes = {"model_bytes": weights.in_all(), "weight_bytes_per_gpu": held, "cache": cache}
         return sizes | {"cache_bytes_per_token": token_bytes[cache], "tokens": tokens, "requests": tokens // context}
 
+    # Stock vLLM takes FP8 by itself where a GQA checkpoint brings scales for it.
+    stock_cache = "fp8_e4m3" if model.kv_heads and (weights.quantization or {}).get("kv_cache_scheme") else "16-bit"
     pools = {
-        "stock": pool(weights._replace(group_size=None), "16-bit", 0),
+        "stock": pool(weights._replace(group_size=None), stock_cache, 0),
         NAME: pool(weights, "fp8_e4m3", _GUARD_BYTES),
     }
     if model.index_bytes:

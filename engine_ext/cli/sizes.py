@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from engine_ext.cli.architectures import Matrix, Model
+from quant_methods.formats import source_of
 
 
 class Format(NamedTuple):
@@ -35,7 +36,11 @@ def stored_format(quantization: Mapping[str, Any] | None, matrix: Matrix) -> For
     if quantization["quant_method"] == "fp8":
         skipped = quantization.get("ignored_layers") or quantization.get("modules_to_not_convert") or ()
         rows, columns = quantization.get("weight_block_size") or (0, 0)
-        return WIDE if matrix.name in skipped else Format(8, (rows, columns), 4)
+        return (
+            WIDE
+            if matrix.name in skipped or matrix.name.rpartition(".0.")[0] in skipped
+            else Format(8, (rows, columns), 4)
+        )
     if _matches(matrix.name, quantization.get("ignore") or ()):
         return WIDE
     # A name or a pattern outranks a class.
@@ -47,6 +52,29 @@ def stored_format(quantization: Mapping[str, Any] | None, matrix: Matrix) -> For
         return int4(weights["group_size"])
     rows, columns = weights.get("block_structure") or (int(weights["strategy"] == "channel"), 0)
     return Format(8, (rows, columns), 4)
+
+
+def quantization_of(config: Mapping[str, Any], model: Model) -> Mapping[str, Any] | None:
+    """Refuses one whose sizes would be a guess."""
+    quantization = config.get("quantization_config") or config.get("compression_config")
+    if quantization is None:
+        return None
+    try:
+        if source_of(quantization).kind == "other":
+            raise ValueError(
+                f"It cannot account for this {quantization.get('quant_method')} checkpoint, only for 16 bits, dynamic "
+                "FP8 and compressed-tensors INT4. On a GPU, snug still gives it the cache and the guard."
+            )
+        names = [matrix.name for matrix in model.matrices if stored_format(quantization, matrix) != WIDE]
+        for group in quantization.get("config_groups", {}).values():
+            if group.get("weights") and not any(_matches(name, group["targets"]) for name in names):
+                raise ValueError(
+                    f"It cannot tell which layers the quantization targets {group['targets']} mean; "
+                    "snug's start-up message gives the sizes."
+                )
+    except (AttributeError, KeyError, TypeError, re.error) as error:
+        raise ValueError(f"The quantization_config is malformed ({error!r}); download config.json again.") from error
+    return quantization
 
 
 def shard(matrix: Matrix, ranks: int) -> tuple[int, int]:

@@ -11,6 +11,7 @@ from quant_methods.experts import require_whole_groups
             "128 does not divide the 192 intermediate columns per rank at tensor parallel 4; use 64 or 32",
         ),
         ((32, 2048, 48, 16), "48 intermediate columns .* lower --tensor-parallel-size, or .* --enable-expert-parallel"),
+        ((128, 2048, 192, 4, True), "192 intermediate columns .*; lower --tensor-parallel-size, .*-expert-parallel.$"),
         ((64, 2880, 2880, 1), None),
         ((128, 2880, 1024, 1), "the 2880 hidden columns; use 64 or 32"),
         ((32, 1000, 1024, 1), 'the 1000 hidden columns; no group size does, so pass .*"experts": "keep"'),

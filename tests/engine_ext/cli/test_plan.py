@@ -1,3 +1,4 @@
+import copy
 import json
 import shlex
 from pathlib import Path
@@ -10,6 +11,7 @@ from engine_ext.cli.main import main
 
 from full_size import save_config
 from processes import run_python
+from published import FORMATS
 
 GIB = 1 << 30
 
@@ -61,6 +63,35 @@ def test_pool_below_the_context_is_warned_of_and_its_command_fits(plan):
     assert 0 <= tokens - parsed.max_model_len < 1024
 
 
+def int4(*targets):
+    config = copy.deepcopy(FORMATS["compressed_int4"][0])
+    config["config_groups"]["group_0"]["targets"] = targets
+    return config
+
+
+@pytest.mark.parametrize("key", ["quantization_config", "compression_config"])
+def test_int4_checkpoint_is_sized_as_snug_would_have_made_it(plan, key):
+    stored = plan("mixtral", **{key: int4(r"re:.*block_sparse_moe\.experts\.\d+\.w[123]")})["pools"]
+    assert (
+        stored["stock"]["model_bytes"]
+        == stored["snug"]["model_bytes"]
+        == plan("mixtral")["pools"]["snug"]["model_bytes"]
+    )
+
+
+def test_experts_that_fp8_left_out_are_16_bits(plan):
+    left_out = {"modules_to_not_convert": [f"model.layers.{layer}.mlp.experts" for layer in range(48)]}
+    wide, fp8 = plan("qwen", quantization_config=FORMATS["fp8_blocks"][0] | left_out), plan("qwen")
+    grown = wide["pools"]["stock"]["model_bytes"] - fp8["pools"]["stock"]["model_bytes"]
+    assert grown == pytest.approx(48 * 128 * 3 * 2048 * 768, rel=1e-3)
+
+
+def test_checkpoints_own_cache_scheme_and_rope_scaling_count(plan):
+    scheme = FORMATS["compressed_fp8"][0] | {"kv_cache_scheme": {"type": "float", "num_bits": 8}}
+    found = plan("mixtral", quantization_config=scheme, rope_scaling={"type": "linear", "factor": 4.0})
+    assert (found["pools"]["stock"]["cache"], found["model_context"]) == ("fp8_e4m3", 131072)
+
+
 def test_model_that_does_not_fit_gets_no_command(plan):
     assert plan("glm", "--tp", 1)["command"] is None
 
@@ -72,6 +103,8 @@ def test_model_that_does_not_fit_gets_no_command(plan):
         ("mixtral", [], {"sliding_window": 4096}, "cannot account for a sliding window"),
         ("qwen", [], {"quantization_config": {"quant_method": "awq"}}, "cannot account for this awq checkpoint"),
         ("qwen", [], {"quantization_config": "fp8"}, "quantization_config is malformed"),
+        ("qwen", [], {"quantization_config": int4("RoutedExperts")}, "cannot tell which layers"),
+        ("qwen", [], {"quantization_config": int4("re:(")}, "quantization_config is malformed"),
         ("qwen", [], {"hidden_size": None}, '"hidden_size" must be a whole number above 0, and config.json lacks it'),
         ("qwen", [], {"hidden_size": "2048"}, "config.json has '2048'"),
         ("qwen", ["--group-size", 128], {}, r"does not divide at --tp 8 in groups of 128\. Valid: --tp 1"),
