@@ -13,6 +13,8 @@ from vllm.platforms import current_platform
 
 on_the_cpu = pytest.mark.skipif(not current_platform.is_cpu(), reason="about the CPU platform")
 
+torch._dynamo.config.recompile_limit = 64  # vLLM's logprobs compile anew for each model that this process serves.
+
 BLOCK_SIZE = 16
 TINY = {
     "skip_tokenizer_init": True,
