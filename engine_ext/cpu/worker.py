@@ -30,9 +30,8 @@ class SnugCpuWorker(CPUWorker):
             index = parallel.local_world_size * (parallel.data_parallel_rank_local or 0) + local_rank
             cores = share_of_cores(os.sched_getaffinity(0), index, workers)
             os.sched_setaffinity(0, cores)
-            parallel.assigned_physical_gpu_ids = (
-                None  # vLLM would take them for NUMA nodes, and want one for each rank.
-            )
+            # vLLM would take these for NUMA nodes, and want one for each rank.
+            parallel.assigned_physical_gpu_ids = None
             threads = min(len(cores), threads if "OMP_NUM_THREADS" in os.environ else max(threads // workers, 1))
         # With teams of one size, OpenMP reuses the same threads for both. numba goes first: starting its pool
         # resets OpenMP's default, which is torch's.

@@ -1,5 +1,8 @@
 """Products with unquantized weights, read in place and summed in float32."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numba
 import numpy as np
 import torch
@@ -72,11 +75,18 @@ def grouped_linear(x: Array, rows: Array, starts: Array, weight: torch.Tensor) -
     return out
 
 
+def as_one_group(
+    grouped: Callable[..., Array], x: torch.Tensor, weight: Any, width: int, bias: torch.Tensor | None
+) -> torch.Tensor:
+    """A linear layer, from a format's `grouped_linear`."""
+    count = x.numel() // x.shape[-1]
+    products = grouped(v.flat(x.float().contiguous()), np.arange(count), np.array([0, count]), weight)
+    y = torch.from_numpy(products.reshape(*x.shape[:-1], width))
+    return (y if bias is None else y.add_(bias)).to(x.dtype)
+
+
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     width, depth = weight.shape
     if depth % LANES or not weight.is_contiguous():
         return torch.nn.functional.linear(x, weight, bias)
-    count = x.numel() // depth
-    products = grouped_linear(v.flat(x.float().contiguous()), np.arange(count), np.array([0, count]), weight)
-    y = torch.from_numpy(products.reshape(*x.shape[:-1], width))
-    return (y if bias is None else y.add_(bias)).to(x.dtype)
+    return as_one_group(grouped_linear, x, weight, width, bias)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from quant_methods.kernels import vectors as v
-from quant_methods.kernels.linear.cpu import TASK_COLUMNS, multiply
+from quant_methods.kernels.linear.cpu import TASK_COLUMNS, as_one_group, multiply
 from quant_methods.kernels.vectors import LANES, ONE, Array
 
 
@@ -52,7 +52,4 @@ def grouped_linear(x: Array, rows: Array, starts: Array, weight: Fp8) -> Array:
 
 
 def linear(x: torch.Tensor, weight: Fp8, bias: torch.Tensor | None = None) -> torch.Tensor:
-    count = x.numel() // x.shape[-1]
-    products = grouped_linear(v.flat(x.float().contiguous()), np.arange(count), np.array([0, count]), weight)
-    y = torch.from_numpy(products.reshape(*x.shape[:-1], weight.codes.shape[1]))
-    return (y if bias is None else y.add_(bias)).to(x.dtype)
+    return as_one_group(grouped_linear, x, weight, weight.codes.shape[1], bias)
