@@ -24,6 +24,10 @@ def is_requested(config: VllmConfig) -> bool:
     return model.quantization == NAME or given_options(config.additional_config) is not None
 
 
+def is_guarded(config: VllmConfig) -> bool:
+    return is_requested(config) and read_options(config.additional_config).guard != "off"
+
+
 def _is_drafter(config: VllmConfig) -> bool:
     """A drafter's configuration is made from its target's, which is finished."""
     speculation = config.speculative_config
@@ -122,8 +126,9 @@ def choose_classes(config: VllmConfig) -> None:
 
 def choose_executor(config: VllmConfig, stock: type) -> type:
     """A guarded engine hears from every rank, where vLLM listens to one."""
-    guarded = is_requested(config) and read_options(config.additional_config).guard != "off"
-    return extended("GatheringExecutor", stock) if guarded and config.parallel_config.world_size > 1 else stock
+    return (
+        extended("GatheringExecutor", stock) if is_guarded(config) and config.parallel_config.world_size > 1 else stock
+    )
 
 
 def _refuse_unguarded(config: VllmConfig) -> None:

@@ -9,6 +9,9 @@ CALLABLES: dict[str, str] = {
     "vllm.config:VllmConfig.__post_init__": "self",
     "vllm.v1.executor.abstract:Executor.get_class": "vllm_config",
     "vllm.v1.attention.selector:_cached_get_attn_backend": "backend attn_selector_config num_heads _run_kv_cache_dtype",
+    "vllm.v1.metrics.loggers:StatLoggerManager.__init__": (
+        "self vllm_config engine_idxs custom_stat_loggers enable_default_loggers aggregate_engine_logging client_count"
+    ),
     # Configuration.
     "vllm.config:ModelConfig._verify_quantization": "self",
     "vllm.config:SchedulerConfig.get_scheduler_cls": "self",
@@ -46,6 +49,13 @@ CALLABLES: dict[str, str] = {
     "vllm.v1.core.sched.scheduler:Scheduler.schedule": "self throttle_prefills",
     "vllm.v1.core.sched.scheduler:Scheduler.update_from_output": "self scheduler_output model_runner_output",
     "vllm.v1.core.sched.scheduler:Scheduler.finish_requests": "self request_ids finished_status",
+    "vllm.v1.core.sched.scheduler:Scheduler.make_stats": (
+        "self spec_decoding_stats kv_connector_stats cudagraph_stats perf_stats ec_connector_stats"
+    ),
+    "vllm.v1.core.sched.scheduler:Scheduler._preempt_request": "self request timestamp drop_stale_output",
+    "vllm.v1.core.sched.scheduler:Scheduler._holds_kv_blocks": "request",
+    "vllm.v1.core.sched.scheduler:Scheduler._refresh_queued_workload": "self request",
+    "vllm.v1.core.block_pool:BlockPool.reset_prefix_cache": "self",
     "vllm.v1.core.block_pool:BlockHashToBlockMap.pop": "self key block_id",
     "vllm.v1.core.block_pool:BlockPool.get_new_blocks": "self num_blocks",
     "vllm.v1.core.block_pool:BlockPool.cache_full_blocks": (
@@ -60,9 +70,6 @@ CALLABLES: dict[str, str] = {
     "vllm.v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager.allocate_external_computed_blocks": (
         "self request_id num_local_computed_tokens num_external_computed_tokens "
         "record_for_zeroing num_tokens_main_model"
-    ),
-    "vllm.v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager.allocate_new_blocks": (
-        "self request_id num_tokens num_tokens_main_model"
     ),
     "vllm.v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager._apply_cow": (
         "self request_id block_idx source_block cow_block"
@@ -118,9 +125,21 @@ ATTRIBUTES: dict[str, str] = {
     "vllm.model_executor.layers.quantization.fp8:Fp8MoEMethod": "scale_block_size",
     "vllm.model_executor.layers.fused_moe.experts.lora_experts_mixin": "_lora_context",
     "vllm.config:ModelConfig": "is_submodel_config original_max_model_len model_arch_config",
+    "vllm.v1.core.sched.scheduler:Scheduler": "defer_block_free failed_recving_kv_req_ids",
+    "vllm.v1.request:Request": "prefix_cache_hit_limit drop_stale_output num_in_flight_tokens",
+    "vllm.v1.metrics.stats:SchedulerStats": "num_kv_fetch_reqs_by_stage",
+    "vllm.v1.metrics.loggers:StatLoggerManager": "stat_loggers engine_indexes",
+    "vllm.v1.simple_kv_offload.metadata": "store_gpu_blocks store_cpu_blocks load_gpu_blocks load_cpu_blocks",
+    "vllm.v1.simple_kv_offload.worker": "num_cpu_blocks",
+    "vllm.distributed.kv_transfer.kv_connector.v1.simple_cpu_offload_connector": "worker_handler",
+    "vllm.model_executor.layers.attention_layer_base": "is_draft_layer",
     "vllm.v1.core.block_pool:BlockPool": "cached_block_hash_to_block hash_block_size",
-    "vllm.v1.core.single_type_kv_cache_manager": "req_to_blocks sliding_window attention_chunk_size",
-    "vllm.v1.worker.gpu.model_runner:GPUModelRunner": "dcp_rank block_tables req_states kv_cache_config max_num_reqs",
+    "vllm.v1.core.single_type_kv_cache_manager": (
+        "req_to_blocks sliding_window attention_chunk_size num_speculative_blocks"
+    ),
+    "vllm.v1.worker.gpu.model_runner:GPUModelRunner": (
+        "dcp_rank block_tables req_states kv_cache_config kv_caches max_num_reqs"
+    ),
     "vllm.v1.worker.gpu.block_table:BlockTables": "input_block_tables",
     "vllm.v1.worker.gpu.states:RequestState": "req_id_to_index all_token_ids",
     "vllm.v1.worker.gpu.input_batch:InputBatch": "req_ids num_reqs idx_mapping query_start_loc seq_lens input_ids",

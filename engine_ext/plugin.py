@@ -24,6 +24,7 @@ def register() -> None:
     from vllm.model_executor.layers.quantization import register_quantization_config
     from vllm.v1.attention import selector
     from vllm.v1.executor.abstract import Executor
+    from vllm.v1.metrics.loggers import StatLoggerManager
 
     from attention_backends.selection import choose_backend
     from engine_ext import configure
@@ -50,6 +51,19 @@ def register() -> None:
     Executor.get_class = staticmethod(
         lambda vllm_config: configure.choose_executor(vllm_config, stock_executor(vllm_config))
     )
+
+    # A stat logger plugin would turn statistics on in every server, and is not loaded offline.
+    stock_loggers = StatLoggerManager.__init__
+
+    @functools.wraps(stock_loggers)
+    def add_metrics(manager: StatLoggerManager, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
+        stock_loggers(manager, vllm_config, *args, **kwargs)
+        if configure.is_guarded(vllm_config):
+            from engine_ext.guard.metrics import GuardMetrics
+
+            manager.stat_loggers.insert(0, GuardMetrics(vllm_config, manager.engine_indexes))
+
+    StatLoggerManager.__init__ = add_metrics
 
     # Overriding a member of vLLM's registry would change every engine in the process.
     stock_backend = selector._cached_get_attn_backend

@@ -1,5 +1,6 @@
 """The `snug` key of `--additional-config`."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, Literal, get_args
 
@@ -12,7 +13,9 @@ GUARD_OFF = """--additional-config '{"snug": {"guard": "off"}}'"""
 class Options(msgspec.Struct, frozen=True):
     experts: Literal["auto", "int4", "keep"] = "auto"
     group_size: Literal[32, 64, 128] = 32
-    guard: Literal["abort", "log", "off"] = "abort"
+    guard: Literal["abort", "recompute", "log", "off"] = "abort"
+    checksums: Literal[True, False] = True
+    scrub_seconds: float = 60
     expert_kernels: Literal["auto", "snug", "stock"] = "auto"
     attention_kernels: Literal["auto", "snug", "stock"] = "auto"
 
@@ -42,6 +45,14 @@ def read_options(additional_config: object) -> Options:
     for key, value in given.items():
         if key not in CHOICES:
             raise ValueError(f"snug has no option {key!r}; use {_listed(CHOICES)}.")
-        if not any(value == choice and type(value) is type(choice) for choice in CHOICES[key]):
+        if key == "scrub_seconds":
+            if type(value) not in (int, float) or not 0 < value < math.inf:
+                raise ValueError(f"The snug option {key!r} cannot be {value!r}; use a positive number.")
+        elif not any(value == choice and type(value) is type(choice) for choice in CHOICES[key]):
             raise ValueError(f"The snug option {key!r} cannot be {value!r}; use {_listed(CHOICES[key])}.")
-    return Options(**given)
+    options = Options(**given)
+    if options.guard == "off" and options.checksums and "checksums" in given:
+        raise ValueError('The snug option "checksums" cannot apply: "guard" is "off"; remove one of the two.')
+    if "scrub_seconds" in given and (options.guard == "off" or not options.checksums):
+        raise ValueError('The snug option "scrub_seconds" cannot apply without the guard and its checksums; remove it.')
+    return options

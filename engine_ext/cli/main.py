@@ -4,20 +4,27 @@ import argparse
 import json
 import sys
 
-from engine_ext.cli import plan
+from engine_ext.cli import drill, plan
+
+_COMMANDS = {"plan": plan, "drill": drill}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="snug", description="Tools for serving with vLLM's --quantization snug.")
-    command = parser.add_subparsers(required=True, metavar="COMMAND").add_parser(
-        "plan", help=plan.__doc__, description=plan.__doc__
-    )
-    command.add_argument("model", help="a hub name or a folder")
-    command.add_argument("--json", action="store_true", help="print JSON, with sizes in bytes")
-    plan.add_arguments(command)
-    arguments = parser.parse_args()
+    commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
+    for name, module in _COMMANDS.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        command.add_argument("model", help="a hub name or a folder")
+        command.add_argument("--json", action="store_true", help="print JSON, with sizes in bytes")
+        module.add_arguments(command)
+    arguments, arguments.engine_flags = parser.parse_known_args()
+    if arguments.engine_flags and arguments.command != "drill":
+        parser.error(f"unrecognized arguments: {' '.join(arguments.engine_flags)}")
+    module = _COMMANDS[arguments.command]
     try:
-        result = plan.run(arguments)
+        result = module.run(arguments)
     except ValueError as error:
-        sys.exit(f"snug plan: {error}")
-    print(json.dumps(result, indent=2) if arguments.json else plan.render(result))
+        sys.exit(f"snug {arguments.command}: {error}")
+    print(json.dumps(result, indent=2) if arguments.json else module.render(result))
+    if result.get("missed"):
+        sys.exit(1)

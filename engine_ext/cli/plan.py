@@ -15,7 +15,7 @@ from quant_methods.options import CHOICES, NAME, Options
 _GIB = 1 << 30
 _GPUS = {"h100": 79.6, "h200": 140.4}  # GiB, as the driver reports them.
 _RANKS = (1, 2, 4, 8, 16, 32, 64)
-_GUARD_BYTES = 4.5  # For each cached token.
+_GUARD_BYTES = 5  # For each cached token.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,67 +1,119 @@
 """One rank's copy of the records, on its device, and the batch check over them. Nothing here waits for the device."""
 
 import importlib
-from collections.abc import Mapping
+from array import array
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 from vllm.utils.torch_utils import async_tensor_h2d
 
+from attention_backends.kernels.checksums.reference import pieces_of
 from attention_backends.kernels.tags import reference
-from attention_backends.kernels.tags.reference import CLEAN, TILE, Geometry, Records, Step
-from engine_ext.guard.messages import Copy, Expectation, Load, Update
-from quant_methods.options import GUARD_OFF
+from attention_backends.kernels.tags.reference import CORRUPT, TILE, Geometry, Records, Step
+from engine_ext.guard.messages import Load, Update
 
-KERNELS = {"cpu": "attention_backends.kernels.tags.cpu", "cuda": "attention_backends.kernels.tags.cuda"}
-
-
-def _change(table: torch.Tensor, row: int, column: int, values: np.ndarray) -> np.ndarray:
-    """Offsets into the table's buffer, above the values to put there."""
-    at = table.storage_offset() + row * table.shape[1] + column
-    return np.stack([np.arange(at, at + len(values)), values])
+KERNELS = {"cpu": "cpu", "cuda": "cuda"}  # Each device's file in an operation's package.
 
 
 class Inspector:
     def __init__(
-        self, groups: Mapping[int, Geometry], widths: Mapping[int, int], pages: int, rows: int, device: torch.device
+        self,
+        groups: Mapping[int, Geometry],
+        widths: Mapping[int, int],
+        pages: int,
+        rows: int,
+        device: torch.device,
+        layers: Mapping[int, Sequence[torch.Tensor]] | None = None,
     ) -> None:
-        """`widths` are those of the groups' block tables, and `rows` is the most requests that run at once."""
+        """`widths` are those of the groups' block tables, and `rows` is the most requests that run at once.
+
+        `layers` are each group's cache tensors, page first, for checksums. Only their addresses are kept.
+        """
         self.groups, self.device = groups, device
-        self.kernels = importlib.import_module(KERNELS[device.type])
-        slots = max((geometry.block_size for geometry in groups.values()), default=0)
+        self.tag_kernels, self.checksum_kernels = (
+            importlib.import_module(f"attention_backends.kernels.{operation}.{KERNELS[device.type]}")
+            for operation in ("tags", "checksums")
+        )
+        self.pieces = pieces_of(layers).to(device) if layers else None
+        slots = max((geometry.block_size for geometry in groups.values() if not geometry.states), default=1)
         self.stamps = torch.zeros(pages, slots, dtype=torch.int32, device=device)
         # The other records share a buffer, so that a step's changes take one copy and one scatter.
-        sizes = [pages]
+        sizes = [pages, pages]
         for group, geometry in groups.items():
-            positions = widths[group] * geometry.block_size * geometry.cp_size
+            positions = 0 if geometry.states else widths[group] * geometry.span
             sizes += [rows * (widths[group] + 1), rows * (positions // TILE + 1)]
         self.tags = torch.zeros(sum(sizes), dtype=torch.int64, device=device)
-        owners, *tables = self.tags.split(sizes)
+        self.owners, self.digests, *tables = self.tags.split(sizes)
         self.records = {
-            group: Records(owners, self.stamps, expected.view(rows, -1), verified.view(rows, -1))
+            group: Records(self.owners, self.stamps, self.digests, expected.view(rows, -1), verified.view(rows, -1))
             for group, expected, verified in zip(groups, tables[::2], tables[1::2], strict=True)
+        }
+        self._pages = pages
+        self._tables = {
+            group: [(table.storage_offset(), table.shape[1]) for table in (records.expected, records.verified)]
+            for group, records in self.records.items()
         }
 
     @property
     def nbytes(self) -> int:
         return self.tags.nbytes + self.stamps.nbytes
 
-    def apply(self, update: Update, rows: Mapping[str, int]) -> None:
-        if update.grants or update.expectations:
-            changes = [np.array([list(update.grants), list(update.grants.values())], np.int64)]
-            for request_id, group, first_page, tags in update.expectations:
-                records, row = self.records[group], rows[request_id]
-                # The closing 0 hides what the row's previous request left there.
-                changes.append(_change(records.expected, row, first_page, np.append(tags, 0)))
-                if first_page == 0:
-                    changes.append(_change(records.verified, row, 0, np.zeros(records.verified.shape[1], np.int64)))
-            self.tags.index_copy_(0, *async_tensor_h2d(np.concatenate(changes, 1), self.device))
-        for fill in update.fills:
-            if isinstance(fill, Copy):
-                change = int(np.int64(fill.tag_change).astype(np.int32))
-                self.stamps[fill.target] = self.stamps[fill.source] ^ change
-            else:
-                self._trust(fill)
+    def inspect(self, update: Update, rows: Mapping[str, int], steps: Mapping[int, Step]) -> torch.Tensor | None:
+        """Applies a step's changes and checks it. `steps` is empty if it ran no tokens.
+
+        Returns int64 [groups * requests, 3], on the device: each code, the first position written and the pages read.
+        """
+        work = self._apply(update, rows)
+        for load in update.loads:
+            self._trust(load)
+        if update.copies:  # All at once, as vLLM copies the bytes: a copy of a copy gets what was there before.
+            sources, targets, changes = async_tensor_h2d(np.array(update.copies).T.copy(), self.device)
+            self.stamps.index_copy_(0, targets, self.stamps[sources] ^ changes.int()[:, None])
+
+        verdicts, launches = None, []
+        for i, (group, step) in enumerate(steps.items()):
+            requests, geometry = step.rows.shape[0], self.groups[group]
+            if verdicts is None:
+                verdicts = torch.empty(len(steps) * requests, 3, dtype=torch.int64, device=self.device)
+            part = verdicts if len(steps) == 1 else verdicts[i * requests : (i + 1) * requests]
+            launches.append(launch := (self.records[group], geometry, step, part))
+            if not geometry.states:
+                self.tag_kernels.stamp(*launch)
+        if work is not None:  # After the stamps, which unseal what was written; before the check, which reports.
+            self.checksum_kernels.attest(self.pieces, self.owners, self.digests, work)
+            if update.copies:
+                self.owners.index_copy_(
+                    0, targets, self.owners[targets].where(self.owners[sources] != CORRUPT, CORRUPT)
+                )
+        for launch in launches:
+            (self.tag_kernels.check_states if launch[1].states else self.tag_kernels.check)(*launch)
+        return verdicts
+
+    def _apply(self, update: Update, rows: Mapping[str, int]) -> torch.Tensor | None:
+        """Scatters the new tags, and returns the work of the checksum kernel, which came in the same copy."""
+        grants, pages = update.grants, self._pages
+        at = [*grants, *[pages + page for page in grants]]
+        values = array("q", [*grants.values()])
+        values.frombytes(bytes(8 * len(grants)))  # A grant also unseals.
+        for request_id, group, first_page, tags in update.expectations:
+            row, ((expected, width), (verified, tiles)) = rows[request_id], self._tables[group]
+            start = expected + row * width + first_page
+            at += range(start, start + len(tags) + 1)
+            values += tags
+            values.append(0)  # Hides what the row's previous request left there.
+            if not first_page:
+                at += range(verified + row * tiles, verified + (row + 1) * tiles)
+                values.frombytes(bytes(8 * tiles))
+        if not (at or update.full_pages):
+            return None
+        message = array("q", at) + values
+        message.frombytes(update.full_pages + bytes(len(update.full_pages)))
+        sizes = len(at), len(at), len(update.full_pages) // 4
+        offsets, changes, work = async_tensor_h2d(np.asarray(message), self.device).split_with_sizes(sizes)
+        if at:
+            self.tags.index_copy_(0, offsets, changes)
+        return work if update.full_pages else None
 
     def _trust(self, load: Load) -> None:
         """Stamp what a connector is to write, on its word."""
@@ -71,31 +123,3 @@ class Inspector:
         slots = (pages * self.stamps.shape[1] + offset)[held & (tags > 0)]
         stamps = reference.stamp_of(tags, positions, torch.from_numpy(load.tokens))[held & (tags > 0)]
         self.stamps.view(-1).index_copy_(0, async_tensor_h2d(slots, self.device), async_tensor_h2d(stamps, self.device))
-
-    def inspect(self, steps: Mapping[int, Step], requests: int) -> torch.Tensor:
-        """int64 [groups, requests, 2], on the device: each verdict's code, and the first position written."""
-        verdicts = torch.empty(len(self.groups), requests, 2, dtype=torch.int64, device=self.device)
-        for kernel in (self.kernels.stamp, self.kernels.check):
-            for i, (group, geometry) in enumerate(self.groups.items()):
-                kernel(self.records[group], geometry, steps[group], verdicts[i])
-        return verdicts
-
-
-def self_test(geometry: Geometry, device: torch.device) -> None:
-    """Prefill two pages, first through the right block table and then through one that has them swapped."""
-    inspector = Inspector({0: geometry}, {0: 2}, pages=3, rows=1, device=device)
-    inspector.apply(Update(0, {1: 11, 2: 12}, [Expectation("test", 0, 0, np.array([11, 12]))]), {"test": 0})
-    length = 2 * geometry.block_size * geometry.cp_size
-    tokens = torch.arange(length, dtype=torch.int32)
-    index, offset, held = reference.locate(geometry, tokens.long())
-    slots = torch.where(held, (index + 1) * geometry.block_size + offset, -1)
-    for table, sound in (([1, 2], True), ([2, 1], False)):
-        bounds = torch.tensor([0, length], dtype=torch.int32)
-        step = (torch.tensor([0]), bounds, bounds[1:], tokens, tokens[None], torch.tensor([table]).int(), slots)
-        code = inspector.inspect({0: Step(*(tensor.to(device) for tensor in step))}, 1)[0, 0, 0]
-        if (int(code) == CLEAN) != sound:
-            raise RuntimeError(
-                f"The cache guard failed its self-test on {device}: it "
-                f"{'flagged a sound' if sound else 'passed a wrong'} block table. Check the device and reinstall "
-                f"vllm-snug; to serve unguarded, pass {GUARD_OFF}."
-            )

@@ -1,20 +1,21 @@
 """What the scheduler and the workers tell each other. None of it is prompt text, but a `Load` has token ids."""
 
+from array import array
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
+from attention_backends.kernels.tags.reference import Rule
+
 UPDATE_ATTRIBUTE = "snug_update"  # On a SchedulerOutput. vLLM's warm-up steps have none.
 
+# A request, a cache group, a logical page, and the tags that its pages must carry from there to its last.
+Expectation = tuple[str, int, int, array]
 
-class Expectation(NamedTuple):
-    """The tags that a request's logical pages must carry, from `first_page` to its last."""
-
-    request_id: str
-    group: int
-    first_page: int
-    tags: np.ndarray
+# The scheduler finds these two itself.
+RACE, NO_VERDICT = "race", "no verdict"
+RULES = (*(rule.name.lower() for rule in Rule), RACE, NO_VERDICT)
 
 
 class Load(NamedTuple):
@@ -42,7 +43,9 @@ class Update:
     step: int
     grants: dict[int, int] = field(default_factory=dict)  # Page to tag: of two grants in a step, the later stands.
     expectations: list[Expectation] = field(default_factory=list)
-    fills: list[Load | Copy] = field(default_factory=list)
+    loads: list[Load] = field(default_factory=list)
+    copies: list[Copy] = field(default_factory=list)
+    full_pages: bytes = b""  # int64: the pages to seal or verify, and then their groups.
 
 
 class Violation(NamedTuple):
@@ -52,10 +55,11 @@ class Violation(NamedTuple):
     group: int
     page: int
     position: int
-    step_start: int  # What the request wrote from this position on came from a bad read.
+    tainted_from: int  # What the request wrote from this position on came from a bad read.
 
 
 class Verdict(NamedTuple):
     step: int
     rank: int
+    pages_checked: int
     violations: list[Violation]

@@ -1,38 +1,46 @@
 """The ledger's view of vLLM's block pool and cache managers: it hears of each grant, hit and publication."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.kv_cache_manager import KVCacheManager
-from vllm.v1.core.kv_cache_utils import BlockHashWithGroupId, KVCacheBlock, make_block_hash_with_group_id
+from vllm.v1.core.kv_cache_utils import BlockHash, BlockHashWithGroupId, KVCacheBlock
 from vllm.v1.core.single_type_kv_cache_manager import SingleTypeKVCacheManager
 from vllm.v1.request import Request
 
+from attention_backends.kernels.tags.reference import Geometry
 from engine_ext.guard.ledger import Holding, Ledger
+from engine_ext.guard.races import Races
 from engine_ext.subclasses import extend_instance
 
 
-def watch(manager: KVCacheManager, ledger: Ledger, requests: Mapping[str, Request]) -> None:
-    pool = manager.block_pool
+def watch(
+    manager: KVCacheManager, ledger: Ledger, requests: Mapping[str, Request], races: Races | None = None
+) -> list["TaggingManager"]:
+    pool, members = manager.block_pool, []
     extend_instance(pool, "TaggingPool")
     pool.ledger = ledger
-    for group in ledger.page_tokens:
-        member = manager.coordinator.single_type_managers[group]
+    pool.stamped_groups = {}
+    for group, geometry in ledger.groups.items():
+        members.append(member := manager.coordinator.single_type_managers[group])
         extend_instance(member, "TaggingManager")
-        member.ledger, member.requests = ledger, requests
+        member.ledger, member.geometry, member.requests, member.races = ledger, geometry, requests, races
+        if not geometry.states:  # Mamba moves hashes from page to page, so its states get the owner rule alone.
+            pool.stamped_groups[group] = member.req_to_blocks
+    return members
 
 
 class TaggingPool(BlockPool):
     ledger: Ledger
+    stamped_groups: dict[int, Mapping[str, Sequence[KVCacheBlock]]]  # Each with its requests' blocks.
 
-    def own_key(self, request: Request, group: int, num_tokens: int) -> BlockHashWithGroupId:
-        """The cache key of the request's first tokens, from its own hashes."""
-        return make_block_hash_with_group_id(request.block_hashes[num_tokens // self.hash_block_size - 1], group)
+    def own_hash(self, request: Request, num_tokens: int) -> BlockHash:
+        return request.block_hashes[num_tokens // self.hash_block_size - 1]
 
     def get_new_blocks(self, num_blocks: int) -> list[KVCacheBlock]:
         blocks = super().get_new_blocks(num_blocks)
-        self.ledger.grant(block.block_id for block in blocks)
+        self.ledger.grant(blocks)
         return blocks
 
     def cache_full_blocks(
@@ -48,8 +56,11 @@ class TaggingPool(BlockPool):
         super().cache_full_blocks(
             request, blocks, num_cached_blocks, num_full_blocks, block_size, kv_cache_group_id, block_mask
         )
-        for index in range(num_cached_blocks, num_full_blocks):
-            self._publish(request, kv_cache_group_id, (index + 1) * block_size, block_size)
+        if kv_cache_group_id in self.stamped_groups:
+            holding = self.ledger.holding(request.request_id, kv_cache_group_id, blocks)
+            for index in range(num_cached_blocks, num_full_blocks):
+                self.ledger.publish(holding, index, self.own_hash(request, (index + 1) * block_size), whole=True)
+            self.ledger.seal(holding, num_full_blocks)
 
     def cache_partial_block(
         self,
@@ -60,28 +71,41 @@ class TaggingPool(BlockPool):
         block_size: int,
         replace_existing_hashes: bool = False,
     ) -> BlockHashWithGroupId | None:
-        self._publish(request, kv_cache_group_id, num_tokens, block_size)
+        if kv_cache_group_id in self.stamped_groups:
+            blocks = self.stamped_groups[kv_cache_group_id][request.request_id]
+            holding = self.ledger.holding(request.request_id, kv_cache_group_id, blocks)
+            index, whole = (num_tokens - 1) // block_size, num_tokens % block_size == 0
+            self.ledger.publish(holding, index, self.own_hash(request, num_tokens), whole)
         return super().cache_partial_block(
             request, block, num_tokens, kv_cache_group_id, block_size, replace_existing_hashes
         )
 
-    def _publish(self, request: Request, group: int, num_tokens: int, block_size: int) -> None:
-        if group in self.ledger.page_tokens:
-            holding, key = self.ledger.holding(request.request_id, group), self.own_key(request, group, num_tokens)
-            self.ledger.publish(holding, (num_tokens - 1) // block_size, key, whole=num_tokens % block_size == 0)
+    def reset_prefix_cache(self) -> bool:
+        if (done := super().reset_prefix_cache()) and self.ledger.seals:
+            self.ledger.seals.forget()
+        return done
 
 
 class TaggingManager(SingleTypeKVCacheManager):
     ledger: Ledger
+    geometry: Geometry
     requests: Mapping[str, Request]
+    races: Races | None
 
     def _holding(self, request_id: str) -> Holding:
-        return self.ledger.holding(request_id, self.kv_cache_group_id)
+        return self.ledger.holding(request_id, self.kv_cache_group_id, self.req_to_blocks.get(request_id, ()))
 
-    def _take_new_pages(self, request_id: str) -> Holding:
-        holding = self._holding(request_id)
-        self.ledger.take(holding, [block.block_id for block in self.req_to_blocks[request_id][len(holding.pages) :]])
-        return holding
+    def send_expectations(self, request_ids: Iterable[str], admitted: bool) -> None:
+        """For the scheduled requests that have new pages. The workers give an admitted one a fresh row."""
+        ledger, group = self.ledger, self.kv_cache_group_id
+        seals_here = not (self.enable_caching or self.geometry.states)  # Otherwise a page is sealed as it is published.
+        for request_id in request_ids:
+            holding = ledger.holding(request_id, group, self.req_to_blocks[request_id])
+            first, holding.sent = 0 if admitted else holding.sent, len(holding.tags)
+            ledger.update.expectations.append((request_id, group, first, holding.tags[first:]))
+            if seals_here:
+                request = self.requests[request_id]
+                ledger.seal(holding, min(request.num_computed_tokens, request.num_tokens) // self.block_size)
 
     def add_local_computed_blocks(
         self,
@@ -93,52 +117,63 @@ class TaggingManager(SingleTypeKVCacheManager):
         super().add_local_computed_blocks(
             request_id, new_computed_blocks, num_local_computed_tokens, num_external_computed_tokens
         )
-        request, pool = self.requests[request_id], self.block_pool
+        request, pool, holding = self.requests[request_id], self.block_pool, self._holding(request_id)
 
-        def keys(index: int) -> list[BlockHashWithGroupId]:
-            # Another group may cut a hit short inside a page, which was then found under a longer key.
+        def hashes(index: int) -> list[BlockHash]:
+            # Another group may cut a hit short inside a page, which was then found under a longer hash.
             end = min((index + 1) * self.block_size, len(request.block_hashes) * pool.hash_block_size)
             lengths = range(min(end, num_local_computed_tokens), end + 1, pool.hash_block_size)
-            return [pool.own_key(request, self.kv_cache_group_id, length) for length in lengths]
+            return [pool.own_hash(request, length) for length in lengths]
 
-        pages = [block.block_id for block in self.req_to_blocks[request_id]]
-        self.ledger.inherit(self._holding(request_id), pages, keys)
+        if not self.geometry.states:
+            self.ledger.inherit(holding, num_local_computed_tokens // self.block_size, hashes)
 
     def allocate_external_computed_blocks(
         self, request_id: str, num_local_computed_tokens: int, num_external_computed_tokens: int, **kwargs: Any
     ) -> None:
         start, count = num_local_computed_tokens, num_external_computed_tokens
+        held = len(self._holding(request_id).pages)
         super().allocate_external_computed_blocks(request_id, start, count, **kwargs)
-        tokens = self.requests[request_id].all_token_ids[start : start + count]
-        self.ledger.load(self._take_new_pages(request_id), start, tokens)
-
-    def allocate_new_blocks(self, request_id: str, num_tokens: int, num_tokens_main_model: int) -> list[KVCacheBlock]:
-        blocks = super().allocate_new_blocks(request_id, num_tokens, num_tokens_main_model)
-        if blocks:
-            self._take_new_pages(request_id)
-        return blocks
+        holding = self._holding(request_id)
+        if self.races:
+            self.races.loading(holding, held)
+        if not self.geometry.states:
+            self.ledger.load(holding, start, self.requests[request_id].all_token_ids[start : start + count])
 
     def _apply_cow(self, request_id: str, block_idx: int, source_block: KVCacheBlock, cow_block: KVCacheBlock) -> None:
+        holding = self._holding(request_id)
         super()._apply_cow(request_id, block_idx, source_block, cow_block)
-        self.ledger.copy(self._holding(request_id), block_idx, cow_block.block_id)
+        self.ledger.copy(holding, block_idx, cow_block.block_id)
 
     def _remove_blocks_in_range(self, request_id: str, first_block: int, last_block: int) -> None:
         """Frees the pages that a window has passed, with the care of `pop_blocks_for_free`."""
-        blocks = self.req_to_blocks.get(request_id, ())
-        for index in reversed(range(first_block, min(last_block, len(blocks)))):
-            if blocks[index].is_null:
-                break
-            holding = self._holding(request_id)
-            if not blocks[index].ref_cnt or self.ledger.tags[blocks[index].block_id] != abs(holding.tags[index]):
-                blocks[index] = KVCacheBlock(-1, is_null=True)  # Not the null block itself, where vLLM would stop.
+        holding = self.ledger.live[self.kv_cache_group_id].get(request_id)
+        if holding is not None and holding.passed < (end := min(last_block, len(holding.pages))):
+            blocks = self.req_to_blocks[request_id]
+            for index in range(holding.passed, end):
+                block = blocks[index]
+                if not (
+                    block.is_null or (block.ref_cnt and self.ledger.tags[block.block_id] == abs(holding.tags[index]))
+                ):
+                    blocks[index] = KVCacheBlock(-1, is_null=True)  # Not the null block itself, where vLLM would stop.
+            self._let_go(holding, end)
         super()._remove_blocks_in_range(request_id, first_block, last_block)
 
     def pop_blocks_for_free(self, request_id: str) -> list[KVCacheBlock]:
         """Leaves out a page that is free already or is now another's: freeing it would spread the fault."""
-        holding = self.ledger.release(request_id, self.kv_cache_group_id)
-        own, blocks = set(map(abs, holding.tags if holding else ())), []
+        holding = self._holding(request_id)
+        self._let_go(holding, len(holding.pages))
+        self.ledger.release(holding)
+        own, blocks = set(map(abs, holding.tags)), []
         for block in super().pop_blocks_for_free(request_id):
             if (tag := self.ledger.tags[block.block_id]) in own and block.ref_cnt > 0:
                 own.remove(tag)
                 blocks.append(block)
         return blocks
+
+    def _let_go(self, holding: Holding, end: int) -> None:
+        request = self.requests.get(holding.request_id)
+        if self.races and request is not None and request.num_in_flight_tokens and not self.geometry.states:
+            settled = max(request.num_computed_tokens - request.num_in_flight_tokens, 0)
+            self.races.freed(holding, max(self.geometry.first_read(settled) // self.block_size, holding.passed), end)
+        self.ledger.let_go(holding, end)

@@ -1,17 +1,22 @@
 """The worker's half of the guard: one check for each step, after the forward pass and outside any CUDA graph."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
+from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from attention_backends.kernels.tags.reference import CLEAN, Step, decode
+from attention_backends.kernels.tags.reference import CLEAN, Rule, Step, decode
 from engine_ext.guard.executor import PendingCheckedOutput
 from engine_ext.guard.groups import guarded_groups
-from engine_ext.guard.inspector import Inspector, self_test
-from engine_ext.guard.messages import UPDATE_ATTRIBUTE, Verdict, Violation
+from engine_ext.guard.inspector import Inspector
+from engine_ext.guard.layers import has_checksums, layer_views
+from engine_ext.guard.messages import UPDATE_ATTRIBUTE, Update, Verdict, Violation
+from engine_ext.guard.offload import OffloadedDigests, offloaded_pages
+from engine_ext.guard.self_test import self_test
 from engine_ext.report import ReportingWorker
 from engine_ext.subclasses import extend_instance
 from quant_methods.options import read_options
@@ -30,42 +35,66 @@ class RecordingRunner:
 
 class GuardedWorker(ReportingWorker):
     _verdict: Callable[[], Verdict] | None = None
+    _offloaded: OffloadedDigests | None = None
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         """Allocates before warm-up, so an extensible cache is sized around the guard, and outside sleep's pools.
 
-        Such a cache only shrinks from this many pages, and the guard keeps no view of it.
+        Such a cache only shrinks from this many pages. Its addresses stay, as CUDA graphs need them to.
         """
         super().initialize_from_config(kv_cache_config)
-        runner = self.model_runner
+        runner, checksums = self.model_runner, read_options(self.vllm_config.additional_config).checksums
         extend_instance(runner, "RecordingRunner")
         groups = guarded_groups(self.vllm_config, kv_cache_config, getattr(runner, "dcp_rank", 0))
         for geometry in set(groups.values()):
-            self_test(geometry, self.device)
+            self_test(geometry, self.device, checksums)
         widths = {group: runner.block_tables.input_block_tables[group].shape[1] for group in groups}
-        self.inspector = Inspector(groups, widths, kv_cache_config.num_blocks, runner.max_num_reqs, self.device)
+        sealed = [group for group, geometry in groups.items() if checksums and not geometry.states]
+        layers = {group: list(layer_views(runner, group).values()) for group in sealed}
+        self.inspector = Inspector(groups, widths, kv_cache_config.num_blocks, runner.max_num_reqs, self.device, layers)
+        self._follow_offloads()
+
+    def extend_kv_cache(self, num_blocks: int) -> None:
+        super().extend_kv_cache(num_blocks)
+        self._follow_offloads()
+
+    def _offloaded_pages(self) -> int:
+        """An extensible cache has no connector until it has its size."""
+        has_both = self.inspector.pieces is not None and has_kv_transfer_group()
+        return offloaded_pages(get_kv_transfer_group(), self.model_runner.kv_cache_config) if has_both else 0
+
+    def _follow_offloads(self) -> None:
+        if pages := self._offloaded_pages():
+            self._offloaded = OffloadedDigests(self.inspector.digests, pages)
 
     def describe_guard(self) -> str:
-        gaps = ["the bytes in a page"]
+        options, gaps = read_options(self.vllm_config.additional_config), []
+        if not options.checksums:
+            gaps.append("the bytes in a page")
         for index, group in enumerate(self.model_runner.kv_cache_config.kv_cache_groups):
-            if index not in self.inspector.groups:
+            if (geometry := self.inspector.groups.get(index)) is None:
                 gaps.append(f"cache group {index} ({group.manager_cls.__name__})")
-        if self.vllm_config.kv_transfer_config is not None:
+            elif geometry.states:
+                gaps.append(f"more than the owner of the states in cache group {index}")
+            elif options.checksums and not all(map(has_checksums, group.kv_cache_specs.values())):
+                gaps.append(f"the bytes of the compressed layers in cache group {index}")
+        if self.vllm_config.kv_transfer_config is not None and not self._offloaded_pages():
             gaps.append("what the KV connector loads")
         if self.vllm_config.speculative_config is not None:
-            gaps.append("the drafter's own writes")
-        mode = read_options(self.vllm_config.additional_config).guard
-        return f"{mode}, {self.inspector.nbytes / 2**20:.1f} MiB; it does not check {', or '.join(gaps)}"
+            gaps.append("the drafter's own layers")
+        scrub = f", checksums with a scrub every {options.scrub_seconds:g} s" if options.checksums else ""
+        unchecked = f"; it does not check {', or '.join(gaps)}" if gaps else ""
+        return f"{options.guard}{scrub}, {self.inspector.nbytes / 2**20:.1f} MiB{unchecked}"
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> Any:
-        runner = self.model_runner
-        runner.attention_inputs = self._verdict = None
+        self.model_runner.attention_inputs = self._verdict = None
         output = super().execute_model(scheduler_output)
         if (update := getattr(scheduler_output, UPDATE_ATTRIBUTE, None)) is not None:
-            self.inspector.apply(update, runner.req_states.req_id_to_index)
             # Now, because a drafter overwrites the buffers in `sample_tokens`.
-            self._verdict = self._check(update.step, scheduler_output.total_num_scheduled_tokens)
-        return self._with_verdict(output)
+            self._verdict = self._check(update, scheduler_output.total_num_scheduled_tokens)
+            if self._offloaded is not None:
+                self._offloaded.follow(scheduler_output.kv_connector_metadata)
+        return output if output is None else self._with_verdict(output)
 
     def sample_tokens(self, grammar_output: Any) -> Any:
         return self._with_verdict(super().sample_tokens(grammar_output))
@@ -73,41 +102,34 @@ class GuardedWorker(ReportingWorker):
     def _with_verdict(self, output: Any) -> Any:
         return output if output is None or self._verdict is None else PendingCheckedOutput(output, self._verdict)
 
-    def _check(self, step: int, num_tokens: int) -> Callable[[], Verdict] | None:
+    def _check(self, update: Update, num_tokens: int) -> Callable[[], Verdict] | None:
         """Start the check, and return what reads its result. A step whose inputs were not seen gets no verdict."""
-        runner, groups, rank = self.model_runner, list(self.inspector.groups), self.rank
-        if not (num_tokens and groups):
-            return lambda: Verdict(step, rank, [])
-        if runner.attention_inputs is None:
-            return None
-        batch, block_tables, slot_mappings = runner.attention_inputs
-        tokens = runner.req_states.all_token_ids
-        shared = (
-            batch.idx_mapping,
-            batch.query_start_loc,
-            batch.seq_lens,
-            batch.input_ids,
-            getattr(tokens, "gpu", tokens),
-        )
-        steps = {group: Step(*shared, block_tables[group], slot_mappings[group]) for group in groups}
-        verdicts, request_ids = (
-            self.inspector.inspect(steps, batch.num_reqs).to("cpu", non_blocking=True),
-            batch.req_ids,
-        )
-        copied = torch.cuda.Event(blocking=True) if self.device.type == "cuda" else None
-        if copied is not None:
+        runner, inspector, steps = self.model_runner, self.inspector, {}
+        if num_tokens and runner.attention_inputs is not None:
+            batch, block_tables, slot_mappings = runner.attention_inputs
+            tokens = getattr(runner.req_states.all_token_ids, "gpu", runner.req_states.all_token_ids)
+            shared = batch.idx_mapping, batch.query_start_loc, batch.seq_lens, batch.input_ids, tokens
+            steps = {group: Step(*shared, block_tables[group], slot_mappings[group]) for group in inspector.groups}
+        verdicts = inspector.inspect(update, runner.req_states.req_id_to_index, steps)
+        if verdicts is None:
+            return None if num_tokens and inspector.groups else partial(Verdict, update.step, self.rank, 0, [])
+        copied = None
+        if verdicts.is_cuda:
+            verdicts, copied = verdicts.to("cpu", non_blocking=True), torch.cuda.Event(blocking=True)
             copied.record()
+        return partial(self._read, update.step, batch.req_ids, verdicts, copied)
 
-        def read() -> Verdict:
-            if copied is not None:
-                copied.synchronize()
-            found, violations = verdicts.numpy(), []
-            for i, request in zip(*(found[..., 0] != CLEAN).nonzero(), strict=True):
-                code, start = found[i, request].tolist()
-                position, rule, page = decode(code)
-                violations.append(
-                    Violation(request_ids[request], rank, rule.name.lower(), groups[i], page, position, start)
-                )
-            return Verdict(step, rank, violations)
-
-        return read
+    def _read(self, step: int, request_ids: list[str], verdicts: torch.Tensor, copied: Any) -> Verdict:
+        if copied is not None:
+            copied.synchronize()
+        found, violations = verdicts.numpy(), []
+        for i in (found[:, 0] != CLEAN).nonzero()[0].tolist():
+            code, start, _ = found[i].tolist()
+            (position, rule, page), (nth, request) = decode(code), divmod(i, len(request_ids))
+            group = list(self.inspector.groups)[nth]
+            if rule == Rule.CHECKSUM:  # The bytes may have changed many steps ago.
+                start = min(position, start)
+            violations.append(
+                Violation(request_ids[request], self.rank, rule.name.lower(), group, page, position, start)
+            )
+        return Verdict(step, self.rank, int(found[:, 2].sum()), violations)

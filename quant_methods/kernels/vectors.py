@@ -190,6 +190,12 @@ def prefetch(_: Any, array: Any, at: Any, offsets: Any) -> Emitter:
 
 
 @intrinsic
+def pointer_to(_: Any, address: Any) -> Emitter:
+    """An address as the pointer that `numba.carray` takes."""
+    return types.voidptr(address), lambda context, builder, _, args: builder.inttoptr(args[0], cgutils.voidptr_t)
+
+
+@intrinsic
 def _claim(_: Any, counter: Any) -> Emitter:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         data = context.make_array(counter)(context, builder, args[0]).data

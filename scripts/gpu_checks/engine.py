@@ -7,6 +7,7 @@ from unittest import mock
 
 import torch
 
+from engine_ext.drill.faults import FAULTS, NEW_TOKENS, add
 from engine_ext.plugin import register
 from gpu_checks import features
 from gpu_checks.features import OURS
@@ -16,7 +17,6 @@ from gpu_checks.report import Report
 
 from checkpoints import add_mtp_layer, random_tokens, save_tiny
 from engines import TINY, Traffic, scheduler_of, score, start
-from faults import NEW_TOKENS, SCENARIOS, add
 from logs import listening
 from outcomes import assert_stopped
 from sound_traffic import mixed_traffic
@@ -63,7 +63,7 @@ class Checks:
             self.error = max(self.error, error)
 
     def under_graphs(self) -> None:
-        with start(self.checkpoint, OURS, self.limits) as llm:
+        with start(self.checkpoint, OURS | {"scrub_seconds": 1e-3}, self.limits) as llm:
             graph = torch.cuda.CUDAGraph
             with mock.patch.object(graph, "replay", autospec=True, side_effect=graph.replay) as replay:
                 self.logprobs(llm, "under graphs")
@@ -71,10 +71,10 @@ class Checks:
                 assert replay.call_count
                 assert "AsyncScheduler" in type(scheduler_of(llm)).__name__
             self._no_waits(llm)
-            for fault in list(SCENARIOS)[:: 8 if self.plan.rehearsal else 1]:
+            for fault in list(FAULTS)[:: 9 if self.plan.rehearsal else 1]:
                 with self.attempt(f"the guard stops {fault}"), listening() as log:
                     # A token may choose another expert in another batch, which moves it by many mean errors.
-                    assert_stopped(llm, log, *SCENARIOS[fault], noise=20 * self.error)
+                    assert_stopped(llm, log, *FAULTS[fault], noise=20 * self.error)
 
     def _no_waits(self, llm: Any) -> None:
         def waits(steps: int, **options: Any) -> list[bool]:

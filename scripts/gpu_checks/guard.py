@@ -1,9 +1,11 @@
-"""The time of the guard's two kernels in a step of decode."""
+"""The time of the guard's two kernels in a step of decode, and the rate of its checksums."""
 
 from collections.abc import Callable
 
 import torch
 
+from attention_backends.kernels.checksums import cuda as checksums
+from attention_backends.kernels.checksums.reference import pieces_of
 from attention_backends.kernels.tags import cuda, reference
 from attention_backends.kernels.tags.reference import CLEAN, TILE, Geometry, Records, Step
 from gpu_checks.plan import Plan
@@ -24,7 +26,8 @@ def _decode_step(batch: int, context: int, verdicts: torch.Tensor) -> Callable[[
         stamps[table] = reference.stamp_of(
             owners[table].repeat_interleave(size, 1), torch.arange(context), tokens
         ).view(batch, -1, size)
-        records = Records(owners, stamps, owners[table], torch.zeros(batch, context // TILE + 1, dtype=torch.int64))
+        verified = torch.zeros(batch, context // TILE + 1, dtype=torch.int64)
+        records = Records(owners, stamps, torch.zeros_like(owners), owners[table], verified)
         lengths = torch.arange(batch + 1).int(), torch.full((batch,), context).int()
         slots = table[:, -1] * size + size - 1
         step = Step(torch.arange(batch), *lengths, tokens[:, -1].clone(), host_tokens, table.int(), slots)
@@ -37,13 +40,27 @@ def _decode_step(batch: int, context: int, verdicts: torch.Tensor) -> Callable[[
     return launch
 
 
+def _attest(cache: torch.Tensor) -> Callable[[], None]:
+    pages = cache.shape[1]
+    pieces, owners, digests = pieces_of({0: list(cache)}).cuda(), *torch.zeros(2, pages, dtype=torch.int64).cuda()
+    work = torch.cat([torch.arange(pages), torch.zeros(3 * pages, dtype=torch.int64)]).cuda()
+    return lambda: checksums.attest(pieces, owners, digests, work.clone())
+
+
 def measure(report: Report, plan: Plan) -> None:
     batch, context = plan.typical
     with report.attempt("guard, at full size"):
-        verdicts = torch.zeros(batch, 2, dtype=torch.int64, device="cuda")
+        verdicts = torch.zeros(batch, 3, dtype=torch.int64, device="cuda")
         taken = microseconds(
             [_decode_step(batch, context, verdicts) for _ in range(copies_past_l2(batch * context * 4))]
         )
         assert (verdicts[:, 0] == CLEAN).all(), "a sound batch was flagged"
         outcome = f"{'met' if taken <= _TARGET else 'MISSED'} {_TARGET} µs"
         report.add("Guard", {"batch": batch, "context": context, "µs": taken, "targets": outcome})
+    with report.attempt("checksums, at full size"):
+        cache = torch.ones(
+            2 if plan.rehearsal else 61, 2 if plan.rehearsal else 256, 64 * 576, dtype=torch.uint8, device="cuda"
+        )
+        report.add(
+            "Checksums", {"MiB": cache.nbytes >> 20, "GB/s": cache.nbytes / microseconds([_attest(cache)]) / 1e3}
+        )

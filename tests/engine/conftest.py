@@ -18,7 +18,7 @@ def pytest_configure():
         from engine_ext.guard.inspector import KERNELS
 
         type(current_platform).uses_standalone_cpu_model_runner = classmethod(lambda cls: False)
-        KERNELS["cpu"] = KERNELS["cuda"]
+        KERNELS["cpu"] = "cuda"
 
 
 def pytest_runtest_setup(item):

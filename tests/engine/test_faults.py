@@ -1,20 +1,29 @@
 """Each fault changes the victim's logits without the guard, and with it reaches no caller."""
 
+import os
 import re
 from functools import partial
 
 import pytest
+import torch
+
+from engine_ext.drill.damage import set_table_entry
+from engine_ext.drill.faults import FAULTS, add, table_names
 
 from checkpoints import SMOL
-from engines import BLOCK_SIZE, Traffic, generate, greedy, start
-from faults import PROMPTS, SCENARIOS, add, set_table_entry, table_names
-from outcomes import assert_changes_the_victim, assert_stopped
+from engines import BLOCK_SIZE, Traffic, chosen_logprobs, generate, greedy, start
+from faults import PROMPTS
+from outcomes import assert_changes_the_victim, assert_recomputed, assert_stopped
+
+QUICK_SCRUB = {"scrub_seconds": 1e-3}
 
 
-@pytest.mark.parametrize("name", SCENARIOS)
-def test_unguarded_fault_changes_the_victims_logits(tiny, name):
-    with start(tiny(), {"guard": "off"}) as llm:  # An engine each: some faults leave the pool beyond repair.
-        assert_changes_the_victim(llm, SCENARIOS[name][0])
+def test_unguarded_faults_change_the_victims_logits(tiny, subtests):
+    with start(tiny(), {"guard": "off"}) as llm:
+        for name, fault in FAULTS.items():
+            if "flipped_bit" not in name:  # One bit may change less than rounding does.
+                with subtests.test(name):
+                    assert_changes_the_victim(llm, fault.scenario)
 
 
 @pytest.mark.parametrize(
@@ -24,12 +33,14 @@ class TestAbort:
     @pytest.fixture(scope="class")
     @classmethod
     def llm(cls, tiny, asynchronous):
-        with start(tiny(), async_scheduling=asynchronous) as llm:
+        with start(tiny(), QUICK_SCRUB, async_scheduling=asynchronous) as llm:
             yield llm
 
-    @pytest.mark.parametrize("name", SCENARIOS)
-    def test_fault_is_stopped_before_a_token(self, llm, log, name):
-        assert_stopped(llm, log, *SCENARIOS[name])
+    @pytest.mark.parametrize("name", FAULTS)
+    def test_fault_is_stopped(self, llm, log, name):
+        if os.environ.get("TRITON_INTERPRET") and FAULTS[name].rule == "checksum" and "flipped_bit" not in name:
+            pytest.skip("the interpreter is slow, and these differ only in their bytes")
+        assert_stopped(llm, log, *FAULTS[name])
 
     def test_hit_on_a_page_computed_from_a_bad_read_is_stopped_too(self, llm, log):
         """The follower's own pages pass every rule; one of them was written while the writer read a wrong page."""
@@ -37,7 +48,7 @@ class TestAbort:
         traffic, prompt = Traffic(llm), [*PROMPTS["victim"], *PROMPTS["newcomer"]] * 2
         traffic.add("writer", prompt, greedy(2))
         traffic.step()  # The first chunk of its prompt.
-        llm.collective_rpc(set_table_entry, args=(traffic.ids["writer"], 0, 0))
+        llm.collective_rpc(set_table_entry, args=(traffic.ids["writer"], 0, 0, 0))
         traffic.add("follower", prompt, greedy(2))
         traffic.add("early_sharer", prompt[: 2 * BLOCK_SIZE + 1], greedy(2))
         reasons = {name: (output.finish_reason, len(output.token_ids)) for name, output in traffic.finish().items()}
@@ -59,6 +70,52 @@ class TestAbort:
         output = traffic.finish()["victim"]
         assert (output.finish_reason, list(output.token_ids)) == ("error", [])
         assert "'no verdict' on rank 0" in log.text
+
+
+@pytest.mark.parametrize("asynchronous", [False, True], ids=["sync", "async"], scope="class")
+class TestRecompute:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def llm(cls, tiny, asynchronous):
+        with start(tiny(), QUICK_SCRUB | {"guard": "recompute"}, async_scheduling=asynchronous) as llm:
+            yield llm
+
+    @pytest.mark.parametrize("name", [name for name, fault in FAULTS.items() if not fault.needs_scrub])
+    def test_every_request_gets_the_clean_runs_answer(self, llm, log, name):
+        assert_recomputed(llm, log, *FAULTS[name][:2])
+
+    def test_request_that_may_have_returned_tokens_from_changed_bytes_is_aborted(self, llm, log):
+        assert_stopped(llm, log, *FAULTS["running_page_is_zeroed"])
+
+    def test_fault_that_persists_ends_in_an_abort(self, llm, log):
+        traffic = Traffic(llm)
+        victim = add(traffic, "victim", "bystander")
+        while not victim.is_finished():
+            traffic.step()
+            if victim.status.name == "RUNNING" and victim.num_output_tokens >= 2:
+                llm.collective_rpc(set_table_entry, args=(victim.request_id, 0, 0, 0))
+        reasons = {name: output.finish_reason for name, output in traffic.finish().items()}
+        assert (reasons, victim.num_preemptions) == ({"victim": "error", "bystander": "length"}, 1)
+        assert log.text.count("broke rule 'owner'") == 2
+        assert not traffic.has_leaked()
+
+    def test_prompt_logprobs_come_once_and_from_the_rebuilt_cache(self, llm, log):
+        prompt, params = [*PROMPTS["victim"], *PROMPTS["newcomer"]] * 2, greedy(2, prompt_logprobs=0)
+        clean = generate(llm, prompt, params)
+        request_id = llm.llm_engine.add_request("victim", {"prompt_token_ids": prompt}, params)
+        llm.llm_engine.step()  # The first chunk of its prompt.
+        llm.collective_rpc(set_table_entry, args=(request_id, 0, 0, 0))
+        while not (results := [result for result in llm.llm_engine.step() if result.finished]):
+            pass
+        assert "broke rule 'owner'" in log.text
+        ours, theirs = (chosen_logprobs(prompt[1:], result.prompt_logprobs[1:]) for result in (results[0], clean))
+        assert torch.equal(ours, theirs)
+
+
+def test_without_checksums_changed_bytes_pass_and_start_up_says_so(tiny, log):
+    with start(tiny(), {"checksums": False}) as llm:
+        assert log.text.endswith("it does not check the bytes in a page")
+        assert_changes_the_victim(llm, FAULTS["cached_page_is_zeroed"].scenario)
 
 
 def test_page_freed_early_is_not_freed_again_when_the_window_passes_it(tiny):
@@ -84,7 +141,7 @@ def test_guard_works_without_the_quantization_flag(tiny, log):
         assert "experts: as in the checkpoint" in log.text
         assert "cache:   bfloat16" in log.text
         log.clear()
-        assert_stopped(llm, log, *SCENARIOS["page_freed_early"])
+        assert_stopped(llm, log, *FAULTS["page_freed_early"])
 
 
 def test_pooling_request_is_stopped_with_an_empty_output(tiny):

@@ -10,10 +10,11 @@ from vllm.lora.request import LoRARequest
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.platforms import current_platform
 
+from engine_ext.drill.faults import table_names
+
 from adapters import save_adapter
 from checkpoints import Reference, random_tokens
 from engines import TINY, chosen_logprobs, greedy, score, start
-from faults import table_names
 from outcomes import assert_stopped
 from tolerances import assert_agrees, distance
 

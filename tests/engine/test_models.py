@@ -1,6 +1,7 @@
 """The models that snug is for, tiny, in the formats in which they are published."""
 
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -9,9 +10,11 @@ from safetensors.torch import load_file, save_file
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 
+from engine_ext.drill.faults import FAULTS
+
 from checkpoints import Fp8Cache, Reference, random_tokens
 from engines import greedy, on_the_cpu, score, start
-from faults import SCENARIOS
+from faults import flip_a_bit_in
 from kimi_wrapper import MEDIA_TOKEN
 from outcomes import assert_stopped
 from published import FP8, MODELS, assert_two_turns_agree
@@ -98,12 +101,15 @@ def test_in_float32_sparse_attention_differs_only_by_the_rounding_of_the_indexer
 
 def test_guard_covers_sparse_attention_and_its_indexer(published, log):
     with start(published(**MODELS["GLM-5.2"], scaled=True).path) as llm:
-        assert log.text.endswith("it does not check the bytes in a page")
+        assert "does not check" not in log.text
         groups = llm.collective_rpc(lambda worker: worker.model_runner.kv_cache_config.kv_cache_groups)[0]
         assert [sum("indexer" in name for name in group.layer_names) for group in groups] == [2]
         for name in ("table_names_another_requests_page", "hash_maps_to_an_unused_page"):
             log.clear()
-            assert_stopped(llm, log, *SCENARIOS[name])
+            assert_stopped(llm, log, *FAULTS[name])
+        for layer in groups[0].layer_names:
+            log.clear()
+            assert_stopped(llm, log, partial(flip_a_bit_in, layer), "checksum")
 
 
 @pytest.mark.parametrize(

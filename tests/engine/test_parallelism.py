@@ -7,9 +7,11 @@ from functools import partial
 import pytest
 import torch
 
+from engine_ext.drill.faults import table_names
+
 from checkpoints import random_tokens
 from engines import score, start
-from faults import FAULTY_SEED, table_names
+from faults import FAULTY_SEED
 from outcomes import assert_stopped
 from published import MODELS
 from servers import ray_cluster, serve

@@ -8,9 +8,10 @@ import pytest
 import torch
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 
+from engine_ext.drill.faults import table_names
+
 from checkpoints import random_tokens
 from engines import on_the_cpu, score, start
-from faults import table_names
 from outcomes import assert_changes_the_victim, assert_stopped
 from tolerances import assert_agrees
 

@@ -96,7 +96,7 @@ STATIC_FP8 = {"quantization_config": {"quant_method": "fp8", "activation_scheme"
 @pytest.mark.parametrize(
     ("options", "model", "arguments", "message"),
     [
-        ({"guard": "recompute"}, {}, {}, "'guard' cannot be 'recompute'"),
+        ({"guard": "retry"}, {}, {}, "'guard' cannot be 'retry'"),
         ({"experts": "int4"}, {}, {"quantization": None}, "only the guard is on; add --quantization snug"),
         ({"experts": "keep", "group_size": 64}, {}, {}, '"group_size" cannot apply: "experts" is "keep"'),
         ({"experts": "int4"}, {"family": "hybrid"}, {}, "no routed experts; remove the option"),

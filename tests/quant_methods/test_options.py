@@ -1,3 +1,5 @@
+import math
+
 import pytest
 
 from quant_methods.options import Options, read_options
@@ -6,12 +8,19 @@ from quant_methods.options import Options, read_options
 @pytest.mark.parametrize("config", [{}, {"other": 1}, {"snug": {}}, object()])
 def test_defaults(config):
     assert read_options(config) == Options(
-        experts="auto", group_size=32, guard="abort", expert_kernels="auto", attention_kernels="auto"
+        experts="auto",
+        group_size=32,
+        guard="abort",
+        checksums=True,
+        scrub_seconds=60,
+        expert_kernels="auto",
+        attention_kernels="auto",
     )
 
 
 def test_given_values_are_kept():
     assert read_options({"snug": {"guard": "log", "group_size": 128}}) == Options(group_size=128, guard="log")
+    assert read_options({"snug": {"scrub_seconds": 0.5}}).scrub_seconds == 0.5
 
 
 @pytest.mark.parametrize(
@@ -19,15 +28,20 @@ def test_given_values_are_kept():
     [
         (
             {"gaurd": "off"},
-            'no option \'gaurd\'; use "experts", "group_size", "guard", "expert_kernels" or "attention_kernels"',
+            'no option \'gaurd\'; use "experts", "group_size", "guard", "checksums", .* or "attention_kernels"',
         ),
         ({"expert_kernels": "triton"}, 'cannot be \'triton\'; use "auto", "snug" or "stock"'),
-        ({"guard": "on"}, '\'guard\' cannot be \'on\'; use "abort", "log" or "off"'),
+        ({"guard": "on"}, '\'guard\' cannot be \'on\'; use "abort", "recompute", "log" or "off"'),
         ({"guard": False}, "'guard' cannot be False"),
         ({"experts": ["int4"]}, "'experts' cannot be"),
         ({"group_size": 48}, "'group_size' cannot be 48; use 32, 64 or 128"),
         ({"group_size": "32"}, "'group_size' cannot be '32'"),
         ({"group_size": 32.0}, "'group_size' cannot be 32.0"),
+        ({"checksums": 1}, "'checksums' cannot be 1; use true or false"),
+        *(({"scrub_seconds": bad}, "use a positive number") for bad in (0, -1, "60", True, math.nan, math.inf)),
+        ({"guard": "off", "checksums": True}, '"checksums" cannot apply: "guard" is "off"'),
+        ({"guard": "off", "scrub_seconds": 5}, '"scrub_seconds" cannot apply'),
+        ({"checksums": False, "scrub_seconds": 5}, '"scrub_seconds" cannot apply'),
         (True, 'must be an object, not True; write {"snug": {}}'),
         (None, "must be an object"),
     ],

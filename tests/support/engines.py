@@ -11,6 +11,8 @@ from vllm import LLM, SamplingParams, TokensPrompt
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.platforms import current_platform
 
+from engine_ext.drill import traffic
+
 on_the_cpu = pytest.mark.skipif(not current_platform.is_cpu(), reason="about the CPU platform")
 
 torch._dynamo.config.recompile_limit = 64  # vLLM's logprobs compile anew for each model that this process serves.
@@ -67,32 +69,6 @@ def score(llm, prompt, new_tokens):
     return tokens, chosen_logprobs(tokens[1:], [*result.prompt_logprobs[1:], *result.outputs[0].logprobs])
 
 
-class Traffic:
-    """Named requests on an engine that moves only when told to."""
-
+class Traffic(traffic.Traffic):
     def __init__(self, llm):
-        self.llm, self.engine, self.scheduler = llm, llm.llm_engine, scheduler_of(llm)
-        self.pool = self.scheduler.kv_cache_manager.block_pool
-        self.outputs, self.ids, self.cached_tokens = {}, {}, 0
-
-    def add(self, name, prompt, params):
-        self.ids[name] = self.engine.add_request(name, TokensPrompt(prompt_token_ids=prompt), params)
-        return self.scheduler.requests.get(self.ids[name])
-
-    def blocks(self, name):
-        return list(self.scheduler.kv_cache_manager.get_blocks(self.ids[name]).blocks[0])
-
-    def step(self, count=1):
-        for _ in range(count):
-            for output in self.engine.step():
-                self.outputs[output.request_id] = output.outputs[0]
-                self.cached_tokens += output.num_cached_tokens or 0
-
-    def finish(self):
-        while self.engine.has_unfinished_requests() or self.scheduler.has_requests():
-            self.step()
-        self.step(2)  # Steps that were still in flight.
-        return self.outputs
-
-    def has_leaked(self):
-        return self.pool.get_usage() > 0 or any(block.ref_cnt for block in self.pool.blocks if not block.is_null)
+        super().__init__(llm.llm_engine)

@@ -10,6 +10,7 @@ from quant_methods.kernels.experts import cuda as experts
 from quant_methods.kernels.tuning import Tiers
 
 from attention_cases import AttentionCase, AttentionShape, WriteCase, empty_cache, random_attention, random_write
+from checksum_cases import ChecksumsCase
 from expert_cases import ExpertsCase, Weights, random_experts
 from shapes import ATTENTION, EXPERTS
 from tag_cases import FAULTS, GEOMETRIES, TagsCase
@@ -50,6 +51,8 @@ def random_guard_cases(device, every=1):
     for seed, (geometry, fault) in enumerate(list(itertools.product(GEOMETRIES, FAULTS))[::every]):
         yield f"guard, {fault}, {geometry}", TagsCase(seed, device, geometry, fault)
     yield "guard, several tiles", TagsCase(0, device, GEOMETRIES[0], "stamp", 1300)
+    for seed in range(0, 6, min(every, 3)):
+        yield f"checksums, seed {seed}", ChecksumsCase(seed, device)
 
 
 def build_case(shape, tile, dtype=torch.bfloat16):
@@ -71,6 +74,7 @@ def build_cases(gpu):
         yield f"{shape.name}, write", WriteCase(shape, empty_cache(shape, 64, "meta"), 16, torch.bfloat16)
     for geometry in GEOMETRIES:
         yield f"guard, {geometry}", TagsCase(0, "meta", geometry, "none")
+    yield "checksums", ChecksumsCase(0, "meta")
 
 
 def verify(name, case):

@@ -5,7 +5,7 @@ import random
 import torch
 
 from attention_backends.kernels.tags import cuda, reference
-from attention_backends.kernels.tags.reference import CLEAN, POISON, Geometry, Records, Rule, Step, decode
+from attention_backends.kernels.tags.reference import CLEAN, CORRUPT, POISON, Geometry, Records, Rule, Step, decode
 
 GEOMETRIES = [
     Geometry(16),
@@ -13,8 +13,10 @@ GEOMETRIES = [
     Geometry(8, chunk=24),
     Geometry(8, cp_size=2, cp_rank=1, cp_interleave=4),
     Geometry(4, cp_size=3, cp_rank=0, cp_interleave=1),
+    Geometry(8, states=3),
 ]
 FAULTS = ("none", "table", "wild_table", "owner", "false_hit", "short_grant", "stamp", "token", "slot", "poison")
+FAULTS += ("corrupt", "slot_over_a_draft")
 
 
 def sound_batch(rng, geometry, longest):
@@ -26,7 +28,7 @@ def sound_batch(rng, geometry, longest):
     rows = torch.tensor(rng.sample(range(6), requests))
     owners = torch.tensor([0, *(rng.randrange(2, 2**62) for _ in range(1, pages))])
     tables = (torch.zeros(6, columns, dtype=torch.int64) for columns in (width + 1, 3))
-    records = Records(owners, torch.zeros(pages, 16, dtype=torch.int32), *tables)
+    records = Records(owners, torch.zeros(pages, 16, dtype=torch.int32), torch.ones(pages).long(), *tables)
     records.expected[rows, :width] = owners[table]
     tokens = torch.randint(50000, (6, longest), generator=torch.Generator().manual_seed(rng.getrandbits(32))).int()
     lengths, fed, slots = [rng.randint(longest // 2, longest) for _ in rows], [], []
@@ -43,7 +45,7 @@ def sound_batch(rng, geometry, longest):
 
 
 def inject(fault, rng, geometry, records, step):
-    position = rng.randrange(int(step.seq_lens[0]))
+    position = rng.randrange(int(step.seq_lens[0])) if not geometry.states else int(step.seq_lens[0]) - 1
     (index, offset, _), row = reference.locate(geometry, position), step.rows[0]
     page = int(step.block_table[0, index])
     match fault:
@@ -68,13 +70,22 @@ def inject(fault, rng, geometry, records, step):
             step.slots[0] = rng.choice([-1, 2**40, rng.choice(sorted(free))])
         case "poison":
             records.owners[page] = POISON
+        case "corrupt":
+            records.owners[page] = CORRUPT
+        case "slot_over_a_draft":  # Which left the right stamp.
+            reference.stamp(records, geometry, step, torch.empty(len(step.rows), 3, dtype=torch.int64))
+            step.slots[0] = 1
+
+
+def launch(kernels, records, geometry, step, verdicts):
+    for kernel in (kernels.check_states,) if geometry.states else (kernels.stamp, kernels.check):
+        kernel(records, geometry, step, verdicts)
 
 
 def inspect(kernels, records, geometry, step):
-    records, verdicts = Records(*(t.clone() for t in records)), torch.full((len(step.rows), 2), -5)
-    kernels.stamp(records, geometry, step, verdicts)
-    kernels.check(records, geometry, step, verdicts)
-    return verdicts, *records[:3]
+    records, verdicts = Records(*(t.clone() for t in records)), torch.full((len(step.rows), 3), -5)
+    launch(kernels, records, geometry, step, verdicts)
+    return verdicts, *records[:4]
 
 
 class TagsCase:
@@ -84,7 +95,7 @@ class TagsCase:
         self.rng, self.geometry, self.fault = random.Random(seed), geometry, fault
         self.sound = sound_batch(self.rng, geometry, longest)
         self.records, self.step = self._copies(device)
-        self.verdicts = torch.empty(len(self.step.rows), 2, dtype=torch.int64, device=device)
+        self.verdicts = torch.empty(len(self.step.rows), 3, dtype=torch.int64, device=device)
 
     def _copies(self, device):
         return [type(part)(*(tensor.to(device, copy=True) for tensor in part)) for part in self.sound]
@@ -98,11 +109,10 @@ class TagsCase:
         self.verdicts.fill_(-5)
 
     def launch(self):
-        for kernel in (cuda.stamp, cuda.check):
-            kernel(self.records, self.geometry, self.step, self.verdicts)
+        launch(cuda, self.records, self.geometry, self.step, self.verdicts)
 
     def check(self):
-        for ours, expected in zip((self.verdicts, *self.records[:3]), self.expected, strict=True):
+        for ours, expected in zip((self.verdicts, *self.records[:4]), self.expected, strict=True):
             assert torch.equal(ours.cpu(), expected)
 
 
@@ -117,6 +127,8 @@ def assert_matches_reference(kernels):
         assert all(map(torch.equal, ours, expected)), (seed, geometry, fault, ours[0], expected[0])
         found = {decode(code)[1] for code in expected[0][:, 0].tolist() if code != CLEAN}
         assert fault != "none" or not found
+        assert fault != "slot_over_a_draft" or found or geometry.states or geometry.cp_size > 1
+        assert fault != "owner" or found or not geometry.states
         rules |= found
     assert rules == set(Rule)
 
@@ -127,7 +139,7 @@ def assert_sees_changes_after_a_pass(kernels):
     records, step = sound_batch(rng, geometry, 1300)
     while step.seq_lens[0] - step.query_start_loc[1] < 600:
         records, step = sound_batch(rng, geometry, 1300)
-    verdicts, page = torch.empty(len(step.rows), 2, dtype=torch.int64), int(step.block_table[0, 2])
+    verdicts, page = torch.empty(len(step.rows), 3, dtype=torch.int64), int(step.block_table[0, 2])
     kernels.stamp(records, geometry, step, verdicts)
 
     def verdict():

@@ -4,13 +4,13 @@ import torch
 import triton
 import triton.language as tl
 
-from attention_backends.kernels.tags.reference import CLEAN, POISON, TILE, Geometry, Records, Rule, Step
+from attention_backends.kernels.tags.reference import CLEAN, CORRUPT, POISON, TILE, Geometry, Records, Rule, Step
 
 _PROGRAMS = 1024  # Enough to fill the GPU; a request's positions are dealt among its share of them.
 _MAX_SPLITS = 64
 
-_CLEAN, _POISON_TAG = tl.constexpr(CLEAN), tl.constexpr(POISON)
-_PREFIX, _POISON, _OWNER, _STAMP = (tl.constexpr(int(rule)) for rule in Rule)
+_CLEAN, _POISON_TAG, _CORRUPT_TAG = map(tl.constexpr, (CLEAN, POISON, CORRUPT))
+_PREFIX, _POISON, _OWNER, _STAMP, _CHECKSUM = (tl.constexpr(int(rule)) for rule in Rule)
 
 # With sizes and addresses left general, the self-test at start-up compiles all that serving needs.
 _SIZES = ["pages", "stamps_stride", "expected_width", "table_width", "table_stride", "tokens_stride", "tiles"]
@@ -23,10 +23,18 @@ def _stamp_of(tag: tl.tensor, position: tl.tensor, token: tl.tensor) -> tl.tenso
     return ((mixed ^ mixed >> 32) * 0x5851F42D4C957F2D >> 32 ^ tag).to(tl.int32)
 
 
-@triton.jit(do_not_specialize=_SIZES[:3], do_not_specialize_on_alignment=[*_TENSORS, "seq_lens", "slots"])
+@triton.jit
+def _store_verdict(verdict: tl.tensor, code: tl.tensor, start: tl.tensor, pages: tl.tensor) -> None:
+    tl.store(verdict, code)
+    tl.store(verdict + 1, start)
+    tl.store(verdict + 2, pages)
+
+
+@triton.jit(do_not_specialize=_SIZES[:3], do_not_specialize_on_alignment=[*_TENSORS, "digests", "seq_lens", "slots"])
 def stamp_kernel(
     owners: tl.tensor,
     stamps: tl.tensor,
+    digests: tl.tensor,
     expected: tl.tensor,
     rows: tl.tensor,
     query_start_loc: tl.tensor,
@@ -45,8 +53,7 @@ def stamp_kernel(
     row = tl.load(rows + request)
     begin, end = tl.load(query_start_loc + request), tl.load(query_start_loc + request + 1)
     start = tl.load(seq_lens + request) - (end - begin)
-    tl.store(verdicts + 2 * request, _CLEAN)
-    tl.store(verdicts + 2 * request + 1, start.to(tl.int64))
+    _store_verdict(verdicts + 3 * request, _CLEAN, start, 0)
     for tile in range(begin, end, TILE):
         at = tile + tl.arange(0, TILE)
         position = start + at - begin
@@ -57,12 +64,15 @@ def stamp_kernel(
         tag = tl.abs(tl.load(expected + row * expected_width + index, mask=written & (index < expected_width), other=0))
         token = tl.load(input_ids + at, mask=written, other=0)
         tl.store(stamps + page * stamps_stride + slot % BLOCK_SIZE, _stamp_of(tag, position, token), mask=written)
+        tl.store(digests + page, 0, mask=written)
         # The owner's own write may race with this one, but it can only store POISON too.
         foreign = written & (tl.load(owners + page, mask=written, other=0) != tag)
         tl.store(owners + page, _POISON_TAG, mask=foreign)
 
 
-@triton.jit(do_not_specialize=_SIZES, do_not_specialize_on_alignment=[*_TENSORS, "verified", "tokens", "block_table"])
+@triton.jit(
+    do_not_specialize=_SIZES, do_not_specialize_on_alignment=[*_TENSORS, "verified", "tokens", "block_table", "slots"]
+)
 def check_kernel(
     owners: tl.tensor,
     stamps: tl.tensor,
@@ -73,6 +83,7 @@ def check_kernel(
     input_ids: tl.tensor,
     tokens: tl.tensor,
     block_table: tl.tensor,
+    slots: tl.tensor,
     verdicts: tl.tensor,
     pages: tl.tensor,
     stamps_stride: tl.tensor,
@@ -92,13 +103,16 @@ def check_kernel(
     request = tl.program_id(0).to(tl.int64)
     row = tl.load(rows + request)
     begin = tl.load(query_start_loc + request)
-    start = tl.load(verdicts + 2 * request + 1).to(tl.int32)
+    start = tl.load(verdicts + 3 * request + 1).to(tl.int32)
     length = start + tl.load(query_start_loc + request + 1) - begin
     first = 0
     if CHUNK > 0:
         first = start - start % CHUNK
     elif WINDOW > 0:
         first = tl.maximum(start + 1 - WINDOW, 0)
+    if tl.program_id(1) == 0:
+        span = BLOCK_SIZE * CP_SIZE
+        tl.store(verdicts + 3 * request + 2, (length - 1) // span - first // span + 1)
 
     codes = tl.full([TILE], _CLEAN, tl.int64)
     lane = tl.arange(0, TILE)
@@ -125,13 +139,49 @@ def check_kernel(
 
         owned = (tag > 0) & (owner == tag)
         broken = (read & ~owned) | (unproven & (found != _stamp_of(tag, position, old + new)))
+        if (tile + 1) * TILE > start:
+            slot = tl.load(slots + begin + position - start, mask=read & (position >= start), other=-1)
+            broken |= (slot >= 0) & (slot != page * BLOCK_SIZE + local % BLOCK_SIZE)
         tl.store(verified + row * tiles + tile, digest, mask=settled & (tl.max(broken.to(tl.int32), 0) == 0))
-        rule = tl.where(tag < 0, _PREFIX, tl.where(owner == _POISON_TAG, _POISON, tl.where(owned, _STAMP, _OWNER)))
-        code = position.to(tl.int64) << 34 | rule.to(tl.int64) << 32 | page & 0xFFFFFFFF
+        rule = tl.where(owner == _CORRUPT_TAG, _CHECKSUM, tl.where(owned, _STAMP, _OWNER))
+        rule = tl.where(tag < 0, _PREFIX, tl.where(owner == _POISON_TAG, _POISON, rule))
+        code = position.to(tl.int64) << 35 | rule.to(tl.int64) << 32 | page & 0xFFFFFFFF
         codes = tl.minimum(codes, tl.where(broken, code, _CLEAN))
     earliest = tl.min(codes, 0)
     if earliest != _CLEAN:
-        tl.atomic_min(verdicts + 2 * request, earliest)
+        tl.atomic_min(verdicts + 3 * request, earliest)
+
+
+@triton.jit(do_not_specialize=_SIZES, do_not_specialize_on_alignment=[*_TENSORS, "seq_lens", "block_table"])
+def check_states_kernel(
+    owners: tl.tensor,
+    expected: tl.tensor,
+    rows: tl.tensor,
+    query_start_loc: tl.tensor,
+    seq_lens: tl.tensor,
+    block_table: tl.tensor,
+    verdicts: tl.tensor,
+    pages: tl.tensor,
+    expected_width: tl.tensor,
+    table_width: tl.tensor,
+    table_stride: tl.tensor,
+    BLOCK_SIZE: tl.constexpr,
+    STATES: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    request = tl.program_id(0)
+    row, length = tl.load(rows + request), tl.load(seq_lens + request)
+    start = length - (tl.load(query_start_loc + request + 1) - tl.load(query_start_loc + request))
+    last = (length - 1) // BLOCK_SIZE
+    source = tl.where(start > 0, (start - 1) // BLOCK_SIZE, last)
+    lane = tl.arange(0, LANES)
+    index = tl.where(lane < STATES, last + lane, source)
+    tag = tl.load(expected + row * expected_width + index, mask=index < expected_width, other=0)
+    page = tl.load(block_table + request * table_stride + index, mask=index < table_width, other=0).to(tl.int64)
+    owner = tl.load(owners + page, mask=(page >= 0) & (page < pages), other=0)
+    code = start.to(tl.int64) << 35 | tl.full([], _OWNER, tl.int64) << 32 | page & 0xFFFFFFFF
+    earliest = tl.min(tl.where(tl.where(tag != 0, owner != tag, page != 0), code, _CLEAN), 0)
+    _store_verdict(verdicts + 3 * request, earliest, start, STATES + (source != last).to(tl.int32))
 
 
 def _sizes(records: Records) -> tuple[int, int, int]:
@@ -140,7 +190,7 @@ def _sizes(records: Records) -> tuple[int, int, int]:
 
 def stamp(records: Records, geometry: Geometry, step: Step, verdicts: torch.Tensor) -> None:
     stamp_kernel[(len(step.rows),)](
-        *records[:3],
+        *records[:4],
         step.rows,
         step.query_start_loc,
         step.seq_lens,
@@ -157,19 +207,43 @@ def stamp(records: Records, geometry: Geometry, step: Step, verdicts: torch.Tens
 def check(records: Records, geometry: Geometry, step: Step, verdicts: torch.Tensor) -> None:
     requests = len(step.rows)
     check_kernel[requests, min(triton.cdiv(_PROGRAMS, requests), _MAX_SPLITS)](
-        *records,
+        records.owners,
+        records.stamps,
+        records.expected,
+        records.verified,
         step.rows,
         step.query_start_loc,
         step.input_ids,
         step.tokens,
         step.block_table,
+        step.slots,
         verdicts,
         *_sizes(records),
         step.block_table.shape[1],
         step.block_table.stride(0),
         step.tokens.stride(0),
         records.verified.shape[1],
-        *geometry,
+        *geometry[:6],
         TILE,
         maxnreg=96,  # Left to guess, the assembler spills a little.
+    )
+
+
+def check_states(records: Records, geometry: Geometry, step: Step, verdicts: torch.Tensor) -> None:
+    check_states_kernel[(len(step.rows),)](
+        records.owners,
+        records.expected,
+        step.rows,
+        step.query_start_loc,
+        step.seq_lens,
+        step.block_table,
+        verdicts,
+        len(records.owners),
+        records.expected.shape[1],
+        step.block_table.shape[1],
+        step.block_table.stride(0),
+        geometry.block_size,
+        geometry.states,
+        triton.next_power_of_2(geometry.states + 1),
+        num_warps=1,
     )

@@ -1,6 +1,7 @@
 """The guard's rules for one cache group, as plain tensor code.
 
 `stamp` marks the slots that a step wrote. Once every group has stamped, `check` walks the positions that it read.
+A group of recurrent states has no slots, and gets `check_states` instead.
 """
 
 from enum import IntEnum
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-POISON = -1  # In place of an owner's tag, until the page is granted again.
+POISON, CORRUPT = -1, -2  # In place of an owner's tag, until the page is granted again.
 CLEAN = 2**63 - 1
 TILE = 512
 
@@ -18,6 +19,7 @@ class Rule(IntEnum):
     POISON = 1  # A request wrote into this page without owning it.
     OWNER = 2  # The page is not the one that the request was granted for this position.
     STAMP = 3  # The slot was never written, or was written for another position or token.
+    CHECKSUM = 4  # The bytes of a full page have changed since it was sealed.
 
 
 class Geometry(NamedTuple):
@@ -27,11 +29,22 @@ class Geometry(NamedTuple):
     cp_size: int = 1  # Decode context parallelism deals runs of `cp_interleave` positions to the ranks.
     cp_rank: int = 0
     cp_interleave: int = 1
+    states: int = 0  # For Mamba, the pages that hold a request's running state: one, and one for each draft.
+
+    @property
+    def span(self) -> int:
+        """The positions of one logical page."""
+        return self.block_size * self.cp_size
+
+    def first_read(self, start: int) -> int:
+        """The first position that a step reads, if it writes from `start` on."""
+        return start - start % self.chunk if self.chunk else max(start + 1 - self.window, 0) if self.window else 0
 
 
 class Records(NamedTuple):
     owners: torch.Tensor  # int64 [pages]: the tag of each page's present grant
     stamps: torch.Tensor  # int32 [pages, at least block size]
+    digests: torch.Tensor  # int64 [pages]: a full page's checksum; 0 from a grant or a write until it is sealed
     expected: torch.Tensor  # int64 [rows, logical pages]: a tag, negated after a false hit, and 0 past the last page
     verified: torch.Tensor  # int64 [rows, positions / TILE]: a kernel's notes on what has passed; 0 for a new request
 
@@ -48,7 +61,7 @@ class Step(NamedTuple):
 
 def decode(code: int) -> tuple[int, Rule, int]:
     """A verdict's position, rule and page. The earliest position has the lowest code."""
-    return code >> 34, Rule(code >> 32 & 3), code & 0xFFFFFFFF
+    return code >> 35, Rule(code >> 32 & 7), code & 0xFFFFFFFF
 
 
 def locate(geometry: Geometry, position: Any) -> tuple[Any, Any, Any]:
@@ -69,16 +82,17 @@ def _entry(row: torch.Tensor, index: int) -> int:
 
 
 def stamp(records: Records, geometry: Geometry, step: Step, verdicts: torch.Tensor) -> None:
-    """Also starts each int64 verdict as (CLEAN, the first position that the request wrote)."""
+    """Also starts each int64 verdict as (CLEAN, the first position that the request wrote, 0)."""
     for request, row in enumerate(step.rows.tolist()):
         begin, end = step.query_start_loc[request : request + 2].tolist()
         start = int(step.seq_lens[request]) - (end - begin)
-        verdicts[request] = torch.tensor([CLEAN, start])
+        verdicts[request] = torch.tensor([CLEAN, start, 0])
         for position, at in enumerate(range(begin, end), start):
             page, offset = divmod(int(step.slots[at]), geometry.block_size)
             if 0 < page < len(records.owners):
                 tag = abs(_entry(records.expected[row], locate(geometry, position)[0]))
                 records.stamps[page, offset] = stamp_of(torch.tensor(tag), torch.tensor(position), step.input_ids[at])
+                records.digests[page] = 0
                 if records.owners[page] != tag:
                     records.owners[page] = POISON
 
@@ -89,24 +103,45 @@ def _broken_rule(records: Records, tag: int, page: int, offset: int, wanted: tor
         return Rule.PREFIX
     if owner == POISON:
         return Rule.POISON
+    if owner == CORRUPT:
+        return Rule.CHECKSUM
     if owner != tag or tag == 0:
         return Rule.OWNER
     return None if records.stamps[page, offset] == wanted else Rule.STAMP
 
 
 def check(records: Records, geometry: Geometry, step: Step, verdicts: torch.Tensor) -> None:
-    """Replaces CLEAN with the code of the request's earliest violation."""
+    """Replaces CLEAN with the code of the request's earliest violation, and 0 with the pages that it read."""
     for request, row in enumerate(step.rows.tolist()):
         begin, end = step.query_start_loc[request : request + 2].tolist()
         start = int(step.seq_lens[request]) - (end - begin)
         tokens = torch.cat([step.tokens[row, :start], step.input_ids[begin:end]])
-        first = max(start + 1 - geometry.window, 0) if geometry.window else 0
-        if geometry.chunk:
-            first = start - start % geometry.chunk
+        first = geometry.first_read(start)
+        verdicts[request, 2] = (len(tokens) - 1) // geometry.span - first // geometry.span + 1
         for position in range(first, len(tokens)):
             index, offset, held = locate(geometry, position)
             tag, page = _entry(records.expected[row], index), _entry(step.block_table[request], index)
             wanted = stamp_of(torch.tensor(tag), torch.tensor(position), tokens[position])
-            if held and (rule := _broken_rule(records, tag, page, offset, wanted)) is not None:
-                verdicts[request, 0] = position << 34 | rule << 32 | page & 0xFFFFFFFF
+            rule = _broken_rule(records, tag, page, offset, wanted)
+            # A rejected draft may have left the very stamp that a stray write should have made.
+            slot = int(step.slots[begin + position - start]) if position >= start else -1
+            if rule is None and 0 <= slot != page * geometry.block_size + offset:
+                rule = Rule.STAMP
+            if held and rule is not None:
+                verdicts[request, 0] = position << 35 | rule << 32 | page & 0xFFFFFFFF
                 break
+
+
+def check_states(records: Records, geometry: Geometry, step: Step, verdicts: torch.Tensor) -> None:
+    """The owner rule, for the page that a step's state comes from and those that it goes to."""
+    for request, row in enumerate(step.rows.tolist()):
+        begin, end = step.query_start_loc[request : request + 2].tolist()
+        length, code = int(step.seq_lens[request]), CLEAN
+        start, last = length - (end - begin), (length - 1) // geometry.block_size
+        source = (start - 1) // geometry.block_size if start else last
+        indices = {source, *range(last, last + geometry.states)}
+        for index in indices:
+            tag, page = _entry(records.expected[row], index), _entry(step.block_table[request], index)
+            if (_entry(records.owners, page) != tag) if tag else page != 0:
+                code = min(code, start << 35 | Rule.OWNER << 32 | page & 0xFFFFFFFF)
+        verdicts[request] = torch.tensor([code, start, len(indices)])

@@ -40,8 +40,8 @@ def test_exactly_the_readable_positions_are_checked(geometry, first_read):
         page = int(step.block_table[0, position // 4])
         damaged = records._replace(stamps=records.stamps.clone())
         damaged.stamps[page, position % 4] = 0
-        code, start = inspect(reference, damaged, geometry, step)[0][0].tolist()
-        assert start == 30
+        code, start, pages = inspect(reference, damaged, geometry, step)[0][0].tolist()
+        assert (start, pages) == (30, 8 - first_read // 4)
         assert (decode(code) == (position, Rule.STAMP, page)) if position >= first_read else code == CLEAN
 
 

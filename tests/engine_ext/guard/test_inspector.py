@@ -1,11 +1,14 @@
-import numpy as np
+from array import array
+
 import pytest
 import torch
 
+from attention_backends.kernels.checksums import cpu as checksums
 from attention_backends.kernels.tags import cpu
-from attention_backends.kernels.tags.reference import Geometry
-from engine_ext.guard.inspector import Inspector, self_test
-from engine_ext.guard.messages import Expectation, Update
+from attention_backends.kernels.tags.reference import CLEAN, Geometry
+from engine_ext.guard.inspector import Inspector
+from engine_ext.guard.messages import Update
+from engine_ext.guard.self_test import self_test
 
 from tag_cases import GEOMETRIES
 
@@ -14,22 +17,29 @@ CPU = torch.device("cpu")
 
 @pytest.mark.parametrize("geometry", GEOMETRIES)
 def test_self_test_passes_a_working_guard_and_stops_a_blind_one(geometry, monkeypatch):
-    self_test(geometry, CPU)
-    monkeypatch.setattr(cpu, "check", lambda *args: None)
+    self_test(geometry, CPU, checksums=True)
+    for kernel in ("check", "check_states"):
+        monkeypatch.setattr(cpu, kernel, lambda *args: args[-1].fill_(CLEAN))
     with pytest.raises(RuntimeError, match="passed a wrong block table"):
-        self_test(geometry, CPU)
+        self_test(geometry, CPU, checksums=True)
+
+
+def test_self_test_stops_checksums_that_see_nothing(monkeypatch):
+    monkeypatch.setattr(checksums, "attest", lambda *args: None)
+    with pytest.raises(RuntimeError, match="passed a wrong page"):
+        self_test(Geometry(16), CPU, checksums=True)
 
 
 def test_self_test_stops_a_guard_that_cries_wolf(monkeypatch):
     monkeypatch.setattr(cpu, "check", lambda *args: args[-1].zero_())
     with pytest.raises(RuntimeError, match="flagged a sound block table"):
-        self_test(Geometry(16), CPU)
+        self_test(Geometry(16), CPU, checksums=True)
 
 
 def test_rows_previous_request_is_hidden_from_the_next():
     inspector = Inspector({3: Geometry(16)}, {3: 4}, pages=5, rows=2, device=CPU)
     for tags in ([7, 8, 9, 10], [11]):
         inspector.records[3].verified.fill_(5)
-        inspector.apply(Update(0, expectations=[Expectation("r", 3, 0, np.array(tags))]), {"r": 1})
+        inspector.inspect(Update(0, expectations=[("r", 3, 0, array("q", tags))]), {"r": 1}, {})
     assert inspector.records[3].expected[:, :2].tolist() == [[0, 0], [11, 0]]
     assert inspector.records[3].verified.tolist() == [[5], [0]]

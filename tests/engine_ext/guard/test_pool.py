@@ -29,9 +29,9 @@ class Cache:
         )
         config = KVCacheConfig(PAGES, [], [KVCacheGroup.from_layers({str(i): c}) for i, c in enumerate(layers)])
         self.manager = KVCacheManager(config, max_model_len=128, scheduler_block_size=PAGE, hash_block_size=HASHED)
-        self.ledger, self.requests = Ledger(PAGES, {0: PAGE}), {}
+        self.ledger, self.requests = Ledger(PAGES, {0: Geometry(PAGE)}), {}
         self.inspector = Inspector({0: Geometry(PAGE)}, {0: 4}, PAGES, rows=1, device=torch.device("cpu"))
-        watch(self.manager, self.ledger, self.requests)
+        (self.tagging,) = watch(self.manager, self.ledger, self.requests)
 
     def prefill(self, name, tokens, ends):
         """Run a prompt in chunks. Returns the tokens that it found cached, and its last step's verdict."""
@@ -43,12 +43,12 @@ class Cache:
         for end in ends:
             self.manager.new_step_starts()
             assert self.manager.allocate_slots(request, end - start, **hit) is not None
-            self.inspector.apply(self.ledger.close_step([name] if hit else [], {name: 1}), {name: 0})
+            self.tagging.send_expectations([name], admitted=bool(hit))
             table, ids = torch.tensor(self.manager.get_block_ids(name)[:1]).int(), torch.tensor([tokens]).int()
             positions, bounds = torch.arange(start, end), torch.tensor([0, end - start]).int()
             slots = table[0, positions // PAGE] * PAGE + positions % PAGE
             step = Step(torch.tensor([0]), bounds, torch.tensor([end]).int(), ids[0, start:end], ids, table, slots)
-            code = int(self.inspector.inspect({0: step}, 1)[0, 0, 0])
+            code = int(self.inspector.inspect(self.ledger.close_step(), {name: 0}, {0: step})[0, 0])
             request.num_computed_tokens = start = end
             hit = {}
         return cached, code

@@ -1,0 +1,44 @@
+"""Checksums on the CPU, in a loop that LLVM turns into widening multiplies."""
+
+import numba
+import numpy as np
+import torch
+
+from attention_backends.kernels.checksums.reference import KEY, PIECE, SEED, UNSEALED
+from attention_backends.kernels.tags.reference import CORRUPT
+from quant_methods.kernels import vectors as v
+from quant_methods.kernels.vectors import Array
+
+
+@v.serial
+def _piece_sum(pieces: Array, group: int, piece: int, page: int) -> np.int64:
+    if group < 0:
+        return np.int64(0)
+    (address, stride, count), first = pieces[group, piece], piece * PIECE + 1
+    words, total = numba.carray(v.pointer_to(address + page * stride), count, np.uint32), np.uint64(0)
+    for i in range(count):
+        key = np.uint32((first + i) * KEY)
+        total += np.uint64(words[i]) * np.uint64(np.uint32(key ^ key >> 15))
+    return np.int64(total)
+
+
+@v.threaded
+def _attest(pieces: Array, owners: Array, digests: Array, work: Array) -> None:
+    count, width = len(work) // 4, pieces.shape[1]
+    sums = np.empty((count, width), np.int64)
+    for task in numba.prange(count * width):
+        item, piece = np.int64(task) // width, np.int64(task) % width
+        sums[item, piece] = _piece_sum(pieces, work[count + item], piece, work[item])
+    for item in range(count):
+        if work[count + item] >= 0:
+            page, digest = work[item], SEED
+            for piece in range(width):
+                digest += sums[item, piece]
+            if digests[page] == UNSEALED:
+                digests[page] = digest
+            elif digests[page] != digest:
+                owners[page] = CORRUPT
+
+
+def attest(pieces: torch.Tensor, owners: torch.Tensor, digests: torch.Tensor, work: torch.Tensor) -> None:
+    _attest(pieces.numpy(), owners.numpy(), digests.numpy(), work.numpy())

@@ -1,0 +1,68 @@
+"""The guard's metrics, from the scheduler to vLLM's own Prometheus registry.
+
+`SchedulerStats` has no field for a plugin. The counts ride in one of its dictionaries, and our logger, which runs
+first, takes them out again.
+"""
+
+from collections import Counter
+
+import prometheus_client
+from vllm.config import VllmConfig
+from vllm.v1.metrics.loggers import AggregateStatLoggerBase
+from vllm.v1.metrics.stats import SchedulerStats
+
+from engine_ext.guard.messages import RULES
+
+CHECKED, CHECKSUMMED = "snug_pages_checked", "snug_pages_checksummed"
+ABORTED, RECOMPUTED = "snug_requests_aborted", "snug_requests_recomputed"
+VIOLATIONS = {rule: f"snug_violations:{rule}" for rule in RULES}
+_SCRUB_MICROSECONDS = "snug_scrub"
+
+_COUNTERS = {
+    CHECKED: "Pages whose tags the cache guard has checked, once for each step and request that read them.",
+    CHECKSUMMED: "Full pages whose bytes the cache guard has sealed or verified.",
+    ABORTED: "Requests that the cache guard has ended with an error.",
+    RECOMPUTED: "Requests whose cache the guard has rebuilt.",
+}
+
+
+def attach(stats: SchedulerStats, counts: Counter[str], scrub_seconds: float) -> None:
+    """Moves the counts, so each is sent once."""
+    stats.num_kv_fetch_reqs_by_stage.update(counts)
+    stats.num_kv_fetch_reqs_by_stage[_SCRUB_MICROSECONDS] = int(scrub_seconds * 1e6)
+    counts.clear()
+
+
+class GuardMetrics(AggregateStatLoggerBase):
+    def __init__(self, vllm_config: VllmConfig, engine_indexes: list[int]) -> None:
+        """Make it after vLLM's Prometheus logger, which unregisters every metric that is named like its own."""
+        labels, model = ["model_name", "engine"], vllm_config.model_config.served_model_name
+        counters = {name: prometheus_client.Counter(f"vllm:{name}", text, labels) for name, text in _COUNTERS.items()}
+        violations = prometheus_client.Counter(
+            "vllm:snug_violations", "Failed checks, once for each request and rank.", [*labels, "rule"]
+        )
+        scrub = prometheus_client.Gauge(
+            "vllm:snug_scrub_seconds",
+            "The time in steps that the last full scrub took.",
+            labels,
+            multiprocess_mode="mostrecent",
+        )
+        # Every series starts at zero, so that an alert sees its first increase.
+        self._scrub = {engine: scrub.labels(model, engine) for engine in engine_indexes}
+        self._counters = {
+            engine: {name: counter.labels(model, engine) for name, counter in counters.items()}
+            | {key: violations.labels(model, engine, rule) for rule, key in VIOLATIONS.items()}
+            for engine in engine_indexes
+        }
+
+    def record(
+        self, scheduler_stats: SchedulerStats | None, *args: object, engine_idx: int = 0, **kwargs: object
+    ) -> None:
+        carried = scheduler_stats.num_kv_fetch_reqs_by_stage if scheduler_stats is not None else {}
+        if _SCRUB_MICROSECONDS in carried:
+            self._scrub[engine_idx].set(carried.pop(_SCRUB_MICROSECONDS) / 1e6)
+            for key in carried.keys() & self._counters[engine_idx].keys():
+                self._counters[engine_idx][key].inc(carried.pop(key))
+
+    def log_engine_initialized(self) -> None:
+        """The worker's start-up message says what is on."""

@@ -1,0 +1,191 @@
+"""Faults for the simulation. Each breaks one thing at random, if there is such a thing."""
+
+import numpy as np
+from vllm.v1.core.single_type_kv_cache_manager import MambaManager
+from vllm.v1.request import RequestStatus
+
+
+def _groups(engine, states=False):
+    groups = enumerate(engine.scheduler.kv_cache_config.kv_cache_groups)
+    return [(index, group) for index, group in groups if (group.manager_cls is MambaManager) == states]
+
+
+def _held(engine, states=False):
+    """(request, group, logical page, block) for each page that a running request holds."""
+    return [
+        (request.request_id, group, index, block)
+        for request in engine.scheduler.running
+        for group, _ in _groups(engine, states)
+        for index, block in enumerate(engine.manager.get_blocks(request.request_id).blocks[group])
+        if not block.is_null
+    ]
+
+
+def _any_page(engine, rng):
+    return rng.choice([0, rng.randrange(len(engine.pool.blocks)), *(block.block_id for *_, block in _held(engine))])
+
+
+def wrong_table_entry(engine, rng):
+    runner = engine.worker.model_runner
+    if held := [entry for entry in _held(engine) if entry[0] in engine.worker.requests]:
+        name, group, index, _ = rng.choice(held)
+        runner.block_tables.block_tables[group].gpu[engine.worker.requests[name].row, index] = _any_page(engine, rng)
+
+
+def wrong_state(engine, rng):
+    """The simulated model has no state, so this says itself that the next step reads a wrong one."""
+    runner, states = engine.worker.model_runner, _groups(engine, states=True)
+    if states and (names := [r.request_id for r in engine.scheduler.running if r.request_id in engine.worker.requests]):
+        request, (group, spec) = engine.worker.requests[rng.choice(names)], rng.choice(states)
+        table = runner.block_tables.block_tables[group].gpu[request.row]
+        index = (int(runner.computed[request.row]) - 1) // spec.block_size
+        if table[index] != (page := _any_page(engine, rng)):
+            table[index], request.wrong = page, True
+
+
+def page_freed_early(engine, rng):
+    if held := [block for *_, block in _held(engine) if block.ref_cnt == 1]:
+        engine.pool.free_blocks([rng.choice(held)], evict_first=True)
+
+
+def write_goes_astray(engine, rng):
+    tables, (group, spec) = engine.worker.model_runner.block_tables, rng.choice(_groups(engine))
+    slot = _any_page(engine, rng) * spec.block_size + rng.randrange(spec.block_size)
+
+    def once(*args):
+        del tables.compute_slot_mappings
+        slots = tables.compute_slot_mappings(*args)
+        slots[group, rng.randrange(slots.shape[1])] = slot
+        return slots
+
+    tables.compute_slot_mappings = once
+
+
+def hash_names_another_page(engine, rng):
+    """Best of all, one that holds the same tokens at the same place, from another prompt or salt."""
+    group, _ = rng.choice(_groups(engine))
+    cached = [b for b in engine.pool.blocks if b.block_hash and int.from_bytes(b.block_hash[-4:]) == group]
+    if len(cached) > 1:
+        right = rng.choice(cached)
+        others = [block for block in cached if block is not right]
+        wrong = rng.choice([b for b in others if b.block_hash_num_tokens == right.block_hash_num_tokens] or others)
+        # With its hash, so that vLLM forgets the mapping when it hands the page out again.
+        block_hash, tokens = right.block_hash, right.block_hash_num_tokens
+        if wrong.ref_cnt == 0 or all(block is not wrong for *_, block in _held(engine)):
+            engine.manager.evict_blocks({right.block_id, wrong.block_id})
+            engine.pool._insert_block_hash(block_hash, wrong, tokens)
+
+
+def _unstarted(engine):
+    waiting = engine.scheduler.waiting
+    return [r for r in waiting if r.status == RequestStatus.WAITING and not r.num_computed_tokens]
+
+
+def hash_published_but_never_written(engine, rng):
+    if (waiting := _unstarted(engine)) and engine.setting.caching:
+        request = rng.choice(waiting)
+        engine.manager.allocate_slots(request, request.num_tokens)
+        engine.manager.free(request)
+
+
+def tokens_count_as_computed(engine, rng):
+    if (waiting := [r for r in _unstarted(engine) if r.num_tokens > 2]) and engine.setting.layout == "full":
+        request = rng.choice(waiting)
+        request.num_computed_tokens = rng.randrange(1, request.num_tokens - 1)
+
+
+def _full_page(engine, rng):
+    """The layers of a page that has been full for a step. With a prefix cache, that is any that a hit could find."""
+    sizes = {group: spec.block_size for group, spec in _groups(engine)}
+
+    def candidates():
+        if not engine.setting.caching:
+            known = {request.request_id: request for request in engine.scheduler.running}
+            return {
+                (group, block.block_id, name, known[name].num_preemptions)
+                for name, group, index, block in _held(engine)
+                if (index + 2) * sizes[group] < known[name].num_computed_tokens - known[name].num_in_flight_tokens
+            }
+        return {
+            (group, block.block_id, block.block_hash, engine.scheduler.ledger.tags[block.block_id])
+            for block in engine.pool.blocks
+            if block.block_hash and (group := int.from_bytes(block.block_hash[-4:])) in sizes
+            if block.block_hash_num_tokens % sizes[group] == 0
+        }
+
+    before, steps = candidates(), engine.steps
+    engine.step(2)
+    if engine.steps == steps + 2 and (pages := sorted(before & candidates())):
+        held = {block.block_id for *_, block in _held(engine)}
+        group, page, *_ = rng.choice([entry for entry in pages if entry[1] in held or rng.random() < 0.3] or pages)
+        return engine.worker.pages[group], page
+    return None
+
+
+def _change_bytes(change):
+    def fault(engine, rng):
+        if found := _full_page(engine, rng):
+            change(*found, engine, rng)
+
+    fault.__name__ = change.__name__
+    return fault
+
+
+@_change_bytes
+def bit_flips(layers, page, engine, rng):
+    slots = rng.choice(layers)[page]
+    slots.view(np.uint8)[rng.randrange(len(slots)), rng.randrange(16)] ^= 1 << rng.randrange(8)
+
+
+@_change_bytes
+def page_takes_anothers_bytes(layers, page, engine, rng):
+    source = _any_page(engine, rng)
+    for layer in layers:
+        layer[page] = layer[source]
+
+
+@_change_bytes
+def bytes_move_within_a_page(layers, page, engine, rng):
+    layer = rng.choice(layers)
+    layer[page] = np.roll(layer[page], rng.randrange(1, layer.shape[1]), 0)
+
+
+@_change_bytes
+def page_is_zeroed(layers, page, engine, rng):
+    for layer in layers:
+        layer[page] = 0
+
+
+@_change_bytes
+def layers_swap(layers, page, engine, rng):
+    layers[0][page], layers[1][page] = layers[1][page].copy(), layers[0][page].copy()
+
+
+def offloaded_page_changes(engine, rng):
+    store = engine.scheduler.connector.scheduler_manager.cpu_block_pool if engine.setting.offload else None
+    sizes = {group: spec.block_size for group, spec in _groups(engine)}
+    for block in store.blocks if store else ():
+        group = int.from_bytes(block.block_hash[-4:]) if block.block_hash else None
+        if group in sizes and rng.random() < 0.3 and not engine.scheduler.kv_cache_config.has_mamba_layers:
+            for layer in engine.worker.offloaded[block.block_id]:
+                layer.view(-1)[rng.randrange(layer.numel())] = rng.random()
+    if store:
+        engine.drain()
+        engine.core.reset_prefix_cache()
+
+
+FAULTS = (
+    wrong_table_entry,
+    wrong_state,
+    page_freed_early,
+    write_goes_astray,
+    hash_names_another_page,
+    hash_published_but_never_written,
+    tokens_count_as_computed,
+    bit_flips,
+    page_takes_anothers_bytes,
+    bytes_move_within_a_page,
+    page_is_zeroed,
+    layers_swap,
+    offloaded_page_changes,
+)
