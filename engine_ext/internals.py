@@ -125,17 +125,18 @@ ATTRIBUTES: dict[str, str] = {
     "vllm.model_executor.layers.quantization.fp8:Fp8MoEMethod": "scale_block_size",
     "vllm.model_executor.layers.fused_moe.experts.lora_experts_mixin": "_lora_context",
     "vllm.config:ModelConfig": "is_submodel_config original_max_model_len model_arch_config",
-    "vllm.v1.core.sched.scheduler:Scheduler": "defer_block_free failed_recving_kv_req_ids",
+    "vllm.v1.core.sched.scheduler:Scheduler": "defer_block_free _pause_state failed_recving_kv_req_ids",
     "vllm.v1.request:Request": "prefix_cache_hit_limit drop_stale_output num_in_flight_tokens",
     "vllm.v1.metrics.stats:SchedulerStats": "num_kv_fetch_reqs_by_stage",
     "vllm.v1.metrics.loggers:StatLoggerManager": "stat_loggers engine_indexes",
     "vllm.v1.simple_kv_offload.metadata": "store_gpu_blocks store_cpu_blocks load_gpu_blocks load_cpu_blocks",
+    "vllm.distributed.kv_transfer.kv_connector.v1.multi_connector:MultiConnector": "_connectors",
     "vllm.v1.simple_kv_offload.worker": "num_cpu_blocks",
     "vllm.distributed.kv_transfer.kv_connector.v1.simple_cpu_offload_connector": "worker_handler",
     "vllm.model_executor.layers.attention_layer_base": "is_draft_layer",
     "vllm.v1.core.block_pool:BlockPool": "cached_block_hash_to_block hash_block_size",
     "vllm.v1.core.single_type_kv_cache_manager": (
-        "req_to_blocks sliding_window attention_chunk_size num_speculative_blocks"
+        "req_to_blocks _partial_hit_reqs sliding_window attention_chunk_size num_speculative_blocks"
     ),
     "vllm.v1.worker.gpu.model_runner:GPUModelRunner": (
         "dcp_rank block_tables req_states kv_cache_config kv_caches max_num_reqs"

@@ -2,7 +2,9 @@ import os
 
 import pytest
 
-pytest.register_assert_rewrite("attention_cases", "outcomes", "sound_traffic", "tag_cases", "tolerances")
+pytest.register_assert_rewrite(
+    "attention_cases", "checksum_cases", "outcomes", "simulation", "sound_traffic", "tag_cases", "tolerances"
+)
 
 # vLLM and its dependencies would otherwise contact outside addresses.
 os.environ.update(

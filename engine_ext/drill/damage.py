@@ -33,9 +33,11 @@ def restore_writes(worker: Any) -> None:
 
 
 @torch.inference_mode()
-def change_bytes(worker: Any, how: str, group: int, page: int, other_page: int) -> None:
+def change_bytes(worker: Any, how: str, group: int, page: int, other_page: int) -> bool:
+    """Returns whether any byte on this rank has changed."""
     views = [view.view(torch.uint8) for view in layer_views(worker.model_runner, group).values()]
     layers = [view[page] for view in views]  # Each is [kernel blocks, heads, slots, bytes].
+    before = [layer.clone() for layer in layers]
     match how:
         case _ if not layers:  # A pipeline stage without this kind of layer.
             pass
@@ -51,6 +53,6 @@ def change_bytes(worker: Any, how: str, group: int, page: int, other_page: int) 
                 layer.zero_()
         case "swapped":
             last = next(layer for layer in reversed(layers) if layer.shape == layers[0].shape)
-            first = layers[0].clone()
             layers[0].copy_(last)
-            last.copy_(first)
+            last.copy_(before[0])
+    return not all(map(torch.equal, layers, before))

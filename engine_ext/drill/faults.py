@@ -39,16 +39,17 @@ def answer_of(prompt: list[int], tokens: int = NEW_TOKENS) -> SamplingParams:
 
 def add(traffic: Traffic, *names: str, steps: int = NEW_TOKENS) -> Request:
     """Returns the first. Each runs for at least this many steps of decode."""
-    prompts = {name: prompt_of(name, traffic.scheduler.block_size) for name in names}
+    prompts = {name: prompt_of(name, traffic.block_size) for name in names}
     tokens = steps * (1 + traffic.scheduler.num_spec_tokens)
+    if (needed := 2 * traffic.block_size + 5 + tokens) > traffic.scheduler.max_model_len:
+        raise ValueError(f"The drill needs requests of {needed} tokens or more; raise --max-model-len.")
     first, *_ = (traffic.add(name, prompt, answer_of(prompt, tokens)) for name, prompt in prompts.items())
     return first
 
 
 def _decoding(traffic: Traffic, steps: int = NEW_TOKENS) -> None:
     """A small budget of tokens spreads the three prefills over several steps, and the first must outlast them."""
-    scheduler = traffic.scheduler
-    prefills = 3 * (2 * scheduler.block_size + 5) // scheduler.max_num_scheduled_tokens
+    prefills = 3 * (2 * traffic.block_size + 5) // traffic.scheduler.max_num_scheduled_tokens
     add(traffic, "victim", "neighbour", "bystander", steps=steps + 2 * prefills)
     while len(traffic.outputs) < 3:
         traffic.step()
@@ -57,7 +58,7 @@ def _decoding(traffic: Traffic, steps: int = NEW_TOKENS) -> None:
 
 def about_to_hit(traffic: Traffic) -> tuple[Request, list[int]]:
     """The victim waits, and an earlier request has left it these pages in the prefix cache."""
-    prompt = prompt_of("victim", traffic.scheduler.block_size)
+    prompt = prompt_of("victim", traffic.block_size)
     traffic.add("earlier", prompt, answer_of(prompt, 1))
     add(traffic, "neighbour", "bystander")
     while not {"earlier", "neighbour"} <= traffic.outputs.keys():
@@ -112,22 +113,26 @@ def hash_published_but_never_written(traffic: Traffic) -> Iterator[None]:
 def tokens_count_as_computed(traffic: Traffic) -> Iterator[None]:
     victim = add(traffic, "victim", "bystander")
     yield
-    victim.num_computed_tokens = 2 * traffic.scheduler.block_size
+    victim.num_computed_tokens = 2 * traffic.block_size
+
+
+def _change(traffic: Traffic, how: str, page: int, other_page: int) -> None:
+    if not any(traffic.engine.collective_rpc(change_bytes, args=(how, traffic.group, page, other_page))):
+        raise NotStaged("no layer with checksums allows it")
 
 
 def cached_bytes(how: str, traffic: Traffic) -> Iterator[None]:
     pages = about_to_hit(traffic)[1][1], traffic.blocks("neighbour")[1].block_id
     yield
-    traffic.engine.collective_rpc(change_bytes, args=(how, traffic.group, *pages))
+    _change(traffic, how, *pages)
 
 
 def running_bytes(how: str, traffic: Traffic) -> Iterator[None]:
     """The requests outlast a scrub at its slowest, which is one page in a step."""
-    pages = sum(2 * traffic.scheduler.block_size // geometry.span for geometry in traffic.groups.values())
+    pages = sum(2 * traffic.block_size // geometry.span for geometry in traffic.groups.values())
     _decoding(traffic, NEW_TOKENS + 4 * pages)
     yield
-    page, other = (traffic.blocks(name)[1].block_id for name in ("victim", "neighbour"))
-    traffic.engine.collective_rpc(change_bytes, args=(how, traffic.group, page, other))
+    _change(traffic, how, *(traffic.blocks(name)[1].block_id for name in ("victim", "neighbour")))
 
 
 class Fault(NamedTuple):

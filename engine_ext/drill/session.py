@@ -18,7 +18,7 @@ from quant_methods.options import NAME, given_options, read_options
 _FASTEST_SCRUB = 1e-3
 
 
-def _arguments(model: str, flags: list[str], guarded: bool) -> EngineArgs:
+def engine_arguments(model: str, flags: list[str], guarded: bool) -> EngineArgs:
     """The server's own parser, so that a whole command line can be pasted."""
     parsed = make_arg_parser(FlexibleArgumentParser(prog="snug drill")).parse_args([model, *flags])
     parsed.model = model
@@ -68,7 +68,7 @@ def _guarded(engine: LLMEngine, fault: Fault) -> dict[str, Any]:
 
 def run(model: str, flags: list[str], guarded: bool) -> dict[str, dict[str, Any]]:
     label = f"guard {'on' if guarded else 'off'}"
-    arguments = _arguments(model, flags, guarded)
+    arguments = engine_arguments(model, flags, guarded)
     print(f"{label}: starting the engine", file=sys.stderr)
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0")  # The faults reach into the scheduler.
     engine = LLMEngine.from_engine_args(arguments, UsageContext.OPENAI_API_SERVER)

@@ -1,5 +1,6 @@
 """Named requests on an engine that runs in this process and moves only when told to."""
 
+import math
 from typing import Any
 
 from vllm import SamplingParams, TokensPrompt
@@ -21,6 +22,9 @@ class Traffic:
         groups = guarded_groups(engine.vllm_config, self.scheduler.kv_cache_config)
         self.groups = {group: geometry for group, geometry in groups.items() if not geometry.states}
         self.group = min(self.groups, key=lambda group: any(self.groups[group][1:3]), default=0)
+        # A hit ends where every group's pages do. Without a prefix cache, a page of states spans the whole context.
+        spans = (geometry.span for geometry in self.groups.values())
+        self.block_size = self.scheduler.block_size if self.manager.enable_caching else math.lcm(*spans)
 
     def add(self, name: str, prompt: list[int], params: SamplingParams) -> Request:
         self.ids[name] = self.engine.add_request(name, TokensPrompt(prompt_token_ids=prompt), params)

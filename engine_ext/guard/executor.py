@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
+from operator import attrgetter
 from typing import Any
 
 from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 
 from engine_ext.guard.messages import Verdict
 
-_STOCK_FIELDS = [stock.name for stock in fields(ModelRunnerOutput)]
+_stock_fields = attrgetter(*(stock.name for stock in fields(ModelRunnerOutput)))
 
 
 @dataclass(slots=True)
@@ -24,8 +25,7 @@ class PendingCheckedOutput(AsyncModelRunnerOutput):
 
     def get_output(self) -> CheckedOutput:
         output = self.output.get_output() if isinstance(self.output, AsyncModelRunnerOutput) else self.output
-        stock = {name: getattr(output, name) for name in _STOCK_FIELDS}
-        return CheckedOutput(**stock, verdicts=[self.verdict()])
+        return CheckedOutput(*_stock_fields(output), [self.verdict()])
 
     def get_kv_connector_output(self) -> Any:
         if isinstance(self.output, AsyncModelRunnerOutput):

@@ -67,6 +67,8 @@ class Inspector:
         work = self._apply(update, rows)
         for load in update.loads:
             self._trust(load)
+            if update.loads_are_sync:
+                self.digests.index_fill_(0, async_tensor_h2d(load.pages, self.device), 0)
         if update.copies:  # All at once, as vLLM copies the bytes: a copy of a copy gets what was there before.
             sources, targets, changes = async_tensor_h2d(np.array(update.copies).T.copy(), self.device)
             self.stamps.index_copy_(0, targets, self.stamps[sources] ^ changes.int()[:, None])
@@ -108,9 +110,10 @@ class Inspector:
         if not (at or update.full_pages):
             return None
         message = array("q", at) + values
-        message.frombytes(update.full_pages + bytes(len(update.full_pages)))
-        sizes = len(at), len(at), len(update.full_pages) // 4
-        offsets, changes, work = async_tensor_h2d(np.asarray(message), self.device).split_with_sizes(sizes)
+        message.extend(update.full_pages)
+        message.frombytes(bytes(8 * len(update.full_pages)))
+        sent = async_tensor_h2d(torch.frombuffer(message, dtype=torch.int64), self.device)
+        offsets, changes, work = sent.split_with_sizes((len(at), len(at), 2 * len(update.full_pages)))
         if at:
             self.tags.index_copy_(0, offsets, changes)
         return work if update.full_pages else None

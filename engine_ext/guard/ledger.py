@@ -11,12 +11,18 @@ from typing import Any
 
 import numpy as np
 
+from attention_backends.kernels.checksums.reference import GROUP_BITS
 from attention_backends.kernels.tags.reference import Geometry
 from engine_ext.guard.messages import Copy, Load, Update
 from engine_ext.guard.seals import NOT_FULL, Seals
 
 NULL_PAGE = 0
 _NEVER_GRANTED = 1
+_HASH_BITS = 2**63 - 1 - GROUP_BITS
+
+
+def _label(block_hash: bytes, group: int) -> int:
+    return hash(block_hash) & _HASH_BITS | group
 
 
 @dataclass(slots=True, eq=False)
@@ -39,7 +45,7 @@ class Ledger:
         self.groups, self.seals = groups, seals
         self.tags = array("q", [0]) + array("q", [_NEVER_GRANTED]) * (num_pages - 1)
         self._last_tag = _NEVER_GRANTED
-        # A publication is the hash of (block hash, group, the publisher's tag), so a new grant voids it.
+        # A publication mixes the page's label with the publisher's tag, so a new grant voids it.
         self._published = array("q", [0]) * num_pages
         self._published_in_part: dict[int, set[int]] = {}
         self.live: dict[int, dict[str, Holding]] = {group: {} for group in groups}
@@ -51,7 +57,7 @@ class Ledger:
             page = block.block_id
             self.tags[page] = self.update.grants[page] = self._last_tag = self._last_tag + 1
             if self.seals:
-                self.seals.groups[page] = NOT_FULL
+                self.seals.labels[page] = NOT_FULL
             if self._published_in_part:
                 self._published_in_part.pop(page, None)
 
@@ -64,42 +70,42 @@ class Ledger:
             holding.tags.append(self.tags[block.block_id])
         return holding
 
-    def inherit(self, holding: Holding, full: int, hashes: Callable[[int], Sequence[bytes]]) -> None:
+    def inherit(self, holding: Holding, is_partial: bool, hashes: Callable[[int], Sequence[bytes]]) -> None:
         """Start with a prefix hit. A page's present tag counts only if it was published under the request's own hash.
 
-        `hashes` gives those that would do for a logical page, and `full` is how many the hit covers whole.
+        `hashes` gives those that would do for a logical page, and the hit may end inside its last one.
         """
         for index, page in enumerate(holding.pages):
             if page != NULL_PAGE and not any(self._is_published(page, own, holding.group) for own in hashes(index)):
                 holding.tags[index] *= -1
                 holding.false_hits += [(own, page) for own in hashes(index)]
         if self.seals:
-            holding.full = min(full, len(holding.pages))
+            holding.full = len(holding.pages) - is_partial
             self.seals.hold(holding.pages[: holding.full], 1)
             self.seals.due += holding.pages
 
     def _is_published(self, page: int, block_hash: bytes, group: int) -> bool:
-        record = hash((block_hash, group, self.tags[page]))
+        record = _label(block_hash, group) ^ self.tags[page] << 8
         return record == self._published[page] or record in self._published_in_part.get(page, ())
 
-    def publish(self, holding: Holding, index: int, block_hash: bytes, whole: bool) -> None:
+    def publish_part(self, holding: Holding, index: int, block_hash: bytes) -> None:
         page, tag = holding.pages[index], holding.tags[index]
         if self.tags[page] == tag:
-            if whole:
-                self._published[page] = hash((block_hash, holding.group, tag))
-            else:
-                self._published_in_part.setdefault(page, set()).add(hash((block_hash, holding.group, tag)))
+            self._published_in_part.setdefault(page, set()).add(_label(block_hash, holding.group) ^ tag << 8)
 
-    def seal(self, holding: Holding, end: int) -> None:
-        """Once this step has run, the pages before `end` hold accepted tokens only."""
-        if (seals := self.seals) and end > holding.full:
-            for index in range(max(holding.full, holding.passed), end):
-                page = holding.pages[index]
+    def fill(self, holding: Holding, index: int, block_hash: bytes) -> None:
+        """Once this step has run, the page holds accepted tokens only: publish it, and have it sealed."""
+        page, tag, seals = holding.pages[index], holding.tags[index], self.seals
+        label = _label(block_hash, holding.group)
+        if is_own := self.tags[page] == tag != 0:
+            self._published[page] = label ^ tag << 8
+        if seals and index >= holding.full:
+            holding.full = index + 1
+            if index >= holding.passed:
                 seals.holders[page] += 1
-                if self.tags[page] == holding.tags[index] != 0:
-                    seals.groups[page] = holding.group
+                if is_own:
+                    seals.labels[page] = label
                     seals.due.append(page)
-            holding.full = end
 
     def let_go(self, holding: Holding, end: int) -> None:
         """The request no longer holds the pages before `end`."""

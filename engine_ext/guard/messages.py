@@ -1,6 +1,7 @@
 """What the scheduler and the workers tell each other. None of it is prompt text, but a `Load` has token ids."""
 
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -44,8 +45,9 @@ class Update:
     grants: dict[int, int] = field(default_factory=dict)  # Page to tag: of two grants in a step, the later stands.
     expectations: list[Expectation] = field(default_factory=list)
     loads: list[Load] = field(default_factory=list)
+    loads_are_sync: bool = False  # Such a connector may also write over the pages of a local prefix hit.
     copies: list[Copy] = field(default_factory=list)
-    full_pages: bytes = b""  # int64: the pages to seal or verify, and then their groups.
+    full_pages: Sequence[int] = ()  # The pages to seal or verify, and then their labels.
 
 
 class Violation(NamedTuple):

@@ -59,8 +59,9 @@ class TaggingPool(BlockPool):
         if kv_cache_group_id in self.stamped_groups:
             holding = self.ledger.holding(request.request_id, kv_cache_group_id, blocks)
             for index in range(num_cached_blocks, num_full_blocks):
-                self.ledger.publish(holding, index, self.own_hash(request, (index + 1) * block_size), whole=True)
-            self.ledger.seal(holding, num_full_blocks)
+                self.ledger.fill(
+                    holding, index, request.block_hashes[(index + 1) * block_size // self.hash_block_size - 1]
+                )
 
     def cache_partial_block(
         self,
@@ -74,8 +75,7 @@ class TaggingPool(BlockPool):
         if kv_cache_group_id in self.stamped_groups:
             blocks = self.stamped_groups[kv_cache_group_id][request.request_id]
             holding = self.ledger.holding(request.request_id, kv_cache_group_id, blocks)
-            index, whole = (num_tokens - 1) // block_size, num_tokens % block_size == 0
-            self.ledger.publish(holding, index, self.own_hash(request, num_tokens), whole)
+            self.ledger.publish_part(holding, (num_tokens - 1) // block_size, self.own_hash(request, num_tokens))
         return super().cache_partial_block(
             request, block, num_tokens, kv_cache_group_id, block_size, replace_existing_hashes
         )
@@ -98,14 +98,17 @@ class TaggingManager(SingleTypeKVCacheManager):
     def send_expectations(self, request_ids: Iterable[str], admitted: bool) -> None:
         """For the scheduled requests that have new pages. The workers give an admitted one a fresh row."""
         ledger, group = self.ledger, self.kv_cache_group_id
-        seals_here = not (self.enable_caching or self.geometry.states)  # Otherwise a page is sealed as it is published.
+        seals_here = ledger.seals and not (self.enable_caching or self.geometry.states)  # Or as it is published.
         for request_id in request_ids:
             holding = ledger.holding(request_id, group, self.req_to_blocks[request_id])
             first, holding.sent = 0 if admitted else holding.sent, len(holding.tags)
             ledger.update.expectations.append((request_id, group, first, holding.tags[first:]))
             if seals_here:
                 request = self.requests[request_id]
-                ledger.seal(holding, min(request.num_computed_tokens, request.num_tokens) // self.block_size)
+                for index in range(
+                    holding.full, min(request.num_computed_tokens, request.num_tokens) // self.block_size
+                ):
+                    ledger.fill(holding, index, b"")
 
     def add_local_computed_blocks(
         self,
@@ -126,7 +129,7 @@ class TaggingManager(SingleTypeKVCacheManager):
             return [pool.own_hash(request, length) for length in lengths]
 
         if not self.geometry.states:
-            self.ledger.inherit(holding, num_local_computed_tokens // self.block_size, hashes)
+            self.ledger.inherit(holding, request_id in self._partial_hit_reqs, hashes)
 
     def allocate_external_computed_blocks(
         self, request_id: str, num_local_computed_tokens: int, num_external_computed_tokens: int, **kwargs: Any

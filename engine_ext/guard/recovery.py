@@ -3,10 +3,13 @@
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from vllm.logger import init_logger
 from vllm.v1.core.kv_cache_utils import make_block_hash_with_group_id
+from vllm.v1.core.sched.interface import PauseState
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request, RequestStatus
 
@@ -21,6 +24,16 @@ logger = init_logger(f"vllm.{NAME}")
 _OFFLOADING_CONNECTORS = ("OffloadingConnector", "SimpleCPUOffloadConnector")
 
 
+def _connectors(connector: Any) -> list[Any]:
+    if children := getattr(connector, "_connectors", None):
+        return [leaf for child in children for leaf in _connectors(child)]
+    return [] if connector is None else [connector]
+
+
+def _is_own_store(connector: Any) -> bool:
+    return any(base.__name__ in _OFFLOADING_CONNECTORS for base in type(connector).__mro__)
+
+
 def _earliest(positions: Iterable[tuple[str, int]]) -> dict[str, int]:
     return dict(sorted(positions, reverse=True))
 
@@ -29,6 +42,7 @@ class RecoveringScheduler(Scheduler):
     ledger: Ledger
     guard_mode: str
     guard_counts: Counter[str]
+    _store_is_suspect = False
     _rebuilt_after: WeakKeyDictionary[Request, int]  # The last step that ran on a recomputed request's old pages.
 
     def _is_outdated(self, request_id: str, step: int) -> bool:
@@ -112,10 +126,22 @@ class RecoveringScheduler(Scheduler):
             while holding.request_id in tainted and holding.false_hits:  # Or each retry would hit the same page.
                 block_hash, page = holding.false_hits.pop()
                 cached.pop(make_block_hash_with_group_id(block_hash, holding.group), page)
-        if self.connector is not None:
-            offloads = self.vllm_config.kv_transfer_config.kv_connector in _OFFLOADING_CONNECTORS
-            if not (offloads and self.reset_connector_cache()):
-                logger.error(
-                    "Cache guard (%s): if the KV connector stores pages, it may hold bad ones; clear it.",
-                    self.guard_mode,
-                )
+        self._reset_stores()  # At once: a store in flight must not end on a page that has lost its hash.
+        if not all(map(_is_own_store, _connectors(self.connector))):
+            logger.error(
+                "Cache guard (%s): if a KV connector stores pages, it may hold bad ones; clear it.", self.guard_mode
+            )
+
+    def _reset_stores(self) -> None:
+        results = [store.reset_cache() for store in _connectors(self.connector) if _is_own_store(store)]
+        self._store_is_suspect = False in results
+
+    def _schedule_beside_a_suspect_store(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
+        """A store cannot be reset until its transfers have ended. Meanwhile nobody is admitted, who might read it."""
+        self._reset_stores()
+        state = self.pause_state
+        if self._store_is_suspect and state == PauseState.UNPAUSED:
+            self._pause_state = PauseState.PAUSED_NEW
+        output = super().schedule(*args, **kwargs)
+        self._pause_state = state
+        return output

@@ -48,13 +48,15 @@ class GuardedScheduler(RecoveringScheduler):
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         was_idle = not self.running
-        output = super().schedule(*args, **kwargs)
+        schedule = self._schedule_beside_a_suspect_store if self._store_is_suspect else super().schedule
+        output = schedule(*args, **kwargs)
         new, cached = output.scheduled_new_reqs, output.scheduled_cached_reqs
         for manager in self._tagging:
             if new:
                 manager.send_expectations([request.req_id for request in new], admitted=True)
             manager.send_expectations(compress(cached.req_ids, cached.new_block_ids), admitted=False)
         update = self.ledger.close_step(was_idle)
+        update.loads_are_sync = output.has_sync_kv_loads
         setattr(output, UPDATE_ATTRIBUTE, update)
         if self._races:
             self._races.in_flight.append((update.step, output.num_scheduled_tokens))
@@ -66,7 +68,7 @@ class GuardedScheduler(RecoveringScheduler):
         if not scheduler_output.num_scheduled_tokens and not hasattr(scheduler_output, UPDATE_ATTRIBUTE):
             return super().update_from_output(scheduler_output, model_runner_output)  # Made up by fault recovery.
         update, stopped = getattr(scheduler_output, UPDATE_ATTRIBUTE), []
-        self.guard_counts[metrics.CHECKSUMMED] += len(update.full_pages) // 16
+        self.guard_counts[metrics.CHECKSUMMED] += len(update.full_pages) // 2
         if violations := self._violations(update.step, scheduler_output, model_runner_output):
             self._log(violations)
             if self.guard_mode != "log":  # First: vLLM drops the tokens of a request that has finished or is stale.

@@ -14,13 +14,14 @@ SCRUB_RATES = {"cpu": 16e6, "cuda": 4e9}
 
 class Seals:
     def __init__(self, num_pages: int, scrub_seconds: float, pages_per_second: float) -> None:
-        self.groups = array("q", [NOT_FULL]) * num_pages  # Each full page's group, until it is granted again.
+        self.labels = array("q", [NOT_FULL]) * num_pages  # A full page's hash and group, until it is granted again.
         self.holders = array("i", [0]) * num_pages  # The requests that hold it as a full page.
         self.due = array("q")
-        self._groups, self._holders = np.asarray(self.groups), np.asarray(self.holders)
+        self._labels, self._holders = np.asarray(self.labels), np.asarray(self.holders)
 
         # The scrub sweeps the pool by page number at an even pace, so it reaches a shared page once in a pass.
         self._scrub_seconds, self._pages_per_second = scrub_seconds, pages_per_second
+        self._interval = min(scrub_seconds / 100, 0.1)  # Quick steps share a turn, which saves them host time.
         self._swept, self._behind = 0, np.empty(0, np.int64)
         self._then, self._elapsed = monotonic(), 0.0
         self.last_scrub_seconds = 0.0
@@ -30,27 +31,30 @@ class Seals:
 
     def forget(self) -> None:
         """No page is worth reading now, and after a sleep none is even mapped."""
-        self._groups.fill(NOT_FULL)
+        self._labels.fill(NOT_FULL)
 
-    def close_step(self, was_idle: bool) -> bytes:
-        """Groups are looked up only now, so that a page that has been granted again is skipped."""
-        now = monotonic()
-        if not was_idle:
-            self._scrub(now - self._then)
-        self._then, due = now, self.due
-        if not due:
-            return b""
+    def close_step(self, was_idle: bool) -> array:
+        """Labels are looked up only now, so that a page that has been granted again is skipped."""
+        now, due, labels = monotonic(), self.due, self.labels
+        if was_idle:
+            self._then = now
         self.due = array("q")
-        return due.tobytes() + self._groups.take(due).tobytes()
+        if now - self._then < self._interval:
+            due.fromlist([labels[page] for page in due])
+        else:
+            due.frombytes(self._scrub(now - self._then).tobytes())
+            due.frombytes(self._labels.take(due).tobytes())
+            self._then = now
+        return due
 
-    def _scrub(self, step_seconds: float) -> None:
-        self._elapsed += step_seconds
+    def _scrub(self, seconds: float) -> np.ndarray:
+        self._elapsed += seconds
         total, behind = len(self.holders), self._behind
         if not len(behind):
             end = math.ceil(total * min(self._elapsed / self._scrub_seconds, 1))
             behind, self._swept = self._holders[self._swept : end].nonzero()[0] + self._swept, end
-        allowed = int(step_seconds * self._pages_per_second) or 1
-        self.due.frombytes(behind[:allowed].tobytes())
+        allowed = int(seconds * self._pages_per_second) or 1
         self._behind = behind[allowed:]
         if self._swept == total and len(behind) <= allowed:
             self.last_scrub_seconds, self._elapsed, self._swept = self._elapsed, 0.0, 0
+        return behind[:allowed]

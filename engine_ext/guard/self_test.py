@@ -33,7 +33,7 @@ def self_test(geometry: Geometry, device: torch.device, checksums: bool) -> None
     require(True, "block table", Update(0, {1: 11, 2: 12}, [("test", 0, 0, array("q", [11, 12]))]), [1, 2], slots)
     require(False, "block table", Update(1), [2, 1], slots)
     if checksums and not geometry.states:
-        verify, unwritten = Update(2, full_pages=array("q", [1, 0]).tobytes()), torch.full_like(slots, -1)
+        verify, unwritten = Update(2, full_pages=[1, 0]), torch.full_like(slots, -1)
         require(True, "page", verify, [1, 2], slots)
         require(True, "page", verify, [1, 2], unwritten)
         cache[1, 37:38] ^= 4

@@ -1,5 +1,7 @@
 """The worker's half of the guard: one check for each step, after the forward pass and outside any CUDA graph."""
 
+import ctypes
+from array import array
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -20,6 +22,8 @@ from engine_ext.guard.self_test import self_test
 from engine_ext.report import ReportingWorker
 from engine_ext.subclasses import extend_instance
 from quant_methods.options import read_options
+
+_CLEAN_BYTES = array("q", [CLEAN]).tobytes()
 
 
 class RecordingRunner:
@@ -65,7 +69,7 @@ class GuardedWorker(ReportingWorker):
 
     def _follow_offloads(self) -> None:
         if pages := self._offloaded_pages():
-            self._offloaded = OffloadedDigests(self.inspector.digests, pages)
+            self._offloaded = OffloadedDigests(self.inspector, pages)
 
     def describe_guard(self) -> str:
         options, gaps = read_options(self.vllm_config.additional_config), []
@@ -93,7 +97,7 @@ class GuardedWorker(ReportingWorker):
             # Now, because a drafter overwrites the buffers in `sample_tokens`.
             self._verdict = self._check(update, scheduler_output.total_num_scheduled_tokens)
             if self._offloaded is not None:
-                self._offloaded.follow(scheduler_output.kv_connector_metadata)
+                self._offloaded.follow(scheduler_output.kv_connector_metadata, update.loads)
         return output if output is None else self._with_verdict(output)
 
     def sample_tokens(self, grammar_output: Any) -> Any:
@@ -122,9 +126,13 @@ class GuardedWorker(ReportingWorker):
     def _read(self, step: int, request_ids: list[str], verdicts: torch.Tensor, copied: Any) -> Verdict:
         if copied is not None:
             copied.synchronize()
-        found, violations = verdicts.numpy(), []
-        for i in (found[:, 0] != CLEAN).nonzero()[0].tolist():
-            code, start, _ = found[i].tolist()
+        # Read as plain bytes: after a step's other work, each call into numpy or torch costs more than all of this.
+        found, violations = array("q", ctypes.string_at(verdicts.data_ptr(), verdicts.nbytes)), []
+        codes = found[::3]
+        for i in range(len(codes)) if codes.tobytes() != _CLEAN_BYTES * len(codes) else ():
+            if (code := codes[i]) == CLEAN:
+                continue
+            start = found[3 * i + 1]
             (position, rule, page), (nth, request) = decode(code), divmod(i, len(request_ids))
             group = list(self.inspector.groups)[nth]
             if rule == Rule.CHECKSUM:  # The bytes may have changed many steps ago.
@@ -132,4 +140,4 @@ class GuardedWorker(ReportingWorker):
             violations.append(
                 Violation(request_ids[request], self.rank, rule.name.lower(), group, page, position, start)
             )
-        return Verdict(step, self.rank, int(found[:, 2].sum()), violations)
+        return Verdict(step, self.rank, sum(found[2::3]), violations)

@@ -2,13 +2,19 @@
 
 import json
 import math
+import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import httpx
 import openai
+import psutil
 import pytest
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
 
 from checkpoints import GRANITE, SMOL
-from faults import FAULTY_SEED
+from faults import FAULTY_SEED, LASTING_SEED
 from servers import serve
 
 
@@ -80,21 +86,81 @@ class TestGranite:
         assert json.loads(text) == {"capital": "Paris", "in_europe": True}
 
 
+FAULTY = ("--quantization", "snug", "--worker-cls", "faults.FaultyWorker", "--max-model-len", "256")
+SECRET, LONG = "My password is swordfish. Count to twenty.", {"model": SMOL, "extra_body": {"min_tokens": 10}}
+
+
+def metrics_of(client):
+    """Each of the guard's series, by its name and its rule."""
+    families = text_string_to_metric_families(httpx.get(str(client.base_url.join("/metrics"))).text)
+    samples = [sample for family in families if "snug" in family.name for sample in family.samples]
+    assert {(sample.labels["model_name"], sample.labels["engine"]) for sample in samples} == {(SMOL, "0")}
+    return {" ".join(filter(None, [sample.name, sample.labels.get("rule")])): sample.value for sample in samples}
+
+
 def test_stopped_request_gets_a_503_or_an_error_event_and_the_server_serves_on(tmp_path):
-    flags = ("--quantization", "snug", "--worker-cls", "faults.FaultyWorker", "--max-model-len", "256")
-    secret, options = "My password is swordfish. Count to twenty.", {"model": SMOL, "extra_body": {"min_tokens": 10}}
-    with serve(tmp_path, SMOL, *flags) as client, ThreadPoolExecutor() as pool:
-        bystander = pool.submit(answer, client, "What is the capital of France?", max_tokens=40, **options)
+    with serve(tmp_path, SMOL, *FAULTY) as client, ThreadPoolExecutor() as pool:
+        before = metrics_of(client)
+        bystander = pool.submit(answer, client, "What is the capital of France?", max_tokens=40, **LONG)
         with pytest.raises(openai.InternalServerError, match="cache guard") as failure:
-            chat(client, secret, seed=FAULTY_SEED, **options)
+            chat(client, SECRET, seed=FAULTY_SEED, **LONG)
         assert failure.value.status_code == 503
 
         pieces = []
         with pytest.raises(openai.APIError, match="cache guard"):
-            pieces.extend(chat(client, secret, seed=FAULTY_SEED, stream=True, **options))
+            pieces.extend(chat(client, SECRET, seed=FAULTY_SEED, stream=True, **LONG))
         streamed = "".join(piece.choices[0].delta.content for piece in pieces)
-        assert streamed == answer(client, secret, model=SMOL, max_tokens=3)
+        assert streamed == answer(client, SECRET, model=SMOL, max_tokens=3)
         assert "Paris" in bystander.result()
+        after = metrics_of(client)
     log = (tmp_path / "server.log").read_text()
     assert log.count("broke rule 'owner' on rank 0, at page 0 ") == 2
     assert "swordfish" not in log
+    assert "KV fetch" not in log  # The counts ride beside those, and must not be taken for them.
+
+    # An alert needs each series to exist before its first increase.
+    rules = yaml.safe_load((Path(__file__).parents[2] / "docs" / "alerts.yml").read_bytes())["groups"][0]["rules"]
+    alerted = {name for rule in rules for name in re.findall(r"vllm:snug\w+", rule["expr"])}
+    assert alerted <= {name.split()[0] for name, value in before.items() if value == 0}
+    changed = {name: value for name, value in after.items() if value != before[name]}
+    assert changed.pop("vllm:snug_pages_checked_total") > 20
+    assert changed.pop("vllm:snug_pages_checksummed_total") > 2
+    assert changed == {"vllm:snug_violations_total owner": 2, "vllm:snug_requests_aborted_total": 2}
+
+
+def test_recomputed_stream_neither_repeats_nor_loses_a_token(tmp_path):
+    options = json.dumps({"snug": {"guard": "recompute", "scrub_seconds": 0.1}})
+    with serve(tmp_path, SMOL, *FAULTY, "--additional-config", options) as client:
+
+        def streamed(seed):
+            prompt = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25,"
+            chunks = client.completions.create(
+                model=SMOL, prompt=prompt, temperature=0, max_tokens=12, logprobs=0, seed=seed, stream=True
+            )
+            choices = [chunk.choices[0] for chunk in chunks]
+            return "".join(c.text for c in choices), [value for c in choices for value in c.logprobs.token_logprobs]
+
+        (text, logprobs), (clean_text, clean_logprobs) = streamed(FAULTY_SEED), streamed(0)
+        assert text == clean_text == " 26, 27, 28,"
+        assert logprobs == pytest.approx(clean_logprobs, abs=0.02)
+        with pytest.raises(openai.APIError, match="cache guard"):
+            streamed(LASTING_SEED)
+        found = metrics_of(client)
+    counts = ("violations_total owner", "requests_recomputed_total", "requests_aborted_total")
+    assert [found[f"vllm:snug_{name}"] for name in counts] == [3, 2, 1]
+    assert 0.1 <= found["vllm:snug_scrub_seconds"] < 60
+
+
+@pytest.mark.two_ranks
+def test_killed_worker_ends_requests_with_errors(tmp_path, tiny):
+    flags = ("--quantization", "snug", "--tensor-parallel-size", "2", "--tokenizer", SMOL, "--served-model-name", SMOL)
+    with serve(tmp_path, tiny(), *flags) as client:
+        options = {"model": SMOL, "prompt": [5, 6, 7], "max_tokens": 500, "stream": True, "timeout": 120}
+        streams = [client.completions.create(**options, extra_body={"ignore_eos": True}) for _ in range(4)]
+        for stream in streams:
+            next(stream)
+        (worker,) = (child for child in psutil.Process().children(True) if "Worker_TP1" in " ".join(child.cmdline()))
+        worker.kill()
+        for stream in streams:
+            with pytest.raises(openai.APIError, match="EngineCore encountered an issue"):
+                list(stream)

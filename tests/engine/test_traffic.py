@@ -1,7 +1,9 @@
 """Sound traffic raises no alarm."""
 
 import pytest
+from safetensors.torch import load_file, save_file
 from vllm.config import KVTransferConfig
+from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.platforms import current_platform
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT
@@ -44,6 +46,31 @@ def test_step_made_up_by_fault_recovery_is_passed_on(tiny):
         assert Traffic(llm).scheduler.update_from_output(SchedulerOutput.make_empty(), EMPTY_MODEL_RUNNER_OUTPUT) == {}
 
 
+def test_offloaded_page_is_verified_when_it_comes_back(tiny, log):
+    connector = KVTransferConfig(
+        kv_connector="HostOffloadConnector",
+        kv_connector_module_path="offloading",
+        kv_role="kv_both",
+        kv_connector_extra_config={"num_cpu_blocks": 32},
+    )
+
+    def ask():
+        traffic = Traffic(llm)
+        traffic.add("request", random_tokens(0, 70), greedy(4))
+        output = traffic.finish()["request"]
+        assert llm.reset_prefix_cache()
+        return traffic.cached_tokens > 0, output.finish_reason
+
+    with start(tiny(), kv_transfer_config=connector) as llm:
+        assert "does not check" not in log.text
+        assert (ask(), ask()) == ((False, "length"), (True, "length"))
+        for layer in get_kv_transfer_group().worker_handler.cpu_kv_caches.values():
+            layer[:, 7] ^= 1
+        assert ask()[1] == "error"
+        assert "broke rule 'checksum'" in log.text
+        assert ask() == (False, "length")  # The store has been reset.
+
+
 def test_pages_that_a_connector_loads_raise_no_alarm(tiny, log, tmp_path):
     connector = KVTransferConfig(
         kv_connector="ExampleConnector",
@@ -56,6 +83,13 @@ def test_pages_that_a_connector_loads_raise_no_alarm(tiny, log, tmp_path):
         first = generate(llm, random_tokens(0, 70), greedy(8))
         assert llm.reset_prefix_cache()
         loaded, hit = (generate(llm, random_tokens(0, 70), greedy(8)) for _ in range(2))
+
+        # It also loads over the pages of a shorter local hit, whose bytes need not be those that it stored.
+        assert llm.reset_prefix_cache()
+        generate(llm, random_tokens(0, 70)[:20], greedy(1))
+        for path in tmp_path.rglob("*.safetensors"):
+            save_file({name: tensor.flip(-1) for name, tensor in load_file(path).items()}, path)
+        assert generate(llm, random_tokens(0, 70), greedy(1)).num_cached_tokens == 64
     assert (first.num_cached_tokens, loaded.num_cached_tokens) == (0, 64)
     assert first.outputs[0].token_ids == loaded.outputs[0].token_ids == hit.outputs[0].token_ids
     assert not log.messages

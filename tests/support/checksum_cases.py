@@ -19,8 +19,8 @@ def random_layers(order, heads, content, device="cpu"):
     return list(cache.permute([order.index(axis) for axis in range(5)]))
 
 
-def work_for(pages, groups):
-    return torch.tensor([*pages, *groups, *[0] * 2 * len(pages)])
+def work_for(pages, labels):
+    return torch.tensor([*pages, *labels, *[0] * 2 * len(pages)])
 
 
 class ChecksumsCase:
@@ -39,12 +39,12 @@ class ChecksumsCase:
             for place in (device, "cpu")
         )
         self.pieces, self.host_pieces = pieces_of(self.layers).to(device), pieces_of(self.host)
-        self.planned = work_for([1, 2, 3, 4, 4, 5], [0, 2, 0, 2, 2, -1])
+        self.planned = work_for([1, 2, 3, 4, 4, 5], [0, 2, 2**63 - 256, 0x502, 0x502, -1])
         self.state = [torch.zeros(size, dtype=torch.int64, device=device) for size in (PAGES, PAGES, len(self.planned))]
 
     def fill(self):
         owners, digests = torch.arange(10, 10 + PAGES), torch.zeros(PAGES, dtype=torch.int64)
-        reference.attest(self.host_pieces, owners, digests, work_for([1, 2, 3], [0, 2, 0]))
+        reference.attest(self.host_pieces, owners, digests, work_for([1, 2, 3], [0, 2, 2**63 - 256]))
         self.changed = page = self.rng.randint(1, 3)
         layer = self.rng.choice(self.host[2 if page == 2 else 0])[page]
         layer[tuple(map(self.rng.randrange, layer.shape))] ^= 1 << self.rng.randrange(8)

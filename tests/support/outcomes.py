@@ -49,7 +49,7 @@ def _assert_handled(llm, log, scenario, rule, rank, noise, aborted):
     )
     assert sum(bool(re.fullmatch(line, message)) for message in log.messages) == 1, log.messages
     assert not traffic.has_leaked()
-    prompt = prompt_of("victim", traffic.scheduler.block_size)
+    prompt = prompt_of("victim", traffic.block_size)
     retry = generate(llm, prompt, answer_of(prompt)).outputs[0]
     assert retry.finish_reason == "length"
     assert same_start(retry, clean["victim"], noise)

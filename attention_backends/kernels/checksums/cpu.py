@@ -4,17 +4,17 @@ import numba
 import numpy as np
 import torch
 
-from attention_backends.kernels.checksums.reference import KEY, PIECE, SEED, UNSEALED
+from attention_backends.kernels.checksums.reference import GROUP_BITS, KEY, PIECE, SEED, UNSEALED
 from attention_backends.kernels.tags.reference import CORRUPT
 from quant_methods.kernels import vectors as v
 from quant_methods.kernels.vectors import Array
 
 
 @v.serial
-def _piece_sum(pieces: Array, group: int, piece: int, page: int) -> np.int64:
-    if group < 0:
+def _piece_sum(pieces: Array, label: int, piece: int, page: int) -> np.int64:
+    if label < 0:
         return np.int64(0)
-    (address, stride, count), first = pieces[group, piece], piece * PIECE + 1
+    (address, stride, count), first = pieces[label & GROUP_BITS, piece], piece * PIECE + 1
     words, total = numba.carray(v.pointer_to(address + page * stride), count, np.uint32), np.uint64(0)
     for i in range(count):
         key = np.uint32((first + i) * KEY)
@@ -31,7 +31,7 @@ def _attest(pieces: Array, owners: Array, digests: Array, work: Array) -> None:
         sums[item, piece] = _piece_sum(pieces, work[count + item], piece, work[item])
     for item in range(count):
         if work[count + item] >= 0:
-            page, digest = work[item], SEED
+            page, digest = work[item], SEED + work[count + item]
             for piece in range(width):
                 digest += sums[item, piece]
             if digests[page] == UNSEALED:

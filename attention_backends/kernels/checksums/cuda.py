@@ -4,20 +4,20 @@ import torch
 import triton
 import triton.language as tl
 
-from attention_backends.kernels.checksums.reference import KEY, PIECE, SEED, UNSEALED
+from attention_backends.kernels.checksums.reference import GROUP_BITS, KEY, PIECE, SEED, UNSEALED
 from attention_backends.kernels.tags.reference import CORRUPT
 
 _KEY, _PIECE, _SEED, _UNSEALED, _CORRUPT = map(tl.constexpr, (KEY, PIECE, SEED, UNSEALED, CORRUPT))
-_TILE = tl.constexpr(2048)
+_GROUP_BITS, _TILE = map(tl.constexpr, (GROUP_BITS, 2048))
 
 
 @triton.jit(do_not_specialize_on_alignment=["pieces", "owners", "digests", "work"])
 def attest_kernel(pieces: tl.tensor, owners: tl.tensor, digests: tl.tensor, work: tl.tensor) -> None:
     item, items, piece, width = tl.program_id(0), tl.num_programs(0), tl.program_id(1), tl.num_programs(1)
-    page, group = tl.load(work + item), tl.load(work + items + item)
-    if group < 0:
+    page, label = tl.load(work + item), tl.load(work + items + item)
+    if label < 0:
         return
-    entry = pieces + (group * width + piece) * 3
+    entry = pieces + ((label & _GROUP_BITS) * width + piece) * 3
     address, count = tl.load(entry) + page * tl.load(entry + 1), tl.load(entry + 2).to(tl.int32)
     words, sums = address.to(tl.pointer_type(tl.uint32)), tl.zeros([_TILE], tl.uint64)
     for start in range(0, count, _TILE):
@@ -28,7 +28,7 @@ def attest_kernel(pieces: tl.tensor, owners: tl.tensor, digests: tl.tensor, work
     tl.atomic_add(work + 2 * items + item, tl.sum(sums, 0).to(tl.int64))
     if tl.atomic_add(work + 3 * items + item, 1) == width - 1:
         # A page may be listed twice. Both then seal it with the same digest, in one word.
-        digest, sealed = tl.atomic_add(work + 2 * items + item, 0) + _SEED, tl.load(digests + page)
+        digest, sealed = tl.atomic_add(work + 2 * items + item, 0) + _SEED + label, tl.load(digests + page)
         if sealed == _UNSEALED:
             tl.store(digests + page, digest)
         elif sealed != digest:

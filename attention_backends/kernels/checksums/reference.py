@@ -1,7 +1,7 @@
 """Checksums of full pages, as plain tensor code.
 
-A page's digest is the sum of its 32-bit words, each times a key that no other word of the page has. The products are
-exact in 64 bits, so a change within one word, or an exchange of two, always changes it.
+A page's digest is its label, plus each of its 32-bit words times a key that no other word of the page has. The products
+are exact in 64 bits, so a change within one word, or an exchange of two, always changes it.
 """
 
 import ctypes
@@ -15,6 +15,7 @@ from attention_backends.kernels.tags.reference import CORRUPT
 UNSEALED = 0
 SEED = 0x5851F42D4C957F2D  # Or a page of zeros would count as unsealed.
 KEY = 0x9E3779B1
+GROUP_BITS = 0xFF  # Of a label. The others say what the page holds, and a negative label is skipped.
 PIECE = 8192  # The most words that one program reads.
 
 
@@ -63,12 +64,12 @@ def _digest(pieces: torch.Tensor, page: int) -> torch.Tensor:
 def attest(pieces: torch.Tensor, owners: torch.Tensor, digests: torch.Tensor, work: torch.Tensor) -> None:
     """Seal each page that has no digest. Mark one that differs from its digest as corrupt, in place of its owner.
 
-    `work` is int64 [4 * n]: n pages, then their groups (-1 to skip one), then zeros for a kernel's own use.
+    `work` is int64 [4 * n]: n pages, then their labels, then zeros for a kernel's own use.
     """
-    pages, groups, _, _ = work.view(4, -1).tolist()
-    for page, group in zip(pages, groups, strict=True):
-        if group >= 0:
-            digest = _digest(pieces[group], page)
+    pages, labels, _, _ = work.view(4, -1).tolist()
+    for page, label in zip(pages, labels, strict=True):
+        if label >= 0:
+            digest = _digest(pieces[label & GROUP_BITS], page) + label
             if digests[page] == UNSEALED:
                 digests[page] = digest
             elif digests[page] != digest:

@@ -101,7 +101,6 @@ def _config(setting):
             scheduling_policy=setting.policy,
             block_size=setting.block_size * (2 if copies else 1),
             prefix_match_unit=setting.block_size if copies else None,
-            num_gpu_blocks_override=setting.pages * len(setting.layout.split("+")),
             max_model_len=setting.longest,
             max_num_seqs=setting.requests,
             max_num_batched_tokens=setting.step_tokens,
@@ -174,8 +173,9 @@ class Engine:
             self._patches = patches.pop_all()
 
     def _start(self, setting, worker):
-        config = copy.copy(_config(setting))
-        config.cache_config = copy.copy(config.cache_config)
+        config = copy.copy(_config(setting._replace(pages=0, memory="")))  # Making one takes as long as a run.
+        config.cache_config, config.scheduler_config = map(copy.copy, (config.cache_config, config.scheduler_config))
+        config.cache_config.num_gpu_blocks_override = setting.pages * len(setting.layout.split("+"))
         worker = functools.partial(
             worker if setting.guard == "off" else extended("GuardedWorker", worker), salts=self.salts
         )
@@ -184,7 +184,7 @@ class Engine:
         self.scheduler, self.worker = self.core.scheduler, self.core.model_executor.worker
         self.manager, self.pool = self.scheduler.kv_cache_manager, self.scheduler.kv_cache_manager.block_pool
         if setting.offload and setting.guard != "off":
-            self.worker._offloaded = OffloadedDigests(self.worker.inspector.digests, _OFFLOADED_PAGES)
+            self.worker._offloaded = OffloadedDigests(self.worker.inspector, _OFFLOADED_PAGES)
 
     def __enter__(self):
         return self
@@ -236,6 +236,11 @@ class Engine:
                 client.ending = output.finish_reason
                 assert client.received == client.answer[: len(client.received)], "a wrong token got out"
                 assert client.ending != FinishReason.LENGTH or client.received == client.answer
+
+    def step_unchecked(self, count):
+        for _ in range(count):
+            self.steps += 1
+            self.core.step_fn()
 
     def drain(self):
         """Then nothing hangs, and no page or record is still held."""

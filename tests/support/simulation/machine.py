@@ -18,13 +18,14 @@ _SEEDS = st.integers(0, 1 << 16)
 
 
 def random_setting(rng, **fixed):
-    caching, layout = rng.random() < 0.85, rng.choice(LAYOUTS)
+    caching, layout = rng.random() < 0.85, fixed.get("layout") or rng.choice(LAYOUTS)
     chosen = {
         "layout": layout,
         "asynchronous": rng.random() < 0.6,
         "drafts": rng.choice((0, 3)),
         "caching": caching,
         "offload": caching and "full" in layout and rng.random() < 0.4,  # As vLLM requires.
+        "pages": rng.choice((22, 22, 32)),
         "memory": rng.choice(("LBHNC", "BLHNC")),
     }
     return Setting(**chosen | fixed)
@@ -34,10 +35,11 @@ class SoundTraffic(RuleBasedStateMachine):
     """The engine itself checks each token that a client receives."""
 
     totals: Counter
+    fixed = ()  # Pairs of a setting's field and its value.
     engine = None
 
     def setting(self, rng):
-        return random_setting(rng, scrub_steps=rng.choice((1, 9)))
+        return random_setting(rng, scrub_steps=rng.choice((1, 9)), **dict(self.fixed))
 
     @initialize(number=_SEEDS)
     def start(self, number):
@@ -123,10 +125,10 @@ class SoundTraffic(RuleBasedStateMachine):
 class FaultyTraffic(SoundTraffic):
     """A fault counts if it made a request read a wrong slot. Before the first, an alarm is still false."""
 
-    faults, guard, injected = FAULTS, None, False
+    faults, injected = FAULTS, False
 
     def setting(self, rng):
-        return random_setting(rng, guard=self.guard or rng.choice(("abort", "recompute")))
+        return random_setting(rng, **{"guard": rng.choice(("abort", "recompute"))} | dict(self.fixed))
 
     @rule(number=_SEEDS)
     def inject(self, number):

@@ -1,0 +1,35 @@
+"""What the guard costs: its share of a step, its effect on throughput and p95, and its host time at full size."""
+
+import argparse
+import json
+import os
+import sys
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
+os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=("share", "interleaved", "host"))
+    parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
+    parser.add_argument("--batches", type=int, nargs="+", default=[1, 8, 32])
+    parser.add_argument("--context", type=int, help="tokens in a request (default: 512, and 131072 for host)")
+    parser.add_argument("--block-size", type=int, default=16, help="for host")
+    parser.add_argument("--steps", type=int, default=320, help="of decode, for each batch")
+    arguments = parser.parse_args()
+    if arguments.what == "host":
+        from guard_costs import host
+
+        result = host.measure(arguments.context or 131072, arguments.block_size, arguments.steps)
+    else:
+        from guard_costs import engine
+
+        measure = engine.share if arguments.what == "share" else engine.interleaved
+        result = measure(arguments.model, arguments.batches, arguments.context or 512, arguments.steps)
+    print(json.dumps(result, indent=2, ensure_ascii=False))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,88 @@
+"""Steps of decode in a real engine with snug's defaults, in this process."""
+
+import contextlib
+import statistics
+from collections.abc import Iterator
+from time import perf_counter
+from typing import Any
+
+from vllm import SamplingParams
+
+from guard_costs.stopwatch import Stopwatch
+
+from checkpoints import random_tokens
+from engines import Traffic, start
+
+_ROUNDS = 10
+
+
+@contextlib.contextmanager
+def _decoding(llm: Any, batch: int, context: int, steps: int) -> Iterator[Any]:
+    """Lengths differ by a few tokens, so that the requests do not all fill a page in the same step."""
+    traffic = Traffic(llm)
+    params = SamplingParams(temperature=0, max_tokens=steps + batch * context // 256 + 64, ignore_eos=True)
+    for request in range(batch):
+        traffic.add(str(request), random_tokens(request, context - 7 * request % 64), params)
+    while len(traffic.outputs) < batch:
+        traffic.step()
+    traffic.step(4)
+    yield traffic
+    assert len(traffic.scheduler.running) == batch
+    traffic.engine.abort_request(list(traffic.ids))
+    traffic.finish()
+
+
+def _step(traffic: Any) -> float:
+    started = perf_counter()
+    traffic.step()
+    return perf_counter() - started
+
+
+def _start(model: str, options: dict[str, str] | None) -> Any:
+    return start(model, options, defaults={}, disable_log_stats=False)
+
+
+def share(model: str, batches: list[int], context: int, steps: int) -> dict[str, Any]:
+    """On the CPU this includes the kernels. The stopwatch's own time is left in."""
+    results, watch = {}, Stopwatch()
+    with _start(model, None) as llm:
+        core = llm.llm_engine.engine_core.engine_core
+        watch.attach(core.scheduler, core.model_executor.driver_worker.worker)
+        for batch in batches:
+            with _decoding(llm, batch, context, steps) as traffic:
+                watch.reset()
+                total = sum(_step(traffic) for _ in range(steps))
+                parts = {part: watch.seconds[part] for part in ("scheduler", "worker", "metrics")}
+            results[f"batch {batch}"] = {
+                "step, ms": round(1e3 * total / steps, 1),
+                **{f"{part}, µs": round(1e6 * seconds / steps) for part, seconds in parts.items()},
+                "share, %": round(100 * sum(parts.values()) / total, 3),
+            }
+    return results
+
+
+def _spread(ratios: list[float]) -> dict[str, float]:
+    error = 2.26 * statistics.stdev(ratios) / len(ratios) ** 0.5  # Student's t, for ten rounds.
+    found = {"mean": statistics.mean(ratios), "95% within": error, "lowest": min(ratios), "highest": max(ratios)}
+    return {name: round(value, 4) for name, value in found.items()}
+
+
+def interleaved(model: str, batches: list[int], context: int, steps: int) -> dict[str, Any]:
+    """Two engines take the same steps in turn, since this machine's speed drifts by more than the guard costs."""
+    results = {}
+    with _start(model, {"guard": "off"}) as off, _start(model, None) as on:
+        for batch in batches:
+            with _decoding(on, batch, context, steps) as first, _decoding(off, batch, context, steps) as second:
+                rounds = []
+                for _ in range(_ROUNDS):
+                    times: dict[Any, list[float]] = {first: [], second: []}
+                    for step in range(steps // _ROUNDS):
+                        for traffic in (first, second)[:: 1 if step % 2 else -1]:
+                            times[traffic].append(_step(traffic))
+                    rounds.append((times[first], times[second]))
+            p95 = [[statistics.quantiles(times, n=20, method="inclusive")[-1] for times in pair] for pair in rounds]
+            results[f"batch {batch}"] = {
+                "throughput, on / off": _spread([sum(without) / sum(guarded) for guarded, without in rounds]),
+                "p95 of a step, on / off": _spread([guarded / without for guarded, without in p95]),
+            }
+    return results

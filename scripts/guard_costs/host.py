@@ -1,0 +1,76 @@
+"""The guard's Python in a step of decode, for 256 long requests in vLLM's async engine core. No kernel runs."""
+
+import statistics
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from vllm.v1.metrics.stats import PrefixCacheStats
+from vllm.v1.outputs import ModelRunnerOutput
+
+from attention_backends.kernels.tags.reference import CLEAN
+from guard_costs.stopwatch import Stopwatch
+
+from simulation.engine import Engine, Setting
+from simulation.worker import SimulatedWorker
+
+_REQUESTS = 256
+_STEP_SECONDS = 0.02  # As the scrub sees them.
+
+
+class _IdleWorker(SimulatedWorker):
+    """Gives the guard a batch to look at, and every request a token."""
+
+    def execute_model(self, scheduled: Any) -> None:
+        runner, names = self.model_runner, list(scheduled.num_scheduled_tokens)
+        for request in scheduled.scheduled_new_reqs:
+            runner.req_states.req_id_to_index[request.req_id] = self.free_rows.pop()
+        rows = torch.zeros(len(names), dtype=torch.int64)
+        batch = SimpleNamespace(req_ids=names, idx_mapping=rows, query_start_loc=rows, seq_lens=rows, input_ids=rows)
+        runner.prepare_attn(batch)
+        self.output = ModelRunnerOutput(req_ids=names, sampled_token_ids=[[0] for _ in names])
+
+
+def measure(context: int, block_size: int, steps: int) -> dict[str, Any]:
+    answer = 2 * _REQUESTS + steps + 64
+    longest = context + answer
+    setting = Setting(
+        asynchronous=True,
+        scrub_steps=60,
+        block_size=block_size,
+        pages=_REQUESTS * (longest // block_size + 2),
+        longest=longest,
+        requests=_REQUESTS,
+        step_tokens=context + _REQUESTS,
+    )
+    with Engine(setting, _IdleWorker) as engine:
+        watch, inspector, tables = Stopwatch(), engine.worker.inspector, engine.worker.model_runner.block_tables
+        overhead = watch.overhead()
+        kernel = watch.timed("kernels", lambda *args: None)
+        stamp = watch.timed("kernels", lambda *args: args[-1].copy_(torch.tensor([CLEAN, 0, 0])))
+        inspector.tag_kernels = SimpleNamespace(stamp=stamp, check=kernel)
+        inspector.checksum_kernels = SimpleNamespace(attest=kernel)
+        inputs = tables.input_block_tables, tables.slot_mappings
+        type(engine.worker.model_runner).__bases__[1].prepare_attn = lambda *args: inputs
+        engine.scheduler.collect_stats, engine.manager.collect_stats = True, True
+        engine.manager.prefix_cache_stats = PrefixCacheStats()
+
+        # One is admitted in each step, so as many cross into a new page in every step.
+        for number in range(_REQUESTS):
+            engine.add([number] + [0] * (context - 1), answer)
+            engine.core.step_fn()
+        for _ in range(32):
+            engine.core.step_fn()
+        watch.attach(engine.scheduler, engine.worker)
+        parts: dict[str, list[float]] = {"scheduler": [], "worker": [], "vLLM": []}
+        for _ in range(steps):
+            watch.reset()
+            engine.steps += _STEP_SECONDS
+            engine.core.step_fn()
+            for part, times in parts.items():
+                times.append(1e6 * (watch.seconds[part] - watch.calls[part] * overhead))
+        assert len(engine.scheduler.running) == _REQUESTS
+        assert not engine.scheduler.reported
+    both = [sum(pair) for pair in zip(parts["scheduler"], parts["worker"], strict=True)]
+    means = {f"{part}, µs": round(statistics.mean(times), 1) for part, times in (parts | {"guard": both}).items()}
+    return means | {"guard, quartiles": [round(time, 1) for time in statistics.quantiles(both)[::2]]}

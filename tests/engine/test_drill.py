@@ -1,0 +1,76 @@
+"""`snug drill`, as an operator runs it."""
+
+import json
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import engine_ext
+from engine_ext.cli import drill
+from engine_ext.drill import session
+from engine_ext.drill.faults import FAULTS
+
+from servers import PROGRAMS
+
+SMALL = ("--skip-tokenizer-init", "--kv-cache-memory-bytes", "8000000", "--block-size", "16")
+
+
+def run(*arguments):
+    return subprocess.run([PROGRAMS / "snug", "drill", *arguments], capture_output=True, text=True)
+
+
+def test_every_fault_passes_unguarded_and_is_caught_guarded(tiny, tmp_path):
+    """With a server's own file of settings, and a model that has windows beside full attention."""
+    (tmp_path / "serve.yaml").write_text(
+        "port: 8123\nquantization: snug\nadditional-config: {snug: {guard: recompute}}"
+    )
+    result = run(tiny("hybrid", num_hidden_layers=4), "--config", tmp_path / "serve.yaml", "--json", *SMALL)
+    assert result.returncode == 0, result.stdout + result.stderr[-3000:]
+    found = json.loads(result.stdout)
+    assert (list(found["faults"]), found["missed"]) == (list(FAULTS), [])
+    for name, (off, on) in ((name, both.values()) for name, both in found["faults"].items()):
+        assert off["finish_reason"] == "length"
+        assert off["logprob_shift"] > 0 or "flipped" in name
+        assert (on["rule"], on["action"]) == (FAULTS[name].rule, "aborted" if "running" in name else "recomputed")
+    assert "19/19" in result.stderr
+    assert re.search(r"page freed early +answered, .* recomputed by 'owner' before a token\n", drill.render(found))
+
+
+@pytest.mark.slow
+def test_miss_is_an_error_and_faults_that_cannot_happen_are_skipped(tiny):
+    flags = ("--no-enable-prefix-caching", "--additional-config", '{"snug": {"checksums": false}}')
+    result = run(tiny(), "--quantization", "snug", "--tensor-parallel-size", "2", *flags, *SMALL)
+    assert result.returncode == 1, result.stderr[-3000:]
+    assert (result.stdout.count("MISSED: answered"), result.stdout.count("skipped: it needs a prefix hit")) == (5, 8)
+    assert "caught 6 of 11 faults" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--additional-config", '{"snug": {"guard": "off"}}'], "The guard is off"),
+        (["--additional-config", '{"snug": {"gaurd": "log"}}'], "no option 'gaurd'"),
+        (["--data-parallel-size", "2"], "--data-parallel-size 1"),
+        (["--max-num-seqs", "2"], "raise --max-num-seqs"),
+    ],
+)
+def test_settings_that_cannot_be_drilled_are_refused(tiny, flags, message):
+    with pytest.raises(ValueError, match=message):
+        session.engine_arguments(tiny(), flags, guarded=True)
+
+
+def test_damaged_pages_reach_no_connector(tiny):
+    flags = ["--kv-transfer-config", '{"kv_connector": "ExampleConnector", "kv_role": "kv_both"}']
+    arguments = session.engine_arguments(tiny(), [*flags, "--kv-offloading-size", "1"], guarded=True)
+    assert (arguments.quantization, arguments.create_engine_config().kv_transfer_config) == ("snug", None)
+
+
+def test_only_the_drill_command_imports_fault_injection():
+    root = Path(engine_ext.__file__).parents[1]
+    packages = ("engine_ext", "attention_backends", "quant_methods")
+    users = {
+        path.parent.name for name in packages for path in (root / name).rglob("*.py") if "drill" in path.read_text()
+    }
+    assert users == {"cli", "drill"}

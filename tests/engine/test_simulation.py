@@ -1,0 +1,178 @@
+"""The guard in vLLM's engine core, under random traffic and faults. scripts/soak_simulation.py runs it for long."""
+
+import random
+from unittest import mock
+
+import pytest
+from vllm.v1.core.kv_cache_coordinator import KVCacheCoordinator
+from vllm.v1.engine import FinishReason
+
+from engine_ext.guard.metrics import CHECKSUMMED
+
+from engines import on_the_cpu
+from simulation import injections
+from simulation.engine import Engine, Setting
+from simulation.machine import FaultyTraffic, SoundTraffic, explore
+
+pytestmark = on_the_cpu
+WRONG_TOKEN = "a wrong token got out"
+
+
+def prompt(seed, length):
+    return random.Random(seed).choices(range(5), k=length)
+
+
+def endings(engine):
+    return [client.ending for client in engine.clients.values()]
+
+
+def test_sound_traffic_raises_no_alarm():
+    totals = explore(SoundTraffic, 0, examples=30) + explore(SoundTraffic, 0, 8, fixed={"layout": "full+state"})
+    events = ("preemptions", "aborts", "prefix hits", "drafts accepted", "drafts rejected", "pages loaded", "sleeps")
+    assert all(totals[event] for event in (*events, "pages copied")), totals
+
+
+def test_no_fault_lets_a_wrong_token_out():
+    totals = explore(FaultyTraffic, 0, examples=20)
+    rules = ("owner", "prefix", "stamp", "poison", "checksum")
+    assert all(totals[event] for event in ("aborted", "recomputed", *(f"rule {rule}" for rule in rules))), totals
+
+
+@pytest.mark.parametrize("fault", injections.FAULTS, ids=lambda fault: fault.__name__)
+def test_each_fault_gets_a_wrong_token_out_where_the_guard_only_logs(fault):
+    needs = {"wrong_state": {"layout": "full+state"}, "offloaded_page_changes": {"offload": True}}
+    setting = Setting(guard="log", **needs.get(fault.__name__, {}))
+    with pytest.raises((AssertionError, ExceptionGroup)) as failure:
+        explore(FaultyTraffic, 0, examples=20, faults=[fault], setting=lambda *_: setting)
+    assert WRONG_TOKEN in str(failure.getrepr())
+
+
+@pytest.mark.parametrize("page", range(6))
+def test_changed_bytes_are_found_within_one_scrub_that_reads_each_page_once(page):
+    with Engine(Setting(guard="log", scrub_steps=10)) as engine:
+        requests = [engine.add(prompt(0, 24) + prompt(seed, 1), 40) for seed in (1, 2)]
+        engine.step(8 + page)
+        engine.worker.pages[0][1][engine.manager.get_block_ids(requests[0].request_id)[0][page], 2, 1] ^= 1 << 40
+        before = engine.scheduler.guard_counts[CHECKSUMMED]
+        engine.step_unchecked(10)
+        assert engine.violations == {"checksum": 2}
+        assert engine.scheduler.ledger.seals.last_scrub_seconds == 10
+        held = sum(block.ref_cnt > 0 for block in engine.pool.blocks[1:])
+        assert 6 <= engine.scheduler.guard_counts[CHECKSUMMED] - before <= held + 6  # With those that it sealed.
+
+
+def test_cap_on_the_scrub_wins(monkeypatch):
+    monkeypatch.setattr("engine_ext.guard.scheduler.SCRUB_RATES", {"cpu": 2 * 128})  # Two pages in a step.
+    with Engine(Setting()) as engine:
+        engine.add(prompt(0, 48), 12)
+        engine.drain()
+        assert engine.scheduler.ledger.seals.last_scrub_seconds >= 12 / 2
+
+
+def test_pages_computed_from_changed_bytes_leave_the_prefix_cache_though_their_writer_has_gone():
+    with Engine(Setting(scrub_steps=10**6)) as engine:
+        writer = engine.add(prompt(0, 13), 12)
+        engine.step(4)
+        engine.worker.pages[0][0][engine.manager.get_block_ids(writer.request_id)[0][0]] = 0
+        engine.step_unchecked(12)
+        assert writer.is_finished()
+        assert not engine.violations  # The scrub came too late.
+        del engine.clients[writer.request_id]
+        for tokens in (prompt(0, 13), prompt(0, 13), list(writer.all_token_ids)):
+            engine.add(tokens, 2)
+            engine.drain()
+        assert endings(engine) == [FinishReason.ERROR, FinishReason.LENGTH, FinishReason.LENGTH]
+
+
+class TestPublicFailures:
+    """Each undoes the upstream fix, or needs no help. Unguarded, a wrong token gets out."""
+
+    def replay(self, scenario, setting, rule, happens_once=True):
+        with Engine(setting._replace(guard="off")) as engine, pytest.raises(AssertionError, match=WRONG_TOKEN):
+            scenario(engine)
+        with Engine(setting) as engine:
+            scenario(engine)
+            assert rule in engine.violations
+            assert FinishReason.ERROR in endings(engine)
+        with Engine(setting._replace(guard="recompute")) as engine:
+            scenario(engine)
+            assert (FinishReason.ERROR not in endings(engine)) == happens_once
+
+    def offload(self, engine, tokens):
+        engine.add(tokens, 3)
+        engine.drain()
+        assert engine.core.reset_prefix_cache()
+
+    def test_finished_requests_step_in_flight_overwrites_the_next_owner(self):
+        """vllm#45357: its pages are freed at once, and a load lands in one before the step writes there."""
+
+        def scenario(engine):
+            self.offload(engine, prompt(0, 25))
+            finishing = engine.add(prompt(1, 6), 20)
+            engine.step(3)
+            with mock.patch.object(engine.scheduler, "_request_blocks_can_be_freed", return_value=True):
+                engine.abort(finishing.request_id)
+            engine.add(prompt(0, 25), 4)
+            engine.drain()
+
+        self.replay(scenario, Setting(asynchronous=True, offload=True), "race")
+
+    def test_window_page_is_loaded_over_while_a_step_still_reads_it(self):
+        """vllm#47728: pages are freed by the tokens scheduled, not by those that have run."""
+
+        def scenario(engine):
+            self.offload(engine, prompt(0, 25))
+            engine.add(prompt(1, 40), 4)
+            with frees_too_early(engine):
+                engine.step(2)
+                engine.add(prompt(0, 25), 4)
+                engine.drain()
+
+        self.replay(scenario, Setting("full+window", asynchronous=True, offload=True, pages=16, longest=56), "race")
+
+    def test_window_page_is_reused_after_drafts_were_rejected(self):
+        """vllm#47728 again: the rejections move the window back onto a page that has been freed."""
+
+        def scenario(engine):
+            with frees_too_early(engine):
+                engine.add(prompt(0, 12), 50)
+                for seed in range(1, 30):
+                    engine.add(prompt(seed, 8), 1)
+                    engine.step()
+                engine.drain()
+
+        self.replay(scenario, Setting("window", asynchronous=True, drafts=3, caching=False), "owner", False)
+
+    def test_preemption_leaves_a_hash_on_an_unwritten_page(self):
+        """vllm#43569, which vLLM 0.35 still has: a request is scheduled, and then preempted in the same step."""
+
+        def scenario(engine):
+            engine.scheduler.scheduler_config.long_prefill_token_threshold = 8
+            engine.scheduler.scheduler_reserve_full_isl = False
+            engine.add(prompt(0, 48), 2, priority=1)
+            engine.add(prompt(1, 1), 1, priority=1)
+            engine.step()
+            engine.add(prompt(2, 32), 1, priority=0)
+            engine.drain()
+
+        self.replay(scenario, Setting(policy="priority", pages=18, longest=64), "stamp")
+
+    def test_offloaded_page_comes_back_different(self):
+        """vllm#45704: the store read the page before the step had written it."""
+
+        def scenario(engine):
+            self.offload(engine, prompt(0, 25))
+            engine.worker.offloaded[min(engine.worker.offloaded)][1][0, 2:] = 0
+            engine.add(prompt(0, 25), 4)
+            engine.drain()
+
+        self.replay(scenario, Setting(asynchronous=True, offload=True), "checksum")
+
+
+def frees_too_early(engine):
+    def remove(coordinator, request_id, processed, *args, **kwargs):
+        ahead = engine.scheduler.requests[request_id].num_in_flight_tokens
+        stock(coordinator, request_id, processed + ahead, *args, **kwargs)
+
+    stock = KVCacheCoordinator.remove_skipped_blocks
+    return mock.patch.object(KVCacheCoordinator, "remove_skipped_blocks", remove)
