@@ -126,9 +126,12 @@ def choose_classes(config: VllmConfig) -> None:
 
 def choose_executor(config: VllmConfig, stock: type) -> type:
     """A guarded engine hears from every rank, where vLLM listens to one."""
-    return (
-        extended("GatheringExecutor", stock) if is_guarded(config) and config.parallel_config.world_size > 1 else stock
-    )
+    return extended("GatheringExecutor", stock) if is_guarded(config) and _has_remote_ranks(config) else stock
+
+
+def _has_remote_ranks(config: VllmConfig) -> bool:
+    parallel = config.parallel_config
+    return parallel.world_size > 1 and parallel.distributed_executor_backend != "external_launcher"
 
 
 def _refuse_unguarded(config: VllmConfig) -> None:
@@ -136,12 +139,12 @@ def _refuse_unguarded(config: VllmConfig) -> None:
     from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 
     parallel = config.parallel_config
-    gathers = parallel.world_size == 1 or issubclass(Executor.get_class(config), MultiprocExecutor)
+    gathers = not _has_remote_ranks(config) or issubclass(Executor.get_class(config), MultiprocExecutor)
     uncovered = {
         "HiSparse": config.attention_config.hisparse_config is not None,
         "prefill context parallelism": parallel.prefill_context_parallel_size > 1,
         "diffusion models": config.model_config.is_diffusion,
-        "several ranks without --distributed-executor-backend mp or ray": not gathers,
+        "a custom executor that does not extend MultiprocExecutor": not gathers,
     }
     for feature, present in uncovered.items():
         if present:

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import contextlib
 import json
 import random
 import sys
@@ -36,7 +37,7 @@ async def _client(client: openai.AsyncOpenAI, model: str, seed: int, deadline: f
         )
         try:
             async with (
-                asyncio.timeout(rng.expovariate(1 / 10) if rng.random() < 0.25 else None),
+                asyncio.timeout(rng.expovariate(1 / 3) if rng.random() < 0.25 else None),
                 await request as stream,
             ):
                 reasons = [chunk.choices[0].finish_reason async for chunk in stream]
@@ -63,18 +64,22 @@ async def _load(url: str, model: str, clients: int, seconds: float) -> tuple[Cou
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
+    parser.add_argument("--model", help="(default: a tiny random one, which turns over the most requests)")
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--minutes", type=float, default=30)
     parser.add_argument("--pages", type=int, default=160, help="of 16 tokens")
     arguments, flags = parser.parse_known_args()
+    from checkpoints import SMOL, save_tiny
     from servers import serve
 
     flags += ["--quantization", "snug", "--block-size", "16", "--max-model-len", "256"]
     flags += ["--num-gpu-blocks-override", str(arguments.pages)]
-    with tempfile.TemporaryDirectory() as folder, serve(Path(folder), arguments.model, *flags) as client:
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        model = arguments.model or save_tiny(folder / "model")
+        client = stack.enter_context(serve(folder, model, "--tokenizer", arguments.model or SMOL, *flags))
         url = str(client.base_url)
-        counts, memory = asyncio.run(_load(url, arguments.model, arguments.clients, 60 * arguments.minutes))
+        counts, memory = asyncio.run(_load(url, model, arguments.clients, 60 * arguments.minutes))
         metrics = Counter[str]()
         for family in text_string_to_metric_families(httpx.get(url.replace("v1/", "metrics")).text):
             if family.name.startswith(("vllm:snug", "vllm:num_preemptions")) and not family.name.endswith("_created"):

@@ -24,7 +24,8 @@ def main() -> None:
     for machine, goal in ((SoundTraffic, "steps"), (FaultyTraffic, "faults")):
         results[machine.__name__] = totals = Counter[str]()
         while totals[goal] < getattr(arguments, goal):
-            totals.update(explore(machine, next(seeds), examples=100))  # It raises at a false alarm or a miss.
+            # It raises at a false alarm or a miss. Given more examples, hypothesis would vary the same few.
+            totals.update(explore(machine, next(seeds), examples=10))
             print(f"{totals[goal]:,} {goal}", file=sys.stderr)
     print(json.dumps(results, indent=2, sort_keys=True))
 

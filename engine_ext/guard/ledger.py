@@ -93,8 +93,8 @@ class Ledger:
         if self.tags[page] == tag:
             self._published_in_part.setdefault(page, set()).add(_label(block_hash, holding.group) ^ tag << 8)
 
-    def fill(self, holding: Holding, index: int, block_hash: bytes) -> None:
-        """Once this step has run, the page holds accepted tokens only: publish it, and have it sealed."""
+    def fill(self, holding: Holding, index: int, block_hash: bytes) -> bool:
+        """Once this step has run, the page holds accepted tokens only. If it is still its own, publish and seal it."""
         page, tag, seals = holding.pages[index], holding.tags[index], self.seals
         label = _label(block_hash, holding.group)
         if is_own := self.tags[page] == tag != 0:
@@ -106,6 +106,7 @@ class Ledger:
                 if is_own:
                     seals.labels[page] = label
                     seals.due.append(page)
+        return is_own or page == NULL_PAGE
 
     def let_go(self, holding: Holding, end: int) -> None:
         """The request no longer holds the pages before `end`."""

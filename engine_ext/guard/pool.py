@@ -53,15 +53,16 @@ class TaggingPool(BlockPool):
         kv_cache_group_id: int,
         block_mask: list[bool] | None = None,
     ) -> None:
-        super().cache_full_blocks(
-            request, blocks, num_cached_blocks, num_full_blocks, block_size, kv_cache_group_id, block_mask
-        )
         if kv_cache_group_id in self.stamped_groups:
             holding = self.ledger.holding(request.request_id, kv_cache_group_id, blocks)
             for index in range(num_cached_blocks, num_full_blocks):
-                self.ledger.fill(
-                    holding, index, request.block_hashes[(index + 1) * block_size // self.hash_block_size - 1]
-                )
+                if not self.ledger.fill(holding, index, self.own_hash(request, (index + 1) * block_size)):
+                    # It is another's now, and vLLM would stop on an assertion before the verdict could come.
+                    block_mask = list(block_mask or [True] * (num_full_blocks - num_cached_blocks))
+                    block_mask[index - num_cached_blocks] = False
+        super().cache_full_blocks(
+            request, blocks, num_cached_blocks, num_full_blocks, block_size, kv_cache_group_id, block_mask
+        )
 
     def cache_partial_block(
         self,

@@ -74,7 +74,8 @@ class RecoveringScheduler(Scheduler):
                 )
             if (request_id in late and request.num_output_tokens) or not self._recompute(request):
                 doomed.append(request_id)
-        stopped = self.finish_requests(doomed, RequestStatus.FINISHED_ERROR)
+        # One by one: given several, vLLM frees them in an order that differs between processes.
+        stopped = [request for one in doomed for request in self.finish_requests(one, RequestStatus.FINISHED_ERROR)]
         self.guard_counts[ABORTED] += len(stopped)
 
         # The ledger has forgotten who read changed bytes and finished, and does not follow a cached state's hash.

@@ -17,6 +17,7 @@ from engine_ext.guard import metrics
 from engine_ext.guard.groups import guarded_groups
 from engine_ext.guard.ledger import Ledger
 from engine_ext.guard.messages import NO_VERDICT, UPDATE_ATTRIBUTE, Violation
+from engine_ext.guard.peers import share_verdicts
 from engine_ext.guard.pool import watch
 from engine_ext.guard.races import Races
 from engine_ext.guard.recovery import RecoveringScheduler, logger
@@ -43,6 +44,9 @@ class GuardedScheduler(RecoveringScheduler):
         self.ledger = Ledger(cache.num_blocks, groups, seals)
         self._races = Races(groups) if self.defer_block_free else None  # Where vLLM undertakes to prevent them.
         self._tagging = watch(self.kv_cache_manager, self.ledger, self.requests, self._races)
+        parallel = self.parallel_config
+        self._has_peers = parallel.distributed_executor_backend == "external_launcher"
+        self._ranks = parallel.tensor_parallel_size if self._has_peers else parallel.world_size
         self.guard_mode, self.guard_counts, self._rebuilt_after = options.guard, Counter(), WeakKeyDictionary()
         self.reported: dict[tuple[str, int, bool], str] = {}  # The rule logged for (request, rank, recomputed).
 
@@ -86,8 +90,10 @@ class GuardedScheduler(RecoveringScheduler):
 
     def _violations(self, step: int, scheduled: SchedulerOutput, result: ModelRunnerOutput) -> list[Violation]:
         violations = self._races.settle(step) if self._races else []
-        silent = set(range(self.parallel_config.world_size))
-        for verdict in getattr(result, "verdicts", ()):
+        verdicts, silent = getattr(result, "verdicts", ()), set(range(self._ranks))
+        if self._has_peers:
+            verdicts = share_verdicts(verdicts, step, list(scheduled.num_scheduled_tokens))
+        for verdict in verdicts:
             if verdict.step == step:
                 silent.discard(verdict.rank)
                 violations += verdict.violations

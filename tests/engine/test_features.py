@@ -10,12 +10,15 @@ from vllm.lora.request import LoRARequest
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.platforms import current_platform
 
-from engine_ext.drill.faults import table_names
+from engine_ext.drill.damage import set_table_entry
+from engine_ext.drill.faults import add, table_names
+from engine_ext.drill.trial import run
 
 from adapters import save_adapter
 from checkpoints import Reference, random_tokens
 from engines import TINY, chosen_logprobs, greedy, score, start
 from outcomes import assert_stopped
+from sound_traffic import mixed_traffic
 from tolerances import assert_agrees, distance
 
 on_cuda = pytest.mark.skipif(not current_platform.is_cuda(), reason="needs vLLM's GPU runner")
@@ -73,3 +76,26 @@ def test_experts_move_between_ranks(tiny, kernels):
         assert llm.collective_rpc(placement) != before
         found = score(llm, random_tokens(1, 120), 4)
     assert_agrees(checkpoint, *found, 32, UNIT_SCALES, fresh=120)
+
+
+@on_cuda
+@pytest.mark.parametrize("caching", [False, True], ids=["uncached", "cached"])
+def test_mamba_states_get_the_owner_rule(tiny, log, caching):
+    def wrong_state(traffic):
+        add(traffic, "victim", "bystander", steps=4)
+        while len(traffic.outputs) < 2:
+            traffic.step()
+        yield
+        (group,) = set(traffic.scheduler.ledger.groups) - set(traffic.groups)
+        states = {name: traffic.manager.get_block_ids(traffic.ids[name])[group] for name in traffic.ids}
+        entry = traffic.ids["victim"], group, len(states["victim"]) - 1, states["bystander"][-1]
+        traffic.engine.collective_rpc(set_table_entry, args=entry)
+
+    with start(tiny("mamba"), {"experts": "keep"}, LIMITS, enable_prefix_caching=caching) as llm:
+        assert "it does not check more than the owner of the states" in log.text
+        log.clear()
+        assert bool(mixed_traffic(llm, 1, arrivals=5, longest=12)[2]) == caching
+        assert not log.messages
+        trial = run(llm.llm_engine, wrong_state, True)
+    assert (trial.rule, trial.victim.finish_reason) == ("owner", "error")
+    assert len(trial.victim.token_ids) == trial.sound_tokens

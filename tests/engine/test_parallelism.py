@@ -10,11 +10,12 @@ import torch
 from engine_ext.drill.faults import table_names
 
 from checkpoints import random_tokens
-from engines import score, start
+from engines import on_the_cpu, score, start
 from faults import FAULTY_SEED
 from outcomes import assert_stopped
+from processes import run_python
 from published import MODELS
-from servers import ray_cluster, serve
+from servers import free_port, ray_cluster, serve
 from tolerances import distance
 
 pytestmark = [pytest.mark.two_ranks, pytest.mark.slow]
@@ -86,3 +87,20 @@ def test_data(model, alone, tmp_path):
             print(f"{distance(bystander.result(), alone):.4f} from one process")
             assert distance(bystander.result(), alone) < TOLERANCE
             assert victim.exception().status_code == 503
+
+
+@on_the_cpu
+def test_fault_on_one_rank_of_an_external_launcher_stops_the_request_on_both(tiny):
+    code = f"""
+from functools import partial
+from engine_ext.drill.faults import table_names
+from engines import start
+from logs import listening
+from outcomes import assert_stopped
+with start({tiny()!r}, tensor_parallel_size=2, distributed_executor_backend="external_launcher", seed=0) as llm:
+    with listening() as log:
+        assert_stopped(llm, log, partial(table_names, "null", rank=1), "owner", rank=1)
+"""
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": "2"}
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda rank: run_python("-c", code, RANK=rank, LOCAL_RANK=rank, **shared), "01"))

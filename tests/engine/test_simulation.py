@@ -84,6 +84,16 @@ def test_pages_computed_from_changed_bytes_leave_the_prefix_cache_though_their_w
         assert endings(engine) == [FinishReason.ERROR, FinishReason.LENGTH, FinishReason.LENGTH]
 
 
+def test_page_freed_early_and_filled_by_two_requests_does_not_stop_the_engine():
+    with Engine(Setting(asynchronous=True)) as engine:
+        victim = engine.add(prompt(0, 3), 8)
+        engine.step()
+        engine.pool.free_blocks(engine.manager.get_blocks(victim.request_id).blocks[0], evict_first=True)
+        engine.add(prompt(1, 9), 2)
+        engine.drain()
+        assert endings(engine) == [FinishReason.ERROR] * 2
+
+
 class TestPublicFailures:
     """Each undoes the upstream fix, or needs no help. Unguarded, a wrong token gets out."""
 

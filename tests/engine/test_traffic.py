@@ -8,9 +8,14 @@ from vllm.platforms import current_platform
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT
 
+from engine_ext.drill.damage import set_table_entry
+
 from checkpoints import random_tokens
 from engines import Traffic, generate, greedy, start
 from sound_traffic import mixed_traffic
+
+OFFLOAD = {"kv_connector": "HostOffloadConnector", "kv_connector_module_path": "offloading", "kv_role": "kv_both"}
+OFFLOAD |= {"kv_connector_extra_config": {"num_cpu_blocks": 32}}
 
 
 @pytest.mark.parametrize("asynchronous", [False, True], ids=["sync", "async"])
@@ -47,13 +52,6 @@ def test_step_made_up_by_fault_recovery_is_passed_on(tiny):
 
 
 def test_offloaded_page_is_verified_when_it_comes_back(tiny, log):
-    connector = KVTransferConfig(
-        kv_connector="HostOffloadConnector",
-        kv_connector_module_path="offloading",
-        kv_role="kv_both",
-        kv_connector_extra_config={"num_cpu_blocks": 32},
-    )
-
     def ask():
         traffic = Traffic(llm)
         traffic.add("request", random_tokens(0, 70), greedy(4))
@@ -61,7 +59,7 @@ def test_offloaded_page_is_verified_when_it_comes_back(tiny, log):
         assert llm.reset_prefix_cache()
         return traffic.cached_tokens > 0, output.finish_reason
 
-    with start(tiny(), kv_transfer_config=connector) as llm:
+    with start(tiny(), kv_transfer_config=KVTransferConfig(**OFFLOAD)) as llm:
         assert "does not check" not in log.text
         assert (ask(), ask()) == ((False, "length"), (True, "length"))
         for layer in get_kv_transfer_group().worker_handler.cpu_kv_caches.values():
@@ -69,6 +67,21 @@ def test_offloaded_page_is_verified_when_it_comes_back(tiny, log):
         assert ask()[1] == "error"
         assert "broke rule 'checksum'" in log.text
         assert ask() == (False, "length")  # The store has been reset.
+
+
+def test_store_among_several_connectors_is_reset_after_a_fault(tiny, log):
+    """Otherwise it would finish storing a page whose hash has been evicted, which vLLM asserts against."""
+    connector = KVTransferConfig(
+        kv_connector="MultiConnector", kv_role="kv_both", kv_connector_extra_config={"connectors": [OFFLOAD]}
+    )
+    with start(tiny(), kv_transfer_config=connector) as llm:
+        traffic = Traffic(llm)
+        traffic.add("victim", random_tokens(0, 70), greedy(8))
+        traffic.step()
+        llm.collective_rpc(set_table_entry, args=(traffic.ids["victim"], 0, 0, 0))
+        assert traffic.finish()["victim"].finish_reason == "error"
+        assert generate(llm, random_tokens(0, 70), greedy(1)).num_cached_tokens == 0
+    assert "clear it" not in log.text
 
 
 def test_pages_that_a_connector_loads_raise_no_alarm(tiny, log, tmp_path):

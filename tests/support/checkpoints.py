@@ -52,6 +52,11 @@ FAMILIES = {
     ),
     "qwen": ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}),
     "mla": ("deepseek_v3", _MLA),
+    "mamba": (
+        "granitemoehybrid",
+        {"layer_types": ["mamba", "attention"], "num_local_experts": 0, "shared_intermediate_size": 64, "head_dim": 32}
+        | {"mamba_n_heads": 2, "mamba_d_head": 64, "mamba_expand": 1, "mamba_d_state": 4, "mamba_chunk_size": 16},
+    ),
     "moe": ("mixtral", _EXPERTS),
     "windowed_moe": ("mixtral", _EXPERTS | {"sliding_window": 24}),
     "hybrid": ("gemma2", {"sliding_window": 24, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 64}),

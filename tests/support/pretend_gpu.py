@@ -155,6 +155,7 @@ def install():
     answers |= dict.fromkeys(["current_stream", "stream"], stream) | {"max_memory_allocated": 0}
     answers |= dict.fromkeys(["get_memory_info", "mem_get_info"], (_MEMORY, _MEMORY))
     answers |= {"get_device_properties": _PROPERTIES, "graph_pool_handle": (0, 0)}
+    answers["device_index"] = contextlib.nullcontext()
     ignored = "set_device set_device_index set_stream empty_cache empty_host_cache reset_peak_memory_stats"
     parts = {
         name: lambda *args, _answer=answer, **kwargs: _answer

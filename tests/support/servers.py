@@ -18,7 +18,7 @@ PROGRAMS = Path(sys.executable).parent
 @contextlib.contextmanager
 def serve(folder, model, *flags, programs=PROGRAMS):
     """Yields a client. The server's output is in `folder / "server.log"`."""
-    port = _free_port()
+    port = free_port()
     command = [programs / "vllm", "serve", model, "--host", "127.0.0.1", "--port", port, *flags]
     client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
     with _running(command, folder / "server.log", lambda: _answers(client)):
@@ -30,14 +30,14 @@ def ray_cluster(folder, devices):
     """Yields its address."""
     # Without this file, Ray asks the clouds' metadata addresses where it is, even with its statistics off.
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
-    port, log = _free_port(), folder / "ray.log"
+    port, log = free_port(), folder / "ray.log"
     command = [PROGRAMS / "ray", "start", "--head", "--node-ip-address", "127.0.0.1", "--port", port, "--block"]
     command += ["--num-gpus", str(devices), "--include-dashboard=false", "--object-store-memory", str(100 << 20)]
     with _running(command, log, lambda: "Ray runtime started" in log.read_text(), HOME=str(folder)):
         yield f"127.0.0.1:{port}"
 
 
-def _free_port():
+def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return str(probe.getsockname()[1])
 

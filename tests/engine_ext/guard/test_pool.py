@@ -84,3 +84,11 @@ def test_taint_reaches_a_copy_of_a_tainted_page(cache):
     cache.prefill("second", [*range(41), 7, 7, 7], (44,))
     cache.prefill("unrelated", list(range(50, 70)), (20,))
     assert cache.ledger.spread({"first": 36}) == {"first": 36, "second": PAGE}
+
+
+def test_page_granted_twice_in_a_step_belongs_to_the_later_request(cache):
+    request = Request("undone", [9] * 5, SamplingParams(), None)
+    (pages, _) = cache.manager.allocate_slots(request, 5).get_block_ids()
+    cache.manager.free(request)
+    assert cache.prefill("second", list(range(50, 70)), (20,)) == (0, CLEAN)
+    assert set(pages) <= {page for group in cache.manager.get_block_ids("second") for page in group}

@@ -148,7 +148,7 @@ class _Executor(Executor):
     def execute_model(self, scheduler_output, non_block=False):
         if scheduler_output.kv_connector_metadata is not None:
             self.worker.load(scheduler_output.kv_connector_metadata)
-        sent = pickle.loads(pickle.dumps(scheduler_output))
+        sent = pickle.loads(pickle.dumps(scheduler_output))  # As to another process.
         return _Queued(self.device, lambda: self.worker.execute_model(sent))
 
     def sample_tokens(self, grammar_output, non_block=False):
