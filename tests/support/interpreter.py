@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import triton.language as tl
 from triton.runtime import interpreter
+from triton.runtime.autotuner import Autotuner
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 _NARROW = {tl.bfloat16: torch.bfloat16, tl.float8e4nv: torch.float8_e4m3fn}
@@ -47,6 +48,11 @@ def repair():
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
+    def launch(function, *args, grid, **kwargs):  # Mamba's grid function puts a raw tensor among the arguments.
+        return run(function, *args, grid=(lambda meta: grid(dict(meta))) if callable(grid) else grid, **kwargs)
+
+    run, interpreter.InterpretedFunction.run = interpreter.InterpretedFunction.run, launch
+    Autotuner._bench = lambda *args, **kwargs: [0.0]  # Timing needs a driver.
     InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = convert
     InterpreterBuilder.binary_op = combine
     InterpreterBuilder.create_dot = lambda builder, a, b, *rest: dot(builder, _widened(a), _widened(b), *rest)

@@ -29,7 +29,7 @@ from engine_ext.subclasses import extended
 
 from checkpoints import tiny_config
 from simulation.scalar_triton import scalar_block_tables
-from simulation.worker import SimulatedWorker, continuation
+from simulation.worker import SimulatedWorker, continuation, hashes
 
 LAYOUTS = ("full", "window", "chunk", "full+window", "full+state", "full+window+state")
 _OFFLOADED_PAGES = 96
@@ -126,7 +126,7 @@ class _Executor(Executor):
     """A step runs only when its result is needed, so it is really in flight while the next is scheduled."""
 
     def __init__(self, setting, worker, config):
-        self.setting, self.worker, self.device = setting, worker(config), deque()
+        self.setting, self.worker, self.device, self.sent = setting, worker(config), deque(), 0
         super().__init__(config)
 
     def _init_executor(self):
@@ -148,7 +148,8 @@ class _Executor(Executor):
     def execute_model(self, scheduler_output, non_block=False):
         if scheduler_output.kv_connector_metadata is not None:
             self.worker.load(scheduler_output.kv_connector_metadata)
-        sent = pickle.loads(pickle.dumps(scheduler_output))  # As to another process.
+        self.sent += 1  # Some go as to another process. All would slow a soak by a tenth.
+        sent = pickle.loads(pickle.dumps(scheduler_output)) if self.sent % 16 == 1 else scheduler_output
         return _Queued(self.device, lambda: self.worker.execute_model(sent))
 
     def sample_tokens(self, grammar_output, non_block=False):
@@ -158,7 +159,7 @@ class _Executor(Executor):
 
 class Client:
     def __init__(self, prompt, salt, count):
-        self.prompt, self.salt, self.answer = prompt, salt, continuation(prompt, salt, count)
+        self.prompt, self.salt, self.answer = prompt, salt, continuation(hashes(prompt, salt), count)
         self.received, self.ending = [], None
 
 

@@ -123,7 +123,7 @@ class SoundTraffic(RuleBasedStateMachine):
 
 
 class FaultyTraffic(SoundTraffic):
-    """A fault counts if it made a request read a wrong slot. Before the first, an alarm is still false."""
+    """A fault counts if a request first reads a wrong slot in the steps after it. Before the first, an alarm is still false."""
 
     faults, injected = FAULTS, False
 
@@ -134,16 +134,23 @@ class FaultyTraffic(SoundTraffic):
     def inject(self, number):
         engine, rng = self.engine, random.Random(number)
         while len(engine.scheduler.requests) < 4:
-            self.follow_up(rng.getrandbits(16), rng.randint(4, 12))
+            self.follow_up(rng.getrandbits(16), rng.randint(3, 8))
         engine.step(rng.randint(0, 3))
+        while len(engine.scheduler.requests) > 6:
+            engine.step()
         self.follow_up(rng.getrandbits(16), 4)
         fault, wrong_reads, self.injected = rng.choice(self.faults), engine.worker.wrong_reads, True
         fault(engine, rng)
-        for _ in range(3):
-            self.follow_up(rng.getrandbits(16), 3)
-        engine.drain()
+        for _ in range(2):
+            self.follow_up(rng.getrandbits(16), 2)
+        engine.step(6)
         if engine.worker.wrong_reads > wrong_reads:
             self.totals.update(("faults", fault.__name__))
+
+    @rule(number=_SEEDS)
+    def inject_several(self, number):
+        for offset in range(4):
+            self.inject(number + (offset << 16))
 
     @invariant()
     def raises_no_alarm(self):

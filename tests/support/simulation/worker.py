@@ -5,6 +5,7 @@ does. A request that reads any other slot writes rubbish and samples `WRONG`, so
 """
 
 import random
+from itertools import pairwise
 from types import SimpleNamespace
 
 import numpy as np
@@ -21,14 +22,18 @@ _CPU = torch.device("cpu")
 _KEYS = np.random.default_rng(0).integers(1, 2**40, 1 << 18)
 
 
+def _tensor(values, dtype=np.int32):
+    return torch.from_numpy(np.array(values, dtype))
+
+
 def hashes(tokens, salt):
-    return np.cumsum((np.asarray(tokens, np.int64) + 1) * _KEYS[: len(tokens)]) + salt
+    return ((np.asarray(tokens) + 1) * _KEYS[: len(tokens)]).cumsum() + salt
 
 
-def continuation(tokens, salt, count):
+def continuation(hashes, count):
     """What a sound engine generates."""
-    state, following = int(hashes(tokens, salt)[-1]), []
-    for position in range(len(tokens), len(tokens) + count):
+    state, following = int(hashes[-1]), []
+    for position in range(len(hashes), len(hashes) + count):
         following.append((state >> 8) % VOCABULARY)
         state += (following[-1] + 1) * int(_KEYS[position])
     return following
@@ -116,7 +121,12 @@ class SimulatedWorker(WorkerBase):
             tokens, drafts = runner.req_states.all_token_ids[row].numpy(), [0] * self.vllm_config.num_speculative_tokens
             tokens[: len(request.prefill_token_ids)] = request.prefill_token_ids
             self.requests[request.req_id] = SimpleNamespace(
-                row=row, tokens=tokens, known=len(request.prefill_token_ids), drafts=drafts, wrong=False
+                row=row,
+                tokens=tokens,
+                known=len(request.prefill_token_ids),
+                drafts=drafts,
+                wrong=False,
+                has_read_wrongly=False,
             )
             runner.computed[row] = request.num_computed_tokens
             self.hits += request.num_computed_tokens > 0
@@ -139,18 +149,21 @@ class SimulatedWorker(WorkerBase):
             request.start, request.salt = int(computed[request.row]), self.salts[name]
             request.end = request.start + scheduled.num_scheduled_tokens[name]
             request.fed_drafts = request.drafts[: len(scheduled.scheduled_spec_decode_tokens.get(name, ()))]
-            request.fed = [*request.tokens[request.start : request.end - len(request.fed_drafts)], *request.fed_drafts]
+            request.fed = (
+                request.tokens[request.start : request.end - len(request.fed_drafts)].tolist() + request.fed_drafts
+            )
             bounds.append(bounds[-1] + len(request.fed))
         batch = SimpleNamespace(
             req_ids=names,
-            idx_mapping=torch.tensor([request.row for request in requests]),
-            query_start_loc=torch.tensor(bounds, dtype=torch.int32),
-            seq_lens=torch.tensor([request.end for request in requests], dtype=torch.int32),
-            input_ids=torch.from_numpy(np.concatenate([request.fed for request in requests], dtype=np.int32)),
-            positions=torch.from_numpy(np.concatenate([np.arange(request.start, request.end) for request in requests])),
+            idx_mapping=_tensor([request.row for request in requests], np.int64),
+            query_start_loc=_tensor(bounds),
+            seq_lens=_tensor([request.end for request in requests]),
+            input_ids=_tensor([token for request in requests for token in request.fed]),
+            positions=_tensor([at for request in requests for at in range(request.start, request.end)], np.int64),
         )
         tables, slots = self.model_runner.prepare_attn(batch)
-        self.forward(requests, [table.numpy() for table in tables], np.split(slots.numpy(), bounds[1:-1], 1))
+        slots = slots.numpy()
+        self.forward(requests, [table.numpy() for table in tables], [slots[:, a:b] for a, b in pairwise(bounds)])
         return [self._sample(request, computed) for request in requests]
 
     def forward(self, requests, tables, slots):
@@ -187,7 +200,8 @@ class SimulatedWorker(WorkerBase):
         while spoilt := [nth for nth, request in sound.items() if not reads_rightly(request, nth)]:
             for nth in spoilt:
                 request = sound.pop(nth)
-                request.wrong, self.wrong_reads = True, self.wrong_reads + 1
+                self.wrong_reads += not request.has_read_wrongly
+                request.wrong = request.has_read_wrongly = True
                 write(request, slots[nth], -request.hashes[request.start :])
 
     def _sample(self, request, computed):
@@ -195,7 +209,7 @@ class SimulatedWorker(WorkerBase):
         computed[request.row] = real
         if real < request.known:
             return []
-        following = self.continuation(request, real, len(request.fed_drafts) + 1 + len(request.drafts))
+        following = continuation(request.hashes[:real], len(request.fed_drafts) + 1 + len(request.drafts))
         pairs = zip(request.fed_drafts, following, strict=False)
         accepted = next((i for i, (draft, right) in enumerate(pairs) if draft != right), len(request.fed_drafts))
         self.drafts_accepted += accepted
@@ -206,6 +220,3 @@ class SimulatedWorker(WorkerBase):
         guesses = following[accepted + 1 :][: len(request.drafts)]
         request.drafts = [token if self.rng.random() < 0.6 else self.rng.randrange(VOCABULARY) for token in guesses]
         return [WRONG] * len(sampled) if request.wrong else sampled
-
-    def continuation(self, request, known, count):
-        return continuation(request.tokens[:known], request.salt, count)
