@@ -55,6 +55,7 @@ CALLABLES: dict[str, str] = {
     "vllm.v1.core.sched.scheduler:Scheduler._preempt_request": "self request timestamp drop_stale_output",
     "vllm.v1.core.sched.scheduler:Scheduler._holds_kv_blocks": "request",
     "vllm.v1.core.sched.scheduler:Scheduler._refresh_queued_workload": "self request",
+    "vllm.v1.core.block_pool:BlockPool.free_blocks": "self ordered_blocks evict_first",
     "vllm.v1.core.block_pool:BlockPool.reset_prefix_cache": "self",
     "vllm.v1.core.block_pool:BlockHashToBlockMap.pop": "self key block_id",
     "vllm.v1.core.block_pool:BlockPool.get_new_blocks": "self num_blocks",

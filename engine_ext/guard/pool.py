@@ -43,6 +43,10 @@ class TaggingPool(BlockPool):
         self.ledger.grant(blocks)
         return blocks
 
+    def free_blocks(self, ordered_blocks: Iterable[KVCacheBlock], evict_first: bool = False) -> None:
+        """After a page has been freed early, its last holder must not take its count below zero."""
+        super().free_blocks((block for block in ordered_blocks if block.ref_cnt > 0), evict_first)
+
     def cache_full_blocks(
         self,
         request: Request,
@@ -164,13 +168,13 @@ class TaggingManager(SingleTypeKVCacheManager):
         super()._remove_blocks_in_range(request_id, first_block, last_block)
 
     def pop_blocks_for_free(self, request_id: str) -> list[KVCacheBlock]:
-        """Leaves out a page that is free already or is now another's: freeing it would spread the fault."""
+        """Leaves out a page that is now another's: freeing it would spread the fault."""
         holding = self._holding(request_id)
         self._let_go(holding, len(holding.pages))
         self.ledger.release(holding)
         own, blocks = set(map(abs, holding.tags)), []
         for block in super().pop_blocks_for_free(request_id):
-            if (tag := self.ledger.tags[block.block_id]) in own and block.ref_cnt > 0:
+            if (tag := self.ledger.tags[block.block_id]) in own:
                 own.remove(tag)
                 blocks.append(block)
         return blocks

@@ -123,7 +123,7 @@ class SoundTraffic(RuleBasedStateMachine):
 
 
 class FaultyTraffic(SoundTraffic):
-    """A fault counts if a request first reads a wrong slot in the steps after it. Before the first, an alarm is still false."""
+    """A fault counts if a request first reads a wrong slot soon after. Before the first, an alarm is still false."""
 
     faults, injected = FAULTS, False
 
