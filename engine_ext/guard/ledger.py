@@ -36,6 +36,7 @@ class Holding:
     sent: int = 0  # The workers know the tags before this logical page.
     passed: int = 0  # A window has left the pages before this one.
     full: int = 0  # The pages before this one are sealed.
+    inherited: int = 0  # And those before this one came from a prefix hit.
     false_hits: list[tuple[bytes, int]] = field(default_factory=list)  # (block hash, page)
     copied: tuple[int, int] | None = None  # (logical page, the source's tag) of a copy-on-write
 
@@ -80,9 +81,8 @@ class Ledger:
                 holding.tags[index] *= -1
                 holding.false_hits += [(own, page) for own in hashes(index)]
         if self.seals:
-            holding.full = len(holding.pages) - is_partial
+            holding.full = holding.inherited = len(holding.pages) - is_partial
             self.seals.hold(holding.pages[: holding.full], 1)
-            self.seals.due += holding.pages
 
     def _is_published(self, page: int, block_hash: bytes, group: int) -> bool:
         record = _label(block_hash, group) ^ self.tags[page] << 8
@@ -117,6 +117,8 @@ class Ledger:
     def copy(self, holding: Holding, index: int, target: int) -> None:
         """The request leaves a shared page for a copy of it, which was granted just now."""
         old, new = holding.tags[index], self.tags[target]
+        if self.seals:
+            self.seals.due.append(holding.pages[index])
         self.update.copies.append(Copy(holding.pages[index], target, abs(old) ^ new))
         holding.pages[index], holding.tags[index] = target, new if old > 0 else -new
         holding.copied, holding.sent = (index, abs(old)), min(holding.sent, index)

@@ -108,6 +108,8 @@ class TaggingManager(SingleTypeKVCacheManager):
             holding = ledger.holding(request_id, group, self.req_to_blocks[request_id])
             first, holding.sent = 0 if admitted else holding.sent, len(holding.tags)
             ledger.update.expectations.append((request_id, group, first, holding.tags[first:]))
+            if admitted and ledger.seals:  # Not at the hit itself, which a connector's load may follow.
+                ledger.seals.due += holding.pages[holding.passed : holding.inherited]
             if seals_here:
                 request = self.requests[request_id]
                 for index in range(

@@ -33,6 +33,8 @@ _ERROR = RequestError(
 
 
 class GuardedScheduler(RecoveringScheduler):
+    _is_idle = True
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         options, cache = read_options(self.vllm_config.additional_config), self.kv_cache_config
@@ -51,7 +53,6 @@ class GuardedScheduler(RecoveringScheduler):
         self.reported: dict[tuple[str, int, bool], str] = {}  # The rule logged for (request, rank, recomputed).
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
-        was_idle = not self.running
         schedule = self._schedule_beside_a_suspect_store if self._store_is_suspect else super().schedule
         output = schedule(*args, **kwargs)
         new, cached = output.scheduled_new_reqs, output.scheduled_cached_reqs
@@ -59,7 +60,7 @@ class GuardedScheduler(RecoveringScheduler):
             if new:
                 manager.send_expectations([request.req_id for request in new], admitted=True)
             manager.send_expectations(compress(cached.req_ids, cached.new_block_ids), admitted=False)
-        update = self.ledger.close_step(was_idle)
+        update = self.ledger.close_step(self._is_idle)
         update.loads_are_sync = output.has_sync_kv_loads
         setattr(output, UPDATE_ATTRIBUTE, update)
         if self._races:
@@ -81,6 +82,7 @@ class GuardedScheduler(RecoveringScheduler):
         for request in stopped:
             outputs.setdefault(request.client_index, EngineCoreOutputs()).outputs.append(_error_output(request))
         self.ledger.settle(update.step)
+        self._is_idle = not self.get_num_unfinished_requests()
         return outputs
 
     def make_stats(self, *args: Any, **kwargs: Any) -> Any:
