@@ -60,7 +60,7 @@ class GuardedScheduler(RecoveringScheduler):
             if new:
                 manager.send_expectations([request.req_id for request in new], admitted=True)
             manager.send_expectations(compress(cached.req_ids, cached.new_block_ids), admitted=False)
-        update = self.ledger.close_step(self._is_idle)
+        update, self._is_idle = self.ledger.close_step(self._is_idle), False
         update.loads_are_sync = output.has_sync_kv_loads
         setattr(output, UPDATE_ATTRIBUTE, update)
         if self._races:
