@@ -65,6 +65,8 @@ def hash_names_another_page(engine, rng):
     """Best of all, one that holds the same tokens at the same place, from another prompt or salt."""
     group, _ = rng.choice(_groups(engine))
     cached = [b for b in engine.pool.blocks if b.block_hash and int.from_bytes(b.block_hash[-4:]) == group]
+    if engine.setting.offload:  # vLLM asserts that a page keeps its hash while it is being stored.
+        cached = [block for block in cached if not block.ref_cnt]
     if len(cached) > 1:
         right = rng.choice(cached)
         others = [block for block in cached if block is not right]
