@@ -44,7 +44,8 @@ def wrong_state(engine, rng):
 
 
 def page_freed_early(engine, rng):
-    if held := [block for *_, block in _held(engine) if block.ref_cnt == 1]:
+    """Not beside the offloading connector, whose own assertions then stop the engine."""
+    if held := [block for *_, block in _held(engine) if block.ref_cnt == 1 and not engine.setting.offload]:
         engine.pool.free_blocks([rng.choice(held)], evict_first=True)
 
 
