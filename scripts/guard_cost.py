@@ -14,7 +14,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=("share", "interleaved", "host"))
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
-    parser.add_argument("--batches", type=int, nargs="+", default=[1, 8, 32])
+    parser.add_argument("--batches", type=int, nargs="+", default=[1, 8, 16])
     parser.add_argument("--context", type=int, help="tokens in a request (default: 512, and 131072 for host)")
     parser.add_argument("--block-size", type=int, default=16, help="for host")
     parser.add_argument("--steps", type=int, default=320, help="of decode, for each batch")

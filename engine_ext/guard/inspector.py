@@ -35,9 +35,12 @@ class Inspector:
             importlib.import_module(f"attention_backends.kernels.{operation}.{KERNELS[device.type]}")
             for operation in ("tags", "checksums")
         )
-        self.pieces = pieces_of(layers).to(device) if layers else None
         slots = max((geometry.block_size for geometry in groups.values() if not geometry.states), default=1)
         self.stamps = torch.zeros(pages, slots, dtype=torch.int32, device=device)
+        sealed = {
+            group: [self.stamps[:, : groups[group].block_size], *views] for group, views in (layers or {}).items()
+        }
+        self.pieces = pieces_of(sealed).to(device) if sealed else None
         # The other records share a buffer, so that a step's changes take one copy and one scatter.
         sizes = [pages, pages]
         for group, geometry in groups.items():

@@ -11,14 +11,15 @@ from quant_methods.kernels.vectors import Array
 
 
 @v.serial
-def _piece_sum(pieces: Array, label: int, piece: int, page: int) -> np.int64:
+def _piece_sum(pieces: Array, owners: Array, label: int, piece: int, page: int) -> np.int64:
     if label < 0:
         return np.int64(0)
     (address, stride, count), first = pieces[label & GROUP_BITS, piece], piece * PIECE + 1
     words, total = numba.carray(v.pointer_to(address + page * stride), count, np.uint32), np.uint64(0)
+    tag = np.uint32(0 if piece else owners[page])
     for i in range(count):
         key = np.uint32((first + i) * KEY)
-        total += np.uint64(words[i]) * np.uint64(np.uint32(key ^ key >> 15))
+        total += np.uint64(np.uint32(words[i] ^ tag)) * np.uint64(np.uint32(key ^ key >> 15))
     return np.int64(total)
 
 
@@ -28,7 +29,7 @@ def _attest(pieces: Array, owners: Array, digests: Array, work: Array) -> None:
     sums = np.empty((count, width), np.int64)
     for task in numba.prange(count * width):
         item, piece = np.int64(task) // width, np.int64(task) % width
-        sums[item, piece] = _piece_sum(pieces, work[count + item], piece, work[item])
+        sums[item, piece] = _piece_sum(pieces, owners, work[count + item], piece, work[item])
     for item in range(count):
         if work[count + item] >= 0:
             page, digest = work[item], SEED + work[count + item]

@@ -20,10 +20,12 @@ def attest_kernel(pieces: tl.tensor, owners: tl.tensor, digests: tl.tensor, work
     entry = pieces + ((label & _GROUP_BITS) * width + piece) * 3
     address, count = tl.load(entry) + page * tl.load(entry + 1), tl.load(entry + 2).to(tl.int32)
     words, sums = address.to(tl.pointer_type(tl.uint32)), tl.zeros([_TILE], tl.uint64)
+    tag = tl.load(owners + page, mask=piece == 0, other=0).to(tl.uint32)
     for start in range(0, count, _TILE):
         at = start + tl.arange(0, _TILE)
         key = (piece * _PIECE + 1 + at).to(tl.uint32) * tl.full([], _KEY, tl.uint32)
-        sums += tl.load(words + at, mask=at < count, other=0).to(tl.uint64) * (key ^ key >> 15).to(tl.uint64)
+        word = tl.where(at < count, tl.load(words + at, mask=at < count, other=0) ^ tag, 0)
+        sums += word.to(tl.uint64) * (key ^ key >> 15).to(tl.uint64)
 
     tl.atomic_add(work + 2 * items + item, tl.sum(sums, 0).to(tl.int64))
     if tl.atomic_add(work + 3 * items + item, 1) == width - 1:

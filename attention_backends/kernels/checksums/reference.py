@@ -2,6 +2,9 @@
 
 A page's digest is its label, plus each of its 32-bit words times a key that no other word of the page has. The products
 are exact in 64 bits, so a change within one word, or an exchange of two, always changes it.
+
+A group's first piece is the page's stamps, which count without their owner's tag. So wherever a page is copied, its
+digest also says that each slot was written for its position and token.
 """
 
 import ctypes
@@ -32,7 +35,7 @@ def _runs(page: torch.Tensor) -> Iterator[tuple[int, int]]:
 
 
 def pieces_of(layers: Mapping[int, Sequence[torch.Tensor]]) -> torch.Tensor:
-    """Where pages lie, given each cache group's layers as views whose first dimension is the page.
+    """Where pages lie, given each cache group's stamps and layers as views whose first dimension is the page.
 
     int64 [groups, pieces, 3]: a piece's address in page 0, the bytes from page to page, and its words (0 for padding).
     """
@@ -52,10 +55,11 @@ def pieces_of(layers: Mapping[int, Sequence[torch.Tensor]]) -> torch.Tensor:
     return torch.tensor([pieces + [(0, 0, 0)] * (most - len(pieces)) for pieces in groups])
 
 
-def _digest(pieces: torch.Tensor, page: int) -> torch.Tensor:
+def _digest(pieces: torch.Tensor, page: int, tag: int) -> torch.Tensor:
     total = torch.tensor(SEED)
     for piece, (address, stride, count) in enumerate(pieces.tolist()):
         words = torch.tensor(list((ctypes.c_uint32 * count).from_address(address + page * stride)), dtype=torch.int64)
+        words ^= 0 if piece else tag & 0xFFFFFFFF
         keys = (piece * PIECE + 1 + torch.arange(count)) * KEY & 0xFFFFFFFF
         total += (words * (keys ^ keys >> 15)).sum()
     return total
@@ -69,7 +73,7 @@ def attest(pieces: torch.Tensor, owners: torch.Tensor, digests: torch.Tensor, wo
     pages, labels, _, _ = work.view(4, -1).tolist()
     for page, label in zip(pages, labels, strict=True):
         if label >= 0:
-            digest = _digest(pieces[label & GROUP_BITS], page) + label
+            digest = _digest(pieces[label & GROUP_BITS], page, int(owners[page])) + label
             if digests[page] == UNSEALED:
                 digests[page] = digest
             elif digests[page] != digest:
