@@ -94,19 +94,6 @@ def test_page_freed_early_and_filled_by_two_requests_does_not_stop_the_engine():
         assert endings(engine) == [FinishReason.ERROR] * 2
 
 
-def test_page_that_was_never_written_is_not_believed_after_an_offload():
-    with Engine(Setting(offload=True)) as engine:
-        writer = engine.add(prompt(0, 9), 2)
-        engine.manager.allocate_slots(writer, writer.num_tokens)
-        engine.manager.free(writer)
-        writer.prefix_cache_hit_limit = 0
-        engine.drain()
-        assert engine.core.reset_prefix_cache()
-        engine.add(prompt(0, 9), 2)
-        engine.drain()
-        assert engine.violations == {"checksum": 1}
-
-
 class TestPublicFailures:
     """Each undoes the upstream fix, or needs no help. Unguarded, a wrong token gets out."""
 

@@ -1,5 +1,6 @@
 from array import array
 
+import numpy as np
 import pytest
 import torch
 
@@ -7,7 +8,7 @@ from attention_backends.kernels.checksums import cpu as checksums
 from attention_backends.kernels.tags import cpu
 from attention_backends.kernels.tags.reference import CLEAN, Geometry
 from engine_ext.guard.inspector import Inspector
-from engine_ext.guard.messages import Update
+from engine_ext.guard.messages import Load, Update
 from engine_ext.guard.self_test import self_test
 
 from tag_cases import GEOMETRIES
@@ -43,3 +44,13 @@ def test_rows_previous_request_is_hidden_from_the_next():
         inspector.inspect(Update(0, expectations=[("r", 3, 0, array("q", tags))]), {"r": 1}, {})
     assert inspector.records[3].expected[:, :2].tolist() == [[0, 0], [11, 0]]
     assert inspector.records[3].verified.tolist() == [[5], [0]]
+
+
+def test_digest_of_the_same_bytes_survives_a_new_owner_but_not_an_unwritten_slot():
+    """An offloaded page takes its digest along, and its stamps are then made on the connector's word."""
+    cache = torch.ones(4, 8)
+    inspector = Inspector({0: Geometry(4)}, {0: 1}, pages=4, rows=1, device=CPU, layers={0: [cache]})
+    tags, tokens = {1: 11, 2: 12, 3: 13}, np.arange(4, dtype=np.int32)
+    loads = [Load(0, 0, tokens[: 4 - (page == 3)], np.array([page]), np.array([tag])) for page, tag in tags.items()]
+    inspector.inspect(Update(0, tags, loads=loads, full_pages=[1, 2, 3, 0, 0, 0]), {}, {})
+    assert inspector.digests[1] == inspector.digests[2] != inspector.digests[3]
