@@ -17,9 +17,10 @@ def main() -> None:
         command.add_argument("model", help="a hub name or a folder")
         command.add_argument("--json", action="store_true", help="print JSON, with sizes in bytes")
         module.add_arguments(command)
-    arguments, arguments.engine_flags = parser.parse_known_args()
-    if arguments.engine_flags and arguments.command != "drill":
-        parser.error(f"unrecognized arguments: {' '.join(arguments.engine_flags)}")
+    arguments, flags = parser.parse_known_args()
+    arguments.engine_flags = flags
+    if flags and arguments.command != "drill":
+        parser.error(f"unrecognized arguments: {' '.join(flags)}")
     module = _COMMANDS[arguments.command]
     try:
         result = module.run(arguments)

@@ -12,7 +12,7 @@ from attention_backends.kernels.tags.reference import CLEAN
 from guard_costs.stopwatch import Stopwatch
 
 from simulation.engine import Engine, Setting
-from simulation.worker import SimulatedWorker
+from simulation.worker import Runner, SimulatedWorker
 
 _REQUESTS = 256
 _STEP_SECONDS = 0.02  # As the scrub sees them.
@@ -51,7 +51,7 @@ def measure(context: int, block_size: int, steps: int) -> dict[str, Any]:
         inspector.tag_kernels = SimpleNamespace(stamp=stamp, check=kernel)
         inspector.checksum_kernels = SimpleNamespace(attest=kernel)
         inputs = tables.input_block_tables, tables.slot_mappings
-        type(engine.worker.model_runner).__bases__[1].prepare_attn = lambda *args: inputs
+        Runner.prepare_attn = lambda *args: inputs
         engine.scheduler.collect_stats, engine.manager.collect_stats = True, True
         engine.manager.prefix_cache_stats = PrefixCacheStats()
 

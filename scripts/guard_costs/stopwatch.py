@@ -1,6 +1,6 @@
 """Times the guard's own code, without the vLLM methods that it extends."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any
@@ -11,13 +11,14 @@ from engine_ext.guard.metrics import GuardMetrics
 
 class Stopwatch:
     def __init__(self) -> None:
-        self.seconds: Counter[str] = Counter()
+        self.seconds: defaultdict[str, float] = defaultdict(float)
         self.calls: Counter[str] = Counter()  # Of a timed method, and from one: each leaves some overhead there.
         self._open: list[list[Any]] = [["", 0.0]]
 
     def timed(self, part: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
-            self._open.append(entry := [part, 0.0])
+            entry: list[Any] = [part, 0.0]  # With the time of the timed calls inside it.
+            self._open.append(entry)
             started = perf_counter()
             result = function(*args, **kwargs)
             taken = perf_counter() - started
