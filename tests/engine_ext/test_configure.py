@@ -145,7 +145,7 @@ def test_feature_that_would_run_unguarded_is_refused(configure, part, name, valu
 
 def test_executor_that_cannot_gather_verdicts_is_refused(configure):
     arguments = {"tensor_parallel_size": 2, "distributed_executor_backend": "vllm.v1.executor.UniProcExecutor"}
-    with pytest.raises(ValueError, match=r'does not support several ranks without .*"guard": "off"'):
+    with pytest.raises(ValueError, match=r'does not support a custom executor .*"guard": "off"'):
         configure(**arguments)
     assert extended_parts(configure({"guard": "off"}, **arguments)) == ["ReportingWorker"]
 
