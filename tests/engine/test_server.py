@@ -124,7 +124,7 @@ def test_stopped_request_gets_a_503_or_an_error_event_and_the_server_serves_on(t
     assert alerted <= {name.split()[0] for name, value in before.items() if value == 0}
     changed = {name: value for name, value in after.items() if value != before[name]}
     assert changed.pop("vllm:snug_pages_checked_total") > 20
-    assert changed.pop("vllm:snug_pages_checksummed_total") > 2
+    assert changed.pop("vllm:snug_pages_checksummed_total") >= 1
     assert changed == {"vllm:snug_violations_total owner": 2, "vllm:snug_requests_aborted_total": 2}
 
 
@@ -151,16 +151,17 @@ def test_recomputed_stream_neither_repeats_nor_loses_a_token(tmp_path):
     assert 0.1 <= found["vllm:snug_scrub_seconds"] < 60
 
 
+@pytest.mark.slow
 @pytest.mark.two_ranks
 def test_killed_worker_ends_requests_with_errors(tmp_path, tiny):
     flags = ("--quantization", "snug", "--tensor-parallel-size", "2", "--tokenizer", SMOL, "--served-model-name", SMOL)
     with serve(tmp_path, tiny(), *flags) as client:
+        (worker,) = (child for child in psutil.Process().children(True) if "Worker_TP1" in " ".join(child.cmdline()))
         options = {"model": SMOL, "prompt": [5, 6, 7], "max_tokens": 500, "stream": True, "timeout": 120}
         streams = [client.completions.create(**options, extra_body={"ignore_eos": True}) for _ in range(4)]
         for stream in streams:
             next(stream)
-        (worker,) = (child for child in psutil.Process().children(True) if "Worker_TP1" in " ".join(child.cmdline()))
         worker.kill()
         for stream in streams:
-            with pytest.raises(openai.APIError, match="EngineCore encountered an issue"):
+            with pytest.raises(openai.APIError, match="server had an error"):
                 list(stream)

@@ -1,6 +1,7 @@
 """The guard in vLLM's engine core, under random traffic and faults. scripts/soak_simulation.py runs it for long."""
 
 import random
+from collections import Counter
 from unittest import mock
 
 import pytest
@@ -26,16 +27,25 @@ def endings(engine):
     return [client.ending for client in engine.clients.values()]
 
 
+def explore_until(machine, events, **attributes):
+    """Which examples a seed gives depends on the version of hypothesis, so go on until each event has happened."""
+    totals = Counter()
+    for number in range(20):
+        totals += explore(machine, number, examples=10, **attributes)
+        if number and all(totals[event] for event in events):
+            return
+    pytest.fail(f"Some of {events} never happened: {totals}")
+
+
 def test_sound_traffic_raises_no_alarm():
-    totals = explore(SoundTraffic, 0, examples=30) + explore(SoundTraffic, 0, 8, fixed={"layout": "full+state"})
     events = ("preemptions", "aborts", "prefix hits", "drafts accepted", "drafts rejected", "pages loaded", "sleeps")
-    assert all(totals[event] for event in (*events, "pages copied")), totals
+    explore_until(SoundTraffic, events)
+    explore_until(SoundTraffic, ["pages copied"], fixed={"layout": "full+state"})
 
 
 def test_no_fault_lets_a_wrong_token_out():
-    totals = explore(FaultyTraffic, 0, examples=20)
     rules = ("owner", "prefix", "stamp", "poison", "checksum")
-    assert all(totals[event] for event in ("aborted", "recomputed", *(f"rule {rule}" for rule in rules))), totals
+    explore_until(FaultyTraffic, ("aborted", "recomputed", *(f"rule {rule}" for rule in rules)))
 
 
 @pytest.mark.parametrize("fault", injections.FAULTS, ids=lambda fault: fault.__name__)
