@@ -52,7 +52,6 @@ class Inspector:
             group: Records(self.owners, self.stamps, self.digests, expected.view(rows, -1), verified.view(rows, -1))
             for group, expected, verified in zip(groups, tables[::2], tables[1::2], strict=True)
         }
-        self._pages = pages
         self._tables = {
             group: [(table.storage_offset(), table.shape[1]) for table in (records.expected, records.verified)]
             for group, records in self.records.items()
@@ -97,7 +96,7 @@ class Inspector:
 
     def _apply(self, update: Update, rows: Mapping[str, int]) -> torch.Tensor | None:
         """Scatters the new tags, and returns the work of the checksum kernel, which came in the same copy."""
-        grants, pages = update.grants, self._pages
+        grants, pages = update.grants, self.owners.shape[0]
         at = [*grants, *[pages + page for page in grants]]
         values = array("q", [*grants.values()])
         values.frombytes(bytes(8 * len(grants)))  # A grant also unseals.

@@ -154,7 +154,7 @@ class Ledger:
     def spread(self, starts: Mapping[str, int]) -> dict[str, int]:
         """Given where requests began to write from bad reads, add all who hold such a page, and so on from them."""
         tainted = dict(starts)
-        while True:
+        while tainted:
             bad = {
                 abs(tag)
                 for holding in self.holdings()
@@ -168,5 +168,6 @@ class Ledger:
                     position = min(hits) * self.groups[holding.group].span
                     reached[holding.request_id] = min(position, reached.get(holding.request_id, position))
             if not reached:
-                return tainted
+                break
             tainted |= reached
+        return tainted

@@ -162,9 +162,7 @@ class TaggingManager(SingleTypeKVCacheManager):
             blocks = self.req_to_blocks[request_id]
             for index in range(holding.passed, end):
                 block = blocks[index]
-                if not (
-                    block.is_null or (block.ref_cnt and self.ledger.tags[block.block_id] == abs(holding.tags[index]))
-                ):
+                if not block.is_null and self.ledger.tags[block.block_id] != abs(holding.tags[index]):
                     blocks[index] = KVCacheBlock(-1, is_null=True)  # Not the null block itself, where vLLM would stop.
             self._let_go(holding, end)
         super()._remove_blocks_in_range(request_id, first_block, last_block)
