@@ -3,7 +3,15 @@ import os
 import pytest
 
 pytest.register_assert_rewrite(
-    "attention_cases", "checksum_cases", "outcomes", "simulation", "sound_traffic", "tag_cases", "tolerances"
+    "attention_cases",
+    "checksum_cases",
+    "handoff_cases",
+    "outcomes",
+    "pools",
+    "simulation",
+    "sound_traffic",
+    "tag_cases",
+    "tolerances",
 )
 
 # vLLM and its dependencies would otherwise contact outside addresses.

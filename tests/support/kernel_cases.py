@@ -12,6 +12,7 @@ from quant_methods.kernels.tuning import Tiers
 from attention_cases import AttentionCase, AttentionShape, WriteCase, empty_cache, random_attention, random_write
 from checksum_cases import ChecksumsCase
 from expert_cases import ExpertsCase, Weights, random_experts
+from handoff_cases import CONVERSIONS, ConversionCase, DigestsCase
 from shapes import ATTENTION, EXPERTS
 from tag_cases import FAULTS, GEOMETRIES, TagsCase
 
@@ -53,6 +54,9 @@ def random_guard_cases(device, every=1):
     yield "guard, several tiles", TagsCase(0, device, GEOMETRIES[0], "stamp", 1300)
     for seed in range(0, 6, min(every, 3)):
         yield f"checksums, seed {seed}", ChecksumsCase(seed, device)
+    for seed, conversion in enumerate(CONVERSIONS):
+        yield f"conversion, {conversion}", ConversionCase(seed, device, conversion)
+    yield "digests", DigestsCase(0, device)
 
 
 def build_case(shape, tile, dtype=torch.bfloat16):
@@ -75,6 +79,9 @@ def build_cases(gpu):
     for geometry in GEOMETRIES:
         yield f"guard, {geometry}", TagsCase(0, "meta", geometry, "none")
     yield "checksums", ChecksumsCase(0, "meta")
+    for conversion in CONVERSIONS:
+        yield f"conversion, {conversion}", ConversionCase(0, "meta", conversion)
+    yield "digests", DigestsCase(0, "meta")
 
 
 def verify(name, case):

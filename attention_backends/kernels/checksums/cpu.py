@@ -11,16 +11,20 @@ from quant_methods.kernels.vectors import Array
 
 
 @v.serial
+def keyed_sum(address: int, count: int, first: int, tag: int) -> np.int64:
+    words, total = numba.carray(v.pointer_to(address), count, np.uint32), np.uint64(0)
+    for i in range(count):
+        key = np.uint32((first + i) * KEY)
+        total += np.uint64(np.uint32(words[i] ^ np.uint32(tag))) * np.uint64(np.uint32(key ^ key >> 15))
+    return np.int64(total)
+
+
+@v.serial
 def _piece_sum(pieces: Array, owners: Array, label: int, piece: int, page: int) -> np.int64:
     if label < 0:
         return np.int64(0)
-    (address, stride, count), first = pieces[label & GROUP_BITS, piece], piece * PIECE + 1
-    words, total = numba.carray(v.pointer_to(address + page * stride), count, np.uint32), np.uint64(0)
-    tag = np.uint32(0 if piece else owners[page])
-    for i in range(count):
-        key = np.uint32((first + i) * KEY)
-        total += np.uint64(np.uint32(words[i] ^ tag)) * np.uint64(np.uint32(key ^ key >> 15))
-    return np.int64(total)
+    address, stride, count = pieces[label & GROUP_BITS, piece]
+    return keyed_sum(address + page * stride, count, piece * PIECE + 1, 0 if piece else owners[page])
 
 
 @v.threaded

@@ -55,13 +55,17 @@ def pieces_of(layers: Mapping[int, Sequence[torch.Tensor]]) -> torch.Tensor:
     return torch.tensor([pieces + [(0, 0, 0)] * (most - len(pieces)) for pieces in groups])
 
 
+def keyed_sum(address: int, count: int, first: int, tag: int) -> torch.Tensor:
+    """Of `count` words, each without the tag, whose keys are numbered from `first`."""
+    words = torch.tensor(list((ctypes.c_uint32 * count).from_address(address)), dtype=torch.int64)
+    keys = (first + torch.arange(count)) * KEY & 0xFFFFFFFF
+    return ((words ^ tag & 0xFFFFFFFF) * (keys ^ keys >> 15)).sum()
+
+
 def _digest(pieces: torch.Tensor, page: int, tag: int) -> torch.Tensor:
     total = torch.tensor(SEED)
     for piece, (address, stride, count) in enumerate(pieces.tolist()):
-        words = torch.tensor(list((ctypes.c_uint32 * count).from_address(address + page * stride)), dtype=torch.int64)
-        words ^= 0 if piece else tag & 0xFFFFFFFF
-        keys = (piece * PIECE + 1 + torch.arange(count)) * KEY & 0xFFFFFFFF
-        total += (words * (keys ^ keys >> 15)).sum()
+        total += keyed_sum(address + page * stride, count, piece * PIECE + 1, 0 if piece else tag)
     return total
 
 
