@@ -13,6 +13,7 @@ setup(
     packages=find_packages(include=["quant_methods*", "attention_backends*", "engine_ext*"]),
     package_data={"quant_methods.kernels": ["tables/*.json"]},
     install_requires=["vllm>=0.35,<0.36"],
+    extras_require={"pools": ["nixl>=1.5", "vllm-router>=0.1.17"]},
     entry_points={
         "console_scripts": ["snug = engine_ext.cli.main:main"],
         "vllm.general_plugins": ["snug = engine_ext.plugin:register"],

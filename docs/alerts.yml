@@ -1,4 +1,4 @@
-# Prometheus alert rules for snug's cache guard. The runbook is in guard.md.
+# Prometheus alert rules for snug's cache guard. The runbook is in operations.md.
 groups:
   - name: snug
     rules:

@@ -9,6 +9,7 @@ from typing import Any
 from vllm.config import ModelConfig, VllmConfig
 from vllm.platforms import current_platform
 
+from engine_ext.handoff.configure import join_pool
 from engine_ext.subclasses import extended, extended_name, is_extended
 from quant_methods.formats import source_of
 from quant_methods.kernels.tuning import all_wins
@@ -52,12 +53,17 @@ def choose_formats(config: VllmConfig) -> None:
     # The key keeps snug on where a quantized checkpoint has taken the flag back.
     config.additional_config = {**config.additional_config, NAME: dict(given)}
     if not has_flag:
+        if options.role != "both":
+            raise ValueError('The snug option "role" cannot apply: only the guard is on; add --quantization snug.')
         if options.attention_kernels == "auto" and not current_platform.is_cpu():  # The guard alone is on.
             config.additional_config[NAME]["attention_kernels"] = "stock"
         return
     if wins := all_wins():  # They change what torch.compile traces, and this dictionary is in its cache's key.
         config.additional_config[f"{NAME}_wins"] = wins
-    if config.cache_config.cache_dtype == "auto" and model.attn_type != "encoder_only":  # It has no cache.
+    if options.role != "both":
+        join_pool(config, options)
+    has_fp8_cache = options.role != "prefill" and model.attn_type != "encoder_only"  # An encoder has no cache.
+    if config.cache_config.cache_dtype == "auto" and has_fp8_cache:
         config.cache_config.cache_dtype = "fp8_e4m3"
     if (speculation := config.speculative_config) is not None and speculation.draft_model_config is not None:
         _settle_method(speculation.draft_model_config, options)  # An MTP drafter has inherited the flag.
@@ -73,14 +79,15 @@ def _settle_method(model: ModelConfig, options: Options) -> None:
     model.quantization = None
     model._verify_quantization()
     kind = source_of(checkpoint).kind
-    has_work = current_platform.is_cpu() or (model.is_moe and (kind == "int4" or options.experts != "keep"))
+    has_experts = model.is_moe and (kind == "int4" or options.experts != "keep")
+    has_work = has_experts or current_platform.is_cpu() or options.role != "both"  # Pools must load the same scales.
     if has_work and kind != "other" and model.quantization == checkpoint["quant_method"]:
         model.quantization = NAME
 
 
 def _obstacle_to_int4(model: ModelConfig, options: Options, has_flag: bool) -> str | None:
     if options.experts == "keep" and source_of(model.model_arch_config.quantization_config).kind != "int4":
-        return '"experts" is "keep"; remove one of the two'
+        return '"experts" is "keep", as in a prefill pool by default; remove the option, or set "experts" to "int4"'
     if not model.is_moe:
         return "the model has no routed experts; remove the option"
     if not has_flag:
@@ -114,14 +121,14 @@ def _refuse_idle_options(model: ModelConfig, options: Options, given: Mapping[st
 def choose_classes(config: VllmConfig) -> None:
     """Runs after vLLM has chosen its worker and scheduler, and extends whichever they are."""
     parallel, scheduler = config.parallel_config, config.scheduler_config
-    if read_options(config.additional_config).guard == "off":
-        parallel.worker_cls = extended_name("ReportingWorker", parallel.worker_cls)
-        return
-    _refuse_unguarded(config)
-    parallel.worker_cls = extended_name("GuardedWorker", parallel.worker_cls)
-    scheduler.scheduler_cls = extended_name(
-        "GuardedScheduler", scheduler.scheduler_cls or scheduler.get_scheduler_cls()
-    )
+    options = read_options(config.additional_config)
+    if has_guard := options.guard != "off":
+        _refuse_unguarded(config)
+    workers = ["GuardedWorker" if has_guard else "ReportingWorker"] + ["PrefillWorker"] * (options.role == "prefill")
+    parallel.worker_cls = extended_name("+".join(workers), parallel.worker_cls)
+    if schedulers := ["PoolScheduler"] * (options.role != "both") + ["GuardedScheduler"] * has_guard:
+        stock = scheduler.scheduler_cls or scheduler.get_scheduler_cls()
+        scheduler.scheduler_cls = extended_name("+".join(schedulers), stock)
 
 
 def choose_executor(config: VllmConfig, stock: type) -> type:

@@ -4,6 +4,10 @@ Each entry gives the parameters that snug passes or receives, in order. The cont
 upgrade of vLLM fails by name.
 """
 
+_NIXL = "vllm.distributed.kv_transfer.kv_connector.v1.nixl"
+_CONNECTOR = f"{_NIXL}.connector:NixlPullConnector"
+_SIDE, _RANK = f"{_NIXL}.pull_scheduler:NixlPullConnectorScheduler", f"{_NIXL}.pull_worker:NixlPullConnectorWorker"
+
 CALLABLES: dict[str, str] = {
     # Wrapped once, in plugin.py.
     "vllm.config:VllmConfig.__post_init__": "self",
@@ -91,6 +95,32 @@ CALLABLES: dict[str, str] = {
     "vllm.v1.worker.gpu_worker:Worker.sample_tokens": "self grammar_output",
     "vllm.v1.worker.gpu.model_runner:GPUModelRunner.prepare_attn": "self input_batch",
     "vllm.v1.worker.cpu.standalone_model_runner:StandaloneCPUModelRunner.prepare_attn": "self input_batch",
+    # The pools.
+    "vllm.v1.core.sched.scheduler:Scheduler.add_request": "self request",
+    "vllm.v1.worker.gpu_worker:Worker.determine_available_memory": "self",
+    "vllm.model_executor.model_loader:DefaultModelLoader._prepare_weights": (
+        "self model_name_or_path subfolder revision fall_back_to_pt allow_patterns_overrides"
+    ),
+    f"{_CONNECTOR}.get_required_kvcache_layout": "vllm_config",
+    f"{_CONNECTOR}.register_kv_caches": "self kv_caches",
+    f"{_CONNECTOR}.set_host_xfer_buffer_ops": "self copy_operation",
+    f"{_CONNECTOR}.build_connector_worker_meta": "self",
+    f"{_SIDE}.set_xfer_handshake_metadata": "self metadata",
+    f"{_SIDE}.get_num_new_matched_tokens": "self request num_computed_tokens",
+    f"{_SIDE}.update_state_after_alloc": "self request blocks num_external_tokens",
+    f"{_SIDE}.build_connector_meta": "self scheduler_output",
+    f"{_SIDE}.update_connector_output": "self connector_output",
+    f"{_SIDE}.request_finished": "self request block_ids",
+    f"{_SIDE}.get_exchange_clipped_blocks": "self block_ids clip_ssm",
+    f"{_SIDE}._get_remote_prefill_token_count": "self request",
+    f"{_SIDE}._num_prefill_backoff_tokens": "self num_prompt_tokens",
+    f"{_RANK}.register_kv_caches": "self kv_caches",
+    f"{_RANK}.get_transfer_results": "self",
+    f"{_RANK}._compat_backend_name": "self",
+    f"{_RANK}._sync_block_size_with_kernel": "self",
+    f"{_RANK}._nixl_handshake": (
+        "self host port remote_tp_size expected_engine_id remote_dcp_size remote_pp_size notif_agents_only"
+    ),
     # Replaced in a CPU worker, in cpu/layers.py.
     "vllm.model_executor.layers.utils:dispatch_cpu_unquantized_gemm": "layer remove_weight",
     "vllm.model_executor.layers.vocab_parallel_embedding:dispatch_cpu_unquantized_gemm": "layer remove_weight",
@@ -142,6 +172,9 @@ ATTRIBUTES: dict[str, str] = {
     "vllm.v1.worker.gpu.model_runner:GPUModelRunner": (
         "dcp_rank block_tables req_states kv_cache_config kv_caches max_num_reqs"
     ),
+    f"{_NIXL}.base_scheduler": "_handshake_data _kv_cache_manager side_channel_host side_channel_port",
+    f"{_NIXL}.base_worker": "_recving_metadata _logical_num_blocks compat_hash enforce_compat_hash",
+    "nixl._api": "nixlBind nixlAgent pthrDelay",
     "vllm.v1.worker.gpu.block_table:BlockTables": "input_block_tables",
     "vllm.v1.worker.gpu.states:RequestState": "req_id_to_index all_token_ids",
     "vllm.v1.worker.gpu.input_batch:InputBatch": "req_ids num_reqs idx_mapping query_start_loc seq_lens input_ids",

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.logger import init_logger
 from vllm.model_executor.layers.attention import MLAAttention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
@@ -14,7 +15,7 @@ from vllm.v1.worker.worker_base import WorkerBase
 from attention_backends.selection import require_honoured
 from quant_methods.experts import Int4Experts
 from quant_methods.formats import DS_MLA_ROW_BYTES
-from quant_methods.options import NAME
+from quant_methods.options import NAME, read_options
 
 logger = init_logger(f"vllm.{NAME}")
 
@@ -71,12 +72,12 @@ class ReportingWorker(WorkerBase):
     def compile_or_warm_up_model(self) -> Any:
         times = super().compile_or_warm_up_model()
         if not self.cache_config.enable_extensible_kv_cache:
-            self._report()
+            self.finish_start_up()
         return times
 
     def extend_kv_cache(self, num_blocks: int) -> None:
         super().extend_kv_cache(num_blocks)
-        self._report()  # An extensible cache has its size only now.
+        self.finish_start_up()  # An extensible cache has its size only now.
 
     def describe_guard(self) -> str:
         return "off"
@@ -93,11 +94,16 @@ class ReportingWorker(WorkerBase):
             dtype = str(self.model_config.dtype).removeprefix("torch.")
         return f"{dtype}, {tokens:,} tokens, on {backends}{describe_other_format(self.get_model(), tokens)}"
 
-    def _report(self) -> None:
+    def _describe_pool(self) -> str:
+        role = read_options(self.vllm_config.additional_config).role
+        return "" if role == "both" else f"\n  pool:    {role}, {get_kv_transfer_group().connector_worker.describe()}"
+
+    def finish_start_up(self) -> None:
         if self.rank == 0:
             logger.info(
-                "snug is on.\n  experts: %s\n  cache:   %s\n  guard:   %s",
+                "snug is on.\n  experts: %s\n  cache:   %s\n  guard:   %s%s",
                 _describe_experts(self.get_model()),
                 self._describe_cache(),
                 self.describe_guard(),
+                self._describe_pool(),
             )

@@ -1,7 +1,7 @@
 """snug's mixins over whichever class vLLM, or the user, has chosen.
 
 vLLM passes classes between processes by name, so a name here says how to build its class:
-`engine_ext.subclasses.GuardedWorker+vllm/v1/worker/gpu_worker/Worker`.
+`engine_ext.subclasses.GuardedWorker+vllm/v1/worker/gpu_worker/Worker`. Several mixins are joined by `+` too.
 """
 
 import functools
@@ -15,6 +15,8 @@ _MIXINS = {
     "GatheringExecutor": "engine_ext.guard.executor",
     "TaggingPool": "engine_ext.guard.pool",
     "TaggingManager": "engine_ext.guard.pool",
+    "PrefillWorker": "engine_ext.handoff.worker",
+    "PoolScheduler": "engine_ext.handoff.scheduler",
 }
 
 
@@ -31,7 +33,8 @@ def extended_name(mixin: str, base: str | type) -> str:
 @functools.cache
 def extended(mixin: str, base: type) -> type:
     name = extended_name(mixin, base).rpartition(".")[2]
-    return type(name, (pkgutil.resolve_name(f"{_MIXINS[mixin]}:{mixin}"), base), {"__module__": __name__})
+    parts = [pkgutil.resolve_name(f"{_MIXINS[part]}:{part}") for part in mixin.split("+")]
+    return type(name, (*parts, base), {"__module__": __name__})
 
 
 def extend_instance(instance: object, mixin: str) -> None:
@@ -41,7 +44,7 @@ def extend_instance(instance: object, mixin: str) -> None:
 
 
 def __getattr__(name: str) -> type:
-    mixin, _, base = name.partition("+")
-    if mixin not in _MIXINS or not base:
+    mixin, _, base = name.rpartition("+")
+    if not _MIXINS.keys() >= set(mixin.split("+")):
         raise AttributeError(name)
     return extended(mixin, pkgutil.resolve_name(base.replace("/", ".")))

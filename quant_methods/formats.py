@@ -8,6 +8,9 @@ from quant_methods.options import CHOICES
 # vLLM's other FP8 row for sparse MLA: the latent, four float32 scales, and the rotary part in 16 bits.
 DS_MLA_ROW_BYTES = 512 + 4 * 4 + 64 * 2
 
+# The values of --kv-cache-dtype that pools can exchange, each with the one name that snug has for it.
+HANDOFF_FORMATS = {name: name for name in CHOICES["decode_cache"]} | {"fp8": "fp8_e4m3"}
+
 
 class Source(NamedTuple):
     """`int4` may have FP8 layers beside its INT4 ones. snug converts nothing that is `other`."""

@@ -18,6 +18,9 @@ class Options(msgspec.Struct, frozen=True):
     scrub_seconds: float = 60
     expert_kernels: Literal["auto", "snug", "stock"] = "auto"
     attention_kernels: Literal["auto", "snug", "stock"] = "auto"
+    role: Literal["both", "prefill", "decode"] = "both"
+    decode_cache: Literal["fp8_e4m3", "fp8", "fp8_ds_mla", "bfloat16", "float16"] = "fp8_e4m3"
+    staging_tokens: int | None = None
 
 
 CHOICES: dict[str, tuple[Any, ...]] = {field.name: get_args(field.type) for field in msgspec.structs.fields(Options)}
@@ -48,6 +51,9 @@ def read_options(additional_config: object) -> Options:
         if key == "scrub_seconds":
             if type(value) not in (int, float) or not 0 < value < math.inf:
                 raise ValueError(f"The snug option {key!r} cannot be {value!r}; use a positive number.")
+        elif key == "staging_tokens":
+            if type(value) is not int or value < 1:
+                raise ValueError(f"The snug option {key!r} cannot be {value!r}; use a positive whole number.")
         elif not any(value == choice and type(value) is type(choice) for choice in CHOICES[key]):
             raise ValueError(f"The snug option {key!r} cannot be {value!r}; use {_listed(CHOICES[key])}.")
     options = Options(**given)
@@ -55,4 +61,9 @@ def read_options(additional_config: object) -> Options:
         raise ValueError('The snug option "checksums" cannot apply: "guard" is "off"; remove one of the two.')
     if "scrub_seconds" in given and (options.guard == "off" or not options.checksums):
         raise ValueError('The snug option "scrub_seconds" cannot apply without the guard and its checksums; remove it.')
+    for key in ("decode_cache", "staging_tokens"):
+        if key in given and options.role != "prefill":
+            raise ValueError(f'The snug option "{key}" applies only with "role": "prefill"; remove it.')
+    if options.role == "prefill" and options.experts == "auto":
+        return msgspec.structs.replace(options, experts="keep")
     return options

@@ -46,11 +46,12 @@ async def _client(client: openai.AsyncOpenAI, model: str, seed: int, deadline: f
             counts["disconnects"] += 1
         except openai.APIError as error:
             counts["errors"] += 1
-            print(error, file=sys.stderr)
+            print(error, repr(error.__cause__), file=sys.stderr)
 
 
 async def _load(url: str, model: str, clients: int, seconds: float) -> tuple[Counter[str], list[int]]:
-    client = openai.AsyncOpenAI(base_url=url, api_key="none", max_retries=0)
+    # One limit for connecting too: on busy cores, this process can take the default 5 s to notice a connection.
+    client = openai.AsyncOpenAI(base_url=url, api_key="none", max_retries=0, timeout=120)
     counts, memory, deadline = Counter[str](), [], time.monotonic() + seconds
     async with asyncio.TaskGroup() as tasks:
         for seed in range(clients):

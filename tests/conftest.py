@@ -20,6 +20,7 @@ os.environ.update(
     GLOO_SOCKET_IFNAME="lo",
     VLLM_NO_USAGE_STATS="1",
     UCX_NET_DEVICES="lo",
+    UCX_TLS="tcp,self" + ",cuda_copy" * (os.environ.get("SNUG_TEST_DEVICE") == "cuda"),  # As between two machines.
     RAY_USAGE_STATS_ENABLED="0",
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # On any system, this keeps Ray on the loopback address.
 )

@@ -10,7 +10,7 @@ from vllm.config import VllmConfig
 from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from engine_ext.cpu import batch_operations, layers, sampling_operations  # noqa: F401  (importing defines them)
+from engine_ext.cpu import batch_operations, layers, nixl, sampling_operations  # noqa: F401  (importing defines them)
 
 layers.install()
 
@@ -41,6 +41,8 @@ class SnugCpuWorker(CPUWorker):
             from engine_ext.cpu import indexer
 
             indexer.install()
+        if vllm_config.kv_transfer_config is not None and vllm_config.kv_transfer_config.has_connector("NixlConnector"):
+            nixl.install()
         super().__init__(vllm_config, local_rank, *args, **kwargs)
 
     def compile_or_warm_up_model(self) -> Any:

@@ -13,9 +13,11 @@ from vllm.v1.engine.llm_engine import LLMEngine
 from engine_ext.drill import trial
 from engine_ext.drill.faults import FAULTS, NAMES, Fault, NotStaged
 from engine_ext.drill.traffic import Traffic
+from engine_ext.handoff.configure import BLOCK_SIZE
 from quant_methods.options import NAME, given_options, read_options
 
 _FASTEST_SCRUB = 1e-3
+_REPLACED = ("checksums", "scrub_seconds", "role", "decode_cache", "staging_tokens")
 
 
 def engine_arguments(model: str, flags: list[str], guarded: bool) -> EngineArgs:
@@ -37,7 +39,11 @@ def engine_arguments(model: str, flags: list[str], guarded: bool) -> EngineArgs:
             raise ValueError(message)
     if given is None and arguments.quantization is None:
         arguments.quantization = NAME
-    ours = {key: value for key, value in (given or {}).items() if key not in ("checksums", "scrub_seconds")}
+    ours = {key: value for key, value in (given or {}).items() if key not in _REPLACED}
+    if options.role != "both":  # A pool's pages and precision, without its connector.
+        ours["experts"], arguments.block_size = options.experts, arguments.block_size or BLOCK_SIZE
+        if options.role == "prefill" and arguments.kv_cache_dtype == "auto":
+            arguments.kv_cache_dtype = str(arguments.create_model_config().dtype).removeprefix("torch.")
     scrub = {"scrub_seconds": _FASTEST_SCRUB} if options.checksums else {"checksums": False}
     arguments.additional_config = {**arguments.additional_config, NAME: ours | (scrub if guarded else {"guard": "off"})}
     # No damaged page may reach a store, or a router, that real traffic uses.

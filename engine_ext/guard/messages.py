@@ -14,9 +14,9 @@ UPDATE_ATTRIBUTE = "snug_update"  # On a SchedulerOutput. vLLM's warm-up steps h
 # A request, a cache group, a logical page, and the tags that its pages must carry from there to its last.
 Expectation = tuple[str, int, int, array]
 
-# The scheduler finds these two itself.
-RACE, NO_VERDICT = "race", "no verdict"
-RULES = (*(rule.name.lower() for rule in Rule), RACE, NO_VERDICT)
+# The scheduler finds these itself.
+RACE, NO_VERDICT, HANDOFF = "race", "no verdict", "handoff"
+RULES = (*(rule.name.lower() for rule in Rule), RACE, NO_VERDICT, HANDOFF)
 
 
 class Load(NamedTuple):
@@ -27,6 +27,9 @@ class Load(NamedTuple):
     tokens: np.ndarray
     pages: np.ndarray
     tags: np.ndarray
+
+    def count_pages(self, span: int) -> int:
+        return np.count_nonzero(self.pages[self.start // span : -(-(self.start + len(self.tokens)) // span)])
 
 
 class Copy(NamedTuple):
@@ -65,3 +68,4 @@ class Verdict(NamedTuple):
     rank: int
     pages_checked: int
     violations: list[Violation]
+    pages_unverified: int = 0

@@ -15,6 +15,7 @@ from engine_ext.guard.messages import RULES
 
 CHECKED, CHECKSUMMED = "snug_pages_checked", "snug_pages_checksummed"
 ABORTED, RECOMPUTED = "snug_requests_aborted", "snug_requests_recomputed"
+VERIFIED, UNVERIFIED = "snug_handoff_pages_verified", "snug_pages_unverified"
 VIOLATIONS = {rule: f"snug_violations:{rule}" for rule in RULES}
 _SCRUB_MICROSECONDS = "snug_scrub"
 
@@ -23,6 +24,8 @@ _COUNTERS = {
     CHECKSUMMED: "Full pages whose bytes the cache guard has sealed or verified.",
     ABORTED: "Requests that the cache guard has ended with an error.",
     RECOMPUTED: "Requests whose cache the guard has rebuilt.",
+    VERIFIED: "Pages from a prefill pool that matched their digests.",
+    UNVERIFIED: "Pages that a KV connector has loaded without digests, and that the guard took on trust.",
 }
 
 

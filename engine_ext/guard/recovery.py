@@ -16,7 +16,7 @@ from vllm.v1.request import Request, RequestStatus
 from engine_ext.guard.ledger import Ledger
 from engine_ext.guard.messages import Violation
 from engine_ext.guard.metrics import ABORTED, RECOMPUTED
-from quant_methods.options import NAME
+from quant_methods.options import NAME, read_options
 
 logger = init_logger(f"vllm.{NAME}")
 
@@ -128,7 +128,8 @@ class RecoveringScheduler(Scheduler):
                 block_hash, page = holding.false_hits.pop()
                 cached.pop(make_block_hash_with_group_id(block_hash, holding.group), page)
         self._reset_stores()  # At once: a store in flight must not end on a page that has lost its hash.
-        if not all(map(_is_own_store, _connectors(self.connector))):
+        is_pool = read_options(self.vllm_config.additional_config).role != "both"
+        if not is_pool and not all(map(_is_own_store, _connectors(self.connector))):
             logger.error(
                 "Cache guard (%s): if a KV connector stores pages, it may hold bad ones; clear it.", self.guard_mode
             )

@@ -25,7 +25,7 @@ from engine_ext.guard.seals import SCRUB_RATES, Seals
 from quant_methods.options import read_options
 
 STOP_REASON = "snug_cache_guard"
-_ERROR = RequestError(
+ERROR = RequestError(
     code=STOP_REASON,
     message="The cache guard stopped this request, because a cache page failed its check. It is safe to retry.",
     retryable=True,
@@ -80,7 +80,7 @@ class GuardedScheduler(RecoveringScheduler):
                 stopped = self._recover(update.step, violations)
         outputs = super().update_from_output(scheduler_output, model_runner_output)
         for request in stopped:
-            outputs.setdefault(request.client_index, EngineCoreOutputs()).outputs.append(_error_output(request))
+            outputs.setdefault(request.client_index, EngineCoreOutputs()).outputs.append(error_output(request, ERROR))
         self.ledger.settle(update.step)
         self._is_idle = not self.get_num_unfinished_requests()
         return outputs
@@ -101,6 +101,7 @@ class GuardedScheduler(RecoveringScheduler):
                 violations += verdict.violations
                 if verdict.rank == 0:
                     self.guard_counts[metrics.CHECKED] += verdict.pages_checked
+                    self.guard_counts[metrics.UNVERIFIED] += verdict.pages_unverified
         for rank in silent:
             violations += [Violation(id_, rank, NO_VERDICT, 0, 0, 0, 0) for id_ in scheduled.num_scheduled_tokens]
         return violations and [found for found in violations if not self._is_outdated(found.request_id, step)]
@@ -126,7 +127,7 @@ class GuardedScheduler(RecoveringScheduler):
         self.reported = {key: rule for key, rule in self.reported.items() if key[0] in known}
 
 
-def _error_output(request: Request) -> EngineCoreOutput:
+def error_output(request: Request, error: RequestError) -> EngineCoreOutput:
     """A server raises `error`. An offline caller sees only the two reasons."""
     return EngineCoreOutput(
         request_id=request.request_id,
@@ -136,5 +137,5 @@ def _error_output(request: Request) -> EngineCoreOutput:
         stop_reason=STOP_REASON,
         events=request.take_events(),
         trace_headers=request.trace_headers,
-        error=_ERROR,
+        error=error,
     )

@@ -40,6 +40,7 @@ class RecordingRunner:
 class GuardedWorker(ReportingWorker):
     _verdict: Callable[[], Verdict] | None = None
     _offloaded: OffloadedDigests | None = None
+    _trusts_loads = False
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         """Allocates before warm-up, so an extensible cache is sized around the guard, and outside sleep's pools.
@@ -56,20 +57,19 @@ class GuardedWorker(ReportingWorker):
         sealed = [group for group, geometry in groups.items() if checksums and not geometry.states]
         layers = {group: list(layer_views(runner, group).values()) for group in sealed}
         self.inspector = Inspector(groups, widths, kv_cache_config.num_blocks, runner.max_num_reqs, self.device, layers)
-        self._follow_offloads()
+        self._follow_connector()
 
-    def extend_kv_cache(self, num_blocks: int) -> None:
-        super().extend_kv_cache(num_blocks)
-        self._follow_offloads()
+    def finish_start_up(self) -> None:
+        self._follow_connector()
+        super().finish_start_up()
 
-    def _offloaded_pages(self) -> int:
-        """An extensible cache has no connector until it has its size."""
-        has_both = self.inspector.pieces is not None and has_kv_transfer_group()
-        return offloaded_pages(get_kv_transfer_group(), self.model_runner.kv_cache_config) if has_both else 0
-
-    def _follow_offloads(self) -> None:
-        if pages := self._offloaded_pages():
-            self._offloaded = OffloadedDigests(self.inspector, pages)
+    def _follow_connector(self) -> None:
+        """An extensible cache has no connector until it has its size. A pool's verifies its own loads."""
+        if has_kv_transfer_group() and read_options(self.vllm_config.additional_config).role == "both":
+            pages = offloaded_pages(get_kv_transfer_group(), self.model_runner.kv_cache_config)
+            if pages and self.inspector.pieces is not None:
+                self._offloaded = OffloadedDigests(self.inspector, pages)
+            self._trusts_loads = self._offloaded is None
 
     def describe_guard(self) -> str:
         options, gaps = read_options(self.vllm_config.additional_config), []
@@ -82,8 +82,8 @@ class GuardedWorker(ReportingWorker):
                 gaps.append(f"more than the owner of the states in cache group {index}")
             elif options.checksums and not all(map(has_checksums, group.kv_cache_specs.values())):
                 gaps.append(f"the bytes of the compressed layers in cache group {index}")
-        if self.vllm_config.kv_transfer_config is not None and not self._offloaded_pages():
-            gaps.append("what the KV connector loads")
+        if self._trusts_loads:
+            gaps.append("what the KV connector loads, which it counts as unverified")
         if self.vllm_config.speculative_config is not None:
             gaps.append("the drafter's own layers")
         scrub = f", checksums with a scrub every {options.scrub_seconds:g} s" if options.checksums else ""
@@ -115,15 +115,17 @@ class GuardedWorker(ReportingWorker):
             shared = batch.idx_mapping, batch.query_start_loc, batch.seq_lens, batch.input_ids, tokens
             steps = {group: Step(*shared, block_tables[group], slot_mappings[group]) for group in inspector.groups}
         verdicts = inspector.inspect(update, runner.req_states.req_id_to_index, steps)
+        loads = update.loads if self._trusts_loads else ()
+        trusted = sum(load.count_pages(inspector.groups[load.group].span) for load in loads) if loads else 0
         if verdicts is None:
-            return None if num_tokens and inspector.groups else partial(Verdict, update.step, self.rank, 0, [])
+            return None if num_tokens and inspector.groups else partial(Verdict, update.step, self.rank, 0, [], trusted)
         copied = None
         if verdicts.is_cuda:
             verdicts, copied = verdicts.to("cpu", non_blocking=True), torch.cuda.Event(blocking=True)
             copied.record()
-        return partial(self._read, update.step, batch.req_ids, verdicts, copied)
+        return partial(self._read, update.step, batch.req_ids, verdicts, copied, trusted)
 
-    def _read(self, step: int, request_ids: list[str], verdicts: torch.Tensor, copied: Any) -> Verdict:
+    def _read(self, step: int, request_ids: list[str], verdicts: torch.Tensor, copied: Any, trusted: int) -> Verdict:
         if copied is not None:
             copied.synchronize()
         # Read as plain bytes: after a step's other work, each call into numpy or torch costs more than all of this.
@@ -140,4 +142,4 @@ class GuardedWorker(ReportingWorker):
             violations.append(
                 Violation(request_ids[request], self.rank, rule.name.lower(), group, page, position, start)
             )
-        return Verdict(step, self.rank, sum(found[2::3]), violations)
+        return Verdict(step, self.rank, sum(found[2::3]), violations, trusted)

@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import os
 
@@ -7,6 +8,7 @@ from vllm.platforms import current_platform
 
 from checkpoints import save_tiny
 from logs import listening
+from pools import Prefiller
 from published import save_published
 
 
@@ -36,6 +38,12 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def published(tmp_path_factory):
     return functools.cache(lambda **kwargs: save_published(tmp_path_factory.mktemp("published"), **kwargs))
+
+
+@pytest.fixture(scope="module")
+def prefiller():
+    with contextlib.closing(Prefiller()) as prefiller:
+        yield prefiller
 
 
 @pytest.fixture

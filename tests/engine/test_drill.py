@@ -67,6 +67,16 @@ def test_damaged_pages_reach_no_connector(tiny):
     assert (arguments.quantization, arguments.create_engine_config().kv_transfer_config) == ("snug", None)
 
 
+@pytest.mark.parametrize(
+    ("role", "cache", "experts"), [("prefill", "bfloat16", "keep"), ("decode", "fp8_e4m3", "auto")]
+)
+def test_pool_is_drilled_at_its_own_precision_without_its_connector(tiny, role, cache, experts):
+    flags = ["--quantization", "snug", "--additional-config", json.dumps({"snug": {"role": role}})]
+    config = session.engine_arguments(tiny(), flags, guarded=True).create_engine_config()
+    assert (config.kv_transfer_config, config.additional_config["snug"]["experts"]) == (None, experts)
+    assert (config.cache_config.cache_dtype, config.cache_config.block_size) == (cache, 64)
+
+
 def test_only_the_drill_command_imports_fault_injection():
     root = Path(engine_ext.__file__).parents[1]
     packages = ("engine_ext", "attention_backends", "quant_methods")

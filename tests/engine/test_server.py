@@ -6,16 +6,14 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import httpx
 import openai
 import psutil
 import pytest
 import yaml
-from prometheus_client.parser import text_string_to_metric_families
 
 from checkpoints import GRANITE, SMOL
 from faults import FAULTY_SEED, LASTING_SEED
-from servers import serve
+from servers import samples_of, serve
 
 
 def chat(client, text, model=GRANITE, **options):
@@ -92,8 +90,7 @@ SECRET, LONG = "My password is swordfish. Count to twenty.", {"model": SMOL, "ex
 
 def metrics_of(client):
     """Each of the guard's series, by its name and its rule."""
-    families = text_string_to_metric_families(httpx.get(str(client.base_url.join("/metrics"))).text)
-    samples = [sample for family in families if "snug" in family.name for sample in family.samples]
+    samples = [sample for sample in samples_of(str(client.base_url)) if "snug" in sample.name]
     assert {(sample.labels["model_name"], sample.labels["engine"]) for sample in samples} == {(SMOL, "0")}
     return {" ".join(filter(None, [sample.name, sample.labels.get("rule")])): sample.value for sample in samples}
 

@@ -11,7 +11,7 @@ from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT
 from engine_ext.drill.damage import set_table_entry
 
 from checkpoints import random_tokens
-from engines import Traffic, generate, greedy, start
+from engines import Traffic, generate, greedy, scheduler_of, start
 from sound_traffic import mixed_traffic
 
 OFFLOAD = {"kv_connector": "HostOffloadConnector", "kv_connector_module_path": "offloading", "kv_role": "kv_both"}
@@ -91,11 +91,12 @@ def test_pages_that_a_connector_loads_raise_no_alarm(tiny, log, tmp_path):
         kv_connector_extra_config={"shared_storage_path": str(tmp_path)},
     )
     with start(tiny(), kv_transfer_config=connector) as llm:
-        assert "what the KV connector loads" in log.text
+        assert "what the KV connector loads, which it counts as unverified" in log.text
         log.clear()
         first = generate(llm, random_tokens(0, 70), greedy(8))
         assert llm.reset_prefix_cache()
         loaded, hit = (generate(llm, random_tokens(0, 70), greedy(8)) for _ in range(2))
+        assert scheduler_of(llm).guard_counts["snug_pages_unverified"] == 4
 
         # It also loads over the pages of a shorter local hit, whose bytes need not be those that it stored.
         assert llm.reset_prefix_cache()

@@ -1,14 +1,18 @@
 """The flag and the options, through vLLM's own configuration. No weight is loaded."""
 
 import pickle
+import sys
 
 import pytest
 from transformers import BertConfig, NemotronHConfig
+from vllm.config import KVTransferConfig
 from vllm.config.utils import replace
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.executor.abstract import Executor
 
 from engine_ext.configure import choose_classes
+from quant_methods.options import read_options
 
 from checkpoints import tiny_config
 from engines import on_the_cpu
@@ -185,3 +189,58 @@ def test_unsupported_vllm_names_the_version_to_install(configure, tmp_path, monk
     with pytest.raises(ValueError, match=r"vLLM 0.36.0 is installed; run: pip install 'vllm==0.35.\*'"):
         configure()
     assert configure(quantization=None).quant_config is None
+
+
+@pytest.mark.parametrize(
+    ("role", "cache", "experts", "kv_role"),
+    [("prefill", "auto", "keep", "kv_producer"), ("decode", "fp8_e4m3", "auto", "kv_consumer")],
+)
+def test_role_sets_the_precision_the_pages_and_the_connector(configure, role, cache, experts, kv_role):
+    config = configure({"role": role})
+    transfer = config.kv_transfer_config
+    assert (config.cache_config.cache_dtype, config.cache_config.block_size) == (cache, 64)
+    assert read_options(config.additional_config).experts == experts
+    assert (transfer.kv_role, transfer.kv_load_failure_policy) == (kv_role, "fail")
+    assert KVConnectorFactory.get_connector_class(transfer).__module__ == "engine_ext.handoff.connector"
+    assert replace(config).kv_transfer_config == transfer
+    assert configure({"role": role, "guard": "recompute"}).kv_transfer_config.kv_load_failure_policy == "recompute"
+
+
+def nixl(**changes):
+    return {"kv_transfer_config": KVTransferConfig(**{"kv_connector": "NixlConnector", "kv_role": "kv_both"} | changes)}
+
+
+def test_users_settings_carry_over_to_a_pool(configure):
+    settings = nixl(engine_id="ours", kv_connector_extra_config={"num_threads": 2}, kv_load_failure_policy="recompute")
+    config = configure({"role": "prefill", "experts": "int4"}, block_size=32, kv_cache_dtype="fp8", **settings)
+    transfer = config.kv_transfer_config
+    assert (transfer.engine_id, transfer.kv_connector_extra_config) == ("ours", {"num_threads": 2})
+    assert (transfer.kv_role, transfer.kv_load_failure_policy) == ("kv_producer", "recompute")
+    assert (config.cache_config.block_size, config.cache_config.cache_dtype) == (32, "fp8")
+    assert read_options(config.additional_config).experts == "int4"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (nixl(kv_connector="OffloadingConnector"), 'the connector "OffloadingConnector" in --kv-transfer-config'),
+        (nixl(kv_connector_module_path="offloading"), "the connector"),
+        (nixl(kv_role="kv_producer"), '"kv_role": "kv_producer"'),
+        (nixl(kv_connector_extra_config={"transfer_mode": "push"}), '"transfer_mode"'),
+        (nixl(kv_connector_extra_config={"bidirectional_kv_xfer": True}), '"bidirectional_kv_xfer"'),
+        ({"kv_cache_dtype": "fp8_e5m2"}, "--kv-cache-dtype fp8_e5m2; remove it"),
+        ({"block_size": 8}, "--block-size 8"),
+        ({"kv_offloading_size": 1}, "--kv-offloading-size"),
+        ({"runner": "pooling"}, "generates no text"),
+        ({"quantization": None}, "only the guard is on; add --quantization snug"),
+    ],
+)
+def test_pool_refuses_what_it_cannot_hand_over(configure, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        configure({"role": "decode"}, **arguments)
+
+
+def test_pool_without_nixl_names_the_extra(configure, monkeypatch):
+    monkeypatch.setitem(sys.modules, "nixl", None)
+    with pytest.raises(ValueError, match=r"pip install 'vllm-snug\[pools\]'"):
+        configure({"role": "decode"})

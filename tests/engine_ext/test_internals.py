@@ -6,6 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 
+from engine_ext.handoff.connector import NixlConnector
+from engine_ext.handoff.decode import DecodeSide
+from engine_ext.handoff.prefill import PrefillSide
+from engine_ext.handoff.receiver import Receiver
+from engine_ext.handoff.staging import Sender
 from engine_ext.internals import ATTRIBUTES, CALLABLES
 from engine_ext.subclasses import extended
 
@@ -29,13 +34,25 @@ def test_vllm_keeps_its_attributes(name):
         ("RecordingRunner", "vllm.v1.worker.gpu.model_runner:GPUModelRunner"),
         ("GuardedScheduler", "vllm.v1.core.sched.scheduler:Scheduler"),
         ("GatheringExecutor", "vllm.v1.executor.multiproc_executor:MultiprocExecutor"),
+        ("PoolScheduler", "vllm.v1.core.sched.scheduler:Scheduler"),
+        ("PrefillWorker", "vllm.v1.worker.gpu_worker:Worker"),
         ("TaggingPool", "vllm.v1.core.block_pool:BlockPool"),
         ("TaggingManager", "vllm.v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager"),
     ],
 )
 def test_every_override_is_in_the_table(mixin, base):
+    assert_listed(extended(mixin, pkgutil.resolve_name(base)), base)
+
+
+@pytest.mark.parametrize("subclass", [NixlConnector, PrefillSide, DecodeSide, Sender, Receiver])
+def test_every_override_of_the_nixl_connector_is_in_the_table(subclass):
+    stock = next(cls for cls in subclass.__mro__ if cls.__module__.startswith("vllm"))
+    assert_listed(subclass, f"{stock.__module__}:{stock.__name__}")
+
+
+def assert_listed(subclass, base):
     stock = pkgutil.resolve_name(base)
-    ours = [cls for cls in extended(mixin, stock).__mro__ if cls.__module__.startswith("engine_ext")]
+    ours = [cls for cls in subclass.__mro__ if cls.__module__.startswith("engine_ext")]
     overrides = {name for cls in ours for name in vars(cls) if hasattr(stock, name) and not name.startswith("__")}
     assert {f"{base}.{name}" for name in overrides - {"_abc_impl"}} <= CALLABLES.keys()
 

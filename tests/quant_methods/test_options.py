@@ -15,6 +15,9 @@ def test_defaults(config):
         scrub_seconds=60,
         expert_kernels="auto",
         attention_kernels="auto",
+        role="both",
+        decode_cache="fp8_e4m3",
+        staging_tokens=None,
     )
 
 
@@ -28,7 +31,7 @@ def test_given_values_are_kept():
     [
         (
             {"gaurd": "off"},
-            'no option \'gaurd\'; use "experts", "group_size", "guard", "checksums", .* or "attention_kernels"',
+            'no option \'gaurd\'; use "experts", "group_size", "guard", "checksums", .* or "staging_tokens"',
         ),
         ({"expert_kernels": "triton"}, 'cannot be \'triton\'; use "auto", "snug" or "stock"'),
         ({"guard": "on"}, '\'guard\' cannot be \'on\'; use "abort", "recompute", "log" or "off"'),
@@ -42,6 +45,9 @@ def test_given_values_are_kept():
         ({"guard": "off", "checksums": True}, '"checksums" cannot apply: "guard" is "off"'),
         ({"guard": "off", "scrub_seconds": 5}, '"scrub_seconds" cannot apply'),
         ({"checksums": False, "scrub_seconds": 5}, '"scrub_seconds" cannot apply'),
+        *(({"role": "prefill", "staging_tokens": bad}, "positive whole number") for bad in (0, 1.5, "8", True, None)),
+        ({"role": "decode", "staging_tokens": 8}, '"staging_tokens" applies only with "role": "prefill"'),
+        ({"decode_cache": "bfloat16"}, '"decode_cache" applies only with "role": "prefill"'),
         (True, 'must be an object, not True; write {"snug": {}}'),
         (None, "must be an object"),
     ],

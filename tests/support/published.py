@@ -92,7 +92,7 @@ def assert_two_turns_agree(llm, model, group_size):
     return first, logprobs
 
 
-def save_published(folder, family, quantization=None, scaled=False, **changes):
+def save_published(folder, family, quantization=None, scaled=False, scales=_SCALED, **changes):
     twin, path = folder / "twin", folder / "published"
     save_tiny(twin, family, **changes)
     shutil.copytree(twin, path)
@@ -108,7 +108,7 @@ def save_published(folder, family, quantization=None, scaled=False, **changes):
             value.copy_(exact)
         else:
             tensors[name] = value
-    is_mla, scales = "kv_lora_rank" in config, _SCALED if scaled else (1.0, 1.0)
+    is_mla, scales = "kv_lora_rank" in config, scales if scaled else (1.0, 1.0)
     for layer in range(config["num_hidden_layers"] if scaled else 0):
         for part, scale in zip("kv", scales, strict=True):
             name = f"{part}_scale" if is_mla else f"{part}_proj.{part}_scale"

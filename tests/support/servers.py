@@ -1,7 +1,9 @@
-"""A real `vllm serve`, and a Ray cluster, on the loopback address."""
+"""A real `vllm serve`, two pools behind a router, and a Ray cluster, on the loopback address."""
 
 import contextlib
 import os
+import random
+import re
 import signal
 import socket
 import subprocess
@@ -9,10 +11,13 @@ import sys
 import time
 from pathlib import Path
 
+import httpx
 import openai
+from prometheus_client.parser import text_string_to_metric_families
 
 START_SECONDS = 900
 PROGRAMS = Path(sys.executable).parent
+POOLS_SCRIPT = Path(__file__).parents[2] / "scripts" / "serve_pools.py"
 
 
 @contextlib.contextmanager
@@ -20,9 +25,27 @@ def serve(folder, model, *flags, programs=PROGRAMS):
     """Yields a client. The server's output is in `folder / "server.log"`."""
     port = free_port()
     command = [programs / "vllm", "serve", model, "--host", "127.0.0.1", "--port", port, *flags]
-    client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
+    client = _client(port)
     with _running(command, folder / "server.log", lambda: _answers(client)):
         yield client
+
+
+@contextlib.contextmanager
+def serve_pools(folder, model, *flags):
+    """Yields a client of the router, and the addresses of the prefill pool and the decode pool."""
+    client, log = _client(port := free_port(5)), folder / "pools.log"
+    with _running([sys.executable, POOLS_SCRIPT, model, "--port", port, *flags], log, lambda: _answers(client)):
+        yield client, *re.findall(r"pool is starting at (\S+)", log.read_text())
+
+
+def samples_of(url):
+    """Of the server that `url` is on."""
+    families = text_string_to_metric_families(httpx.get(httpx.URL(url).join("/metrics")).text)
+    return [sample for family in families for sample in family.samples]
+
+
+def _client(port):
+    return openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
 
 
 @contextlib.contextmanager
@@ -37,9 +60,14 @@ def ray_cluster(folder, devices):
         yield f"127.0.0.1:{port}"
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return str(probe.getsockname()[1])
+def free_port(count=1):
+    """The first of a run. It lies below the ports that the kernel deals out, of which an engine takes many."""
+    while True:
+        first = random.SystemRandom().randrange(20_000, 32_000)
+        with contextlib.suppress(OSError):
+            for port in range(first, first + count):
+                socket.create_server(("127.0.0.1", port)).close()
+            return str(first)
 
 
 @contextlib.contextmanager
@@ -65,5 +93,5 @@ def _running(command, log, is_ready, **variables):
 def _answers(client):
     try:
         return bool(client.models.list().data)
-    except openai.APIConnectionError:
+    except openai.APIError:
         return False

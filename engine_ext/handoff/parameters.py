@@ -1,0 +1,78 @@
+"""A handoff's `kv_transfer_params`. They pass through the router and perhaps a client, so none is trusted."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Literal
+
+import numpy as np
+import torch
+from msgspec import Meta, Struct
+from vllm.config import VllmConfig
+from vllm.v1.request import Request
+
+from engine_ext.handoff.terms import Terms, Text, hashed
+
+Count = Annotated[int, Meta(ge=0, lt=2**24)]
+Ranks = Annotated[int, Meta(ge=1, le=256)]
+
+
+class Manifest(Struct):
+    terms: Terms
+    prompt: Text
+    media: Text
+    # For each lane, the digests of its pages. Ranks that hold copies of a head need not agree to the bit.
+    digests: Annotated[dict[Text, Annotated[list[bytes], Meta(max_length=256)]], Meta(max_length=4096)]
+
+
+class Parameters(Struct):
+    """All that vLLM's connector gets to see."""
+
+    do_remote_prefill: Literal[True]
+    remote_block_ids: list[list[Count]]
+    remote_num_tokens: Count
+    remote_engine_id: Text
+    remote_request_id: Annotated[str, Meta(max_length=4096)]
+    remote_host: Annotated[str, Meta(pattern=r"\A[\w.:%-]{1,255}\Z")]
+    remote_port: Annotated[int, Meta(ge=1, le=65535)]
+    tp_size: Ranks
+    pp_size: Ranks
+    remote_blocks_expiry_time: Annotated[float, Meta(ge=0, le=1e12)]
+    remote_lease_extension: Count
+    snug: Manifest
+
+
+def prompt_of(request: Request, tokens: int) -> str:
+    """A hash of what decides the first `tokens` positions, and who may share them."""
+    ids, embeds = np.array(request.all_token_ids[:tokens], "<i8").tobytes(), request.prompt_embeds
+    rows = None if embeds is None else embeds[:tokens].contiguous().view(torch.uint8).numpy().data
+    return hashed([ids, rows, request.cache_salt, request.lora_request and request.lora_request.lora_name])
+
+
+def media_of(request: Request, config: VllmConfig) -> str:
+    """Empty without any, or where vLLM has not hashed their contents."""
+    if not request.mm_features:
+        return ""
+    are_hashed = (
+        config.cache_config.enable_prefix_caching or config.model_config.multimodal_config.mm_processor_cache_gb
+    )
+    return hashed([(item.identifier, item.mm_position.offset) for item in request.mm_features]) if are_hashed else ""
+
+
+def _bound(digests: np.ndarray, prompt: str, lane: str) -> np.ndarray:
+    """Ties each digest to the prompt, the head and the position. A second call undoes the first."""
+    return digests ^ np.frombuffer(hashlib.shake_128(f"{prompt} {lane}".encode()).digest(digests.nbytes), "<i8")
+
+
+def packed(copies: Iterable[np.ndarray], prompt: str, lane: str) -> list[bytes]:
+    return sorted({_bound(digests, prompt, lane).astype("<i8").tobytes() for digests in copies})
+
+
+def unpacked(manifest: Manifest, lengths: Mapping[str, int]) -> dict[str, np.ndarray]:
+    """Each lane's digests as [copies, pages]. Raises ValueError unless each lane has its length."""
+    found = {}
+    for lane, pages in lengths.items():
+        copies = manifest.digests.get(lane)
+        if not copies or any(len(copy) != 8 * pages for copy in copies):
+            raise ValueError("the digests do not cover the pages")
+        found[lane] = np.stack([_bound(np.frombuffer(copy, "<i8"), manifest.prompt, lane) for copy in copies])
+    return found

@@ -1,0 +1,69 @@
+"""What a pool's scheduler does about a handoff that fails: the `guard` option decides, as for any other rule."""
+
+from collections import Counter
+from typing import Any
+
+from vllm.outputs import RequestError
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine import EngineCoreOutputs
+from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.request import Request, RequestStatus
+
+from engine_ext.guard import metrics
+from engine_ext.guard.messages import HANDOFF
+from engine_ext.guard.recovery import logger
+from engine_ext.guard.scheduler import STOP_REASON, error_output
+from engine_ext.handoff.peer import Refusal
+from quant_methods.options import read_options
+
+
+class PoolScheduler(Scheduler):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.guard_counts: Counter[str] = Counter()  # Nobody reads them if the guard is off.
+        super().__init__(*args, **kwargs)
+        self._options, self._side = read_options(self.vllm_config.additional_config), self.connector.connector_scheduler
+        self._refused: list[tuple[Request, RequestError]] = []
+
+    def add_request(self, request: Request) -> None:
+        refusal = self._side.screen(request)
+        super().add_request(request)
+        if refusal is not None and not request.abort_immediately:  # It has no parameters now, so it could compute.
+            self._note(request, refusal)
+            if refusal.is_lasting or self._options.guard == "abort":
+                self._abort(request, refusal)
+            elif self._options.guard == "recompute":
+                self.guard_counts[metrics.RECOMPUTED] += 1
+
+    def update_from_output(
+        self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
+    ) -> dict[int, EngineCoreOutputs]:
+        if self._options.role == "decode" and model_runner_output.kv_connector_output is not None:
+            self._verify(model_runner_output.kv_connector_output)  # First: vLLM publishes a finished load.
+        outputs = super().update_from_output(scheduler_output, model_runner_output)
+        for request, error in self._refused:
+            outputs.setdefault(request.client_index, EngineCoreOutputs()).outputs.append(error_output(request, error))
+        self._refused.clear()
+        return outputs
+
+    def _verify(self, output: KVConnectorOutput) -> None:
+        arrived, mode = self._side.take_arrived(output), self._options.guard
+        for request_id, arrival in arrived.items() if mode != "off" else ():
+            if (fault := arrival.first_fault(self.parallel_config.tensor_parallel_size)) is None:
+                pages = {(found.group, index) for found in arrival.found for index in found.indices}
+                self.guard_counts[metrics.VERIFIED] += len(pages)
+                continue
+            self._note(request := self.requests[request_id], refusal := Refusal(fault))
+            if mode != "log" and not self._recompute(request):
+                self._abort(request, refusal)
+
+    def _note(self, request: Request, refusal: Refusal) -> None:
+        self.guard_counts[metrics.VIOLATIONS[HANDOFF]] += 1
+        mode, reason = self._options.guard, refusal.reason
+        logger.error("Cache guard (%s): request %s broke rule '%s'. %s", mode, request.request_id, HANDOFF, reason)
+
+    def _abort(self, request: Request, refusal: Refusal) -> None:
+        self.finish_requests(request.request_id, RequestStatus.FINISHED_ERROR)
+        self.guard_counts[metrics.ABORTED] += 1
+        message = f"The cache guard stopped this request at its handoff. {refusal.reason}"
+        self._refused.append((request, RequestError(STOP_REASON, message, retryable=not refusal.is_lasting)))

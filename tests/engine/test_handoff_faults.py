@@ -1,0 +1,356 @@
+"""Handoffs that go wrong, over real NIXL."""
+
+import contextlib
+import copy
+import itertools
+import random
+import re
+import time
+from unittest import mock
+
+import pytest
+from transformers import AutoTokenizer
+from vllm import SamplingParams
+from vllm.v1.request import RequestStatus
+
+from engine_ext.handoff.receiver import Receiver
+
+from checkpoints import SMOL, random_tokens, save_tiny
+from engines import greedy
+from pools import (
+    Prefiller,
+    answer,
+    change_a_byte,
+    decode,
+    expire_leases,
+    free_early,
+    is_empty,
+    pair,
+    queue_prompts,
+)
+from published import MODELS
+
+seeds = itertools.count(100)
+VIOLATIONS = "snug_violations:handoff"
+
+
+def fresh(length=70):
+    return random_tokens(next(seeds), length)
+
+
+def one_page_of_many():
+    """NIXL moves the first page, and reports success."""
+    stock = Receiver._apply_prefix_caching
+
+    def shortened(*arguments, **keywords):
+        return ([ids[:1] for ids in side] for side in stock(*arguments, **keywords))
+
+    return mock.patch.object(Receiver, "_apply_prefix_caching", shortened)
+
+
+@contextlib.contextmanager
+def short_transfer(prefiller, prompt):
+    with one_page_of_many():
+        yield prefiller.prefill(prompt)
+
+
+@contextlib.contextmanager
+def reused_pages(prefiller, prompt):
+    prefiller.call(free_early, parameters := prefiller.prefill(prompt))
+    assert prefiller.prefill(fresh(len(prompt)))["remote_block_ids"] == parameters["remote_block_ids"]
+    yield parameters
+
+
+@contextlib.contextmanager
+def changed_byte(prefiller, prompt):
+    prefiller.call(change_a_byte, parameters := prefiller.prefill(prompt), 2, 0)
+    yield parameters
+
+
+@contextlib.contextmanager
+def changed_byte_in_the_last_page(prefiller, prompt):
+    prefiller.call(change_a_byte, parameters := prefiller.prefill(prompt), -1)
+    yield parameters
+
+
+@contextlib.contextmanager
+def pages_out_of_order(prefiller, prompt):
+    (parameters := prefiller.prefill(prompt))["remote_block_ids"][0].reverse()
+    yield parameters
+
+
+@contextlib.contextmanager
+def another_prompts_parameters(prefiller, prompt):
+    yield prefiller.prefill([*prompt[:-1], prompt[-1] ^ 1])
+
+
+@contextlib.contextmanager
+def another_prompts_pages_and_digests(prefiller, prompt):
+    parameters = prefiller.prefill(fresh(len(prompt)))
+    parameters["snug"]["prompt"] = prefiller.prefill(prompt)["snug"]["prompt"]
+    yield parameters
+
+
+FAULTS = {
+    short_transfer: "Page 1 of the prompt arrived changed",
+    reused_pages: "Page 0 of the prompt arrived changed",
+    changed_byte: "Page 2 of the prompt arrived changed",
+    changed_byte_in_the_last_page: "Page 4 of the prompt arrived changed",
+    pages_out_of_order: "Page 0 of the prompt arrived changed",
+    another_prompts_parameters: "they were made for another",
+    another_prompts_pages_and_digests: "Page 0 of the prompt arrived changed",
+}
+
+
+def suffer(prefiller, traffic, fault):
+    """Returns the victim's result and a local run's, once a request beside it has ended unharmed."""
+    prompt, other = fresh(), fresh()
+    decode(traffic, "bystander", other, prefiller.prefill(other), 40)
+    while traffic.scheduler.requests[traffic.ids["bystander"]].status != RequestStatus.RUNNING:
+        traffic.step()
+    traffic.scheduler.guard_counts.clear()
+    with fault(prefiller, prompt) as parameters:
+        result = answer(traffic, prompt, parameters)
+    assert len(traffic.outputs["bystander"].token_ids) == 40
+    assert traffic.scheduler.guard_counts[VIOLATIONS] == 1
+    assert not traffic.has_leaked()
+    prefiller.call(expire_leases)
+    assert prefiller.call(is_empty)
+    return prompt, result
+
+
+def wait_for_the_read(traffic, name):
+    worker = traffic.engine.engine_core.engine_core.model_executor.driver_worker.worker
+    while not worker.model_runner.kv_connector.kv_connector.connector_worker._recving_transfers.get(traffic.ids[name]):
+        assert name not in traffic.outputs, traffic.outputs[name]
+        traffic.step()
+    traffic.step(20)
+    assert traffic.scheduler.requests[traffic.ids[name]].status == RequestStatus.WAITING_FOR_REMOTE_KVS
+
+
+def mutations(parameters):
+    """Each key left out or given a wrong value, at every depth."""
+    wrong = [None, "x" * 5000, -1, 2**62, 0.5, [], [[]], [[None]], {}, {"a": [1]}, True, "", 0, 3]
+
+    def paths(value, path):
+        yield path
+        inner = value.keys() if isinstance(value, dict) else range(len(value[:1])) if isinstance(value, list) else ()
+        for key in inner:
+            yield from paths(value[key], (*path, key))
+
+    for (*parents, key), value in itertools.product([*paths(parameters, ())][1:], [KeyError, *wrong]):
+        yield (*parents, key), value
+
+
+def mutated(parameters, path, value):
+    holder = parameters = copy.deepcopy(parameters)
+    for key in path[:-1]:
+        holder = holder[key]
+    if value is KeyError:
+        del holder[path[-1]]
+    else:
+        holder[path[-1]] = value
+    return parameters
+
+
+class TestAbort:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def traffic(cls, prefiller, tiny):
+        with pair(prefiller, tiny(), prefill={"options": {"staging_tokens": 512}}) as traffic:
+            yield traffic
+
+    def test_false_size_in_the_first_handshake_does_not_spoil_the_next(self, prefiller, traffic):
+        for lie in ({"tp_size": 2}, {"pp_size": 2}):
+            prompt = fresh()
+            assert answer(traffic, prompt, prefiller.prefill(prompt) | lie).finish_reason == "error"
+        prompt = fresh()
+        assert answer(traffic, prompt, prefiller.prefill(prompt)).finish_reason == "length"
+        prefiller.call(expire_leases)
+
+    @pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.__name__)
+    def test_bad_handoff_returns_no_token_and_serves_no_hit(self, prefiller, traffic, fault, log):
+        prompt, result = suffer(prefiller, traffic, fault)
+        assert (result.token_ids, result.finish_reason, result.stop_reason) == ([], "error", "snug_cache_guard")
+        assert FAULTS[fault] in log.text
+        assert traffic.scheduler.guard_counts["snug_requests_aborted"] == 1
+        traffic.cached_tokens = 0
+        assert answer(traffic, prompt, None).finish_reason == "length"
+        assert not traffic.cached_tokens
+
+    def test_no_change_to_the_parameters_gives_a_wrong_token_or_stops_an_engine(self, prefiller, traffic):
+        """Those that name another peer are left out. They only fail vLLM's handshake, after five seconds each."""
+        prompt, ends = fresh(20), set()
+        sound = prefiller.prefill(prompt)
+        answers = [answer(traffic, prompt, sound, 1).logprobs]
+        traffic.scheduler.reset_prefix_cache()
+        answers.append(answer(traffic, prompt, None, 1).logprobs)
+        for path, value in mutations(sound):
+            if path[0] in ("remote_host", "remote_port", "remote_engine_id") and value in (3, "", True):
+                continue
+            assert traffic.scheduler.reset_prefix_cache()
+            traffic.scheduler.connector.connector_scheduler._readers.clear()
+            result = answer(traffic, prompt, mutated(sound, path, value), 1)
+            assert result.finish_reason == "error" or result.logprobs in answers, (path, value)
+            ends.add(result.finish_reason)
+        assert ends == {"error", "length"}
+        assert not traffic.has_leaked()
+        assert prefiller.call(is_empty)
+
+    @pytest.mark.parametrize(
+        "change",
+        [
+            {"remote_block_ids": [[1] * 100_000]},
+            {"remote_block_ids": [[2**24 - 1] * 2]},
+            {"remote_block_ids": [[1, 2], [1, 2]]},
+            {"remote_num_tokens": 16},
+            {"remote_host": "a/b\n"},
+        ],
+        ids=["many_pages", "far_pages", "two_groups", "fewer_tokens", "host"],
+    )
+    def test_parameters_that_do_not_fit_are_an_error(self, prefiller, traffic, change):
+        prompt = fresh(20)
+        result = answer(traffic, prompt, prefiller.prefill(prompt) | change)
+        assert (result.token_ids, result.finish_reason) == ([], "error")
+        assert answer(traffic, prompt, prefiller.prefill(prompt)).finish_reason == "length"
+        prefiller.call(expire_leases)
+
+    def test_aborted_request_keeps_its_pages_until_the_transfer_ends(self, prefiller, traffic):
+        parameters = prefiller.prefill(prompt := fresh(200))
+        with prefiller.frozen():
+            decode(traffic, "aborted", prompt, parameters)
+            wait_for_the_read(traffic, "aborted")
+            pages = traffic.blocks("aborted")
+            traffic.engine.abort_request(["aborted"])
+            traffic.add("next", fresh(200), greedy(30))
+            traffic.step(20)
+            assert [page.ref_cnt for page in pages] == [1] * 13
+            assert not {page.block_id for page in pages} & {page.block_id for page in traffic.blocks("next")}
+        assert len(traffic.finish()["next"].token_ids) == 30
+        assert not traffic.has_leaked()
+        assert prefiller.call(is_empty)
+
+    def test_samples_of_one_request_share_one_read(self, prefiller, traffic):
+        traffic.scheduler.guard_counts.clear()
+        traffic.cached_tokens, parameters = 0, prefiller.prefill(prompt := fresh())
+        params = SamplingParams(n=3, max_tokens=4, detokenize=False, extra_args={"kv_transfer_params": parameters})
+        traffic.add("three", prompt, params)
+        requests = list(traffic.scheduler.requests.values())
+        hits = [request.prefill_stats for request in requests]
+        traffic.finish()
+        assert [hit.num_cached_tokens for hit in hits] == [70, 64, 64]
+        assert traffic.scheduler.guard_counts["snug_handoff_pages_verified"] == 5
+        assert prefiller.call(is_empty)
+
+    def test_prompts_wait_in_order_for_a_full_staging_pool(self, prefiller, traffic):
+        rng = random.Random(0)
+        prompts = [fresh(300), fresh(400), *(fresh(rng.randint(1, 250)) for _ in range(14))]
+        prefiller.call(queue_prompts, prompts, [])
+        traffic.scheduler.guard_counts.clear()
+        order = []
+        while len(order) < len(prompts):
+            ready = prefiller.call(queue_prompts, [], [])
+            for name, parameters in ready.items():
+                decode(traffic, name, prompts[int(name)], parameters)
+            order += ready
+            assert {traffic.finish()[name].finish_reason for name in ready} <= {"length"}
+        assert order[:2] == ["0", "1"]
+        assert traffic.scheduler.guard_counts["snug_handoff_pages_verified"] == sum(-(-len(p) // 16) for p in prompts)
+        assert prefiller.call(is_empty)
+
+    def test_prompt_that_is_aborted_gives_its_staging_pages_back(self, prefiller, traffic):
+        assert not prefiller.call(queue_prompts, [fresh(400), fresh(400)], ["0", "1"])
+        assert prefiller.call(is_empty)
+
+    def test_pool_in_the_wrong_place_says_so(self, traffic, log):
+        assert answer(traffic, fresh(), {"do_remote_decode": True}).finish_reason == "error"
+        assert "This is a decode pool, and was asked to prefill" in log.text
+
+
+class TestRecompute:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def traffic(cls, prefiller, tiny):
+        with pair(prefiller, tiny(), {"guard": "recompute"}) as traffic:
+            yield traffic
+
+    @pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.__name__)
+    def test_bad_handoff_is_computed_in_the_decode_pool(self, prefiller, traffic, fault):
+        prompt, result = suffer(prefiller, traffic, fault)
+        assert traffic.scheduler.guard_counts["snug_requests_recomputed"] == 1
+        assert traffic.scheduler.reset_prefix_cache()
+        alone = answer(traffic, prompt, None)
+        assert result.token_ids == alone.token_ids
+        assert result.cumulative_logprob == pytest.approx(alone.cumulative_logprob, abs=0.1)
+
+    @pytest.mark.parametrize(
+        ("prefill", "message"),
+        [
+            ({"weights": True}, "serves another model, '.*other.*' .* than this pool's '.*tiny"),
+            ({"options": {"decode_cache": "bfloat16"}}, 'set the snug option "decode_cache" there to "fp8_e4m3"'),
+            ({"block_size": 32}, "has pages of 32 tokens, and this pool 16"),
+        ],
+        ids=["model", "cache", "block_size"],
+    )
+    def test_pool_that_differs_is_refused_by_name(self, prefiller, traffic, tiny, tmp_path, log, prefill, message):
+        def fine_tune(tensors):
+            tensors["model.layers.1.self_attn.v_proj.weight"] *= 1.01
+
+        keywords = dict(prefill)
+        checkpoint = save_tiny(tmp_path / "other", edit=fine_tune) if keywords.pop("weights", False) else tiny()
+        prefiller.start(checkpoint, **keywords)
+        prompt = fresh()
+        assert answer(traffic, prompt, prefiller.prefill(prompt)).finish_reason == "error"
+        assert re.search(message, log.text)
+
+
+def test_pools_with_other_scales_are_refused_even_as_one_model(prefiller, published, log):
+    plain, scaled = (published(**MODELS["Mixtral"], scaled=scaled).path for scaled in (False, True))
+    settings = {"kv_connector_extra_config": {"enforce_handshake_compat": False}}
+    with pair(prefiller, plain, prefill={"checkpoint": scaled}, kv_transfer_config=settings) as traffic:
+        prompt = fresh()
+        assert answer(traffic, prompt, prefiller.prefill(prompt)).finish_reason == "error"
+    assert "The prefill pool has other cache scales than this pool" in log.text
+
+
+def test_log_mode_reports_a_bad_handoff_and_goes_on(prefiller, tiny, log):
+    with pair(prefiller, tiny(), {"guard": "log"}) as traffic:
+        for fault in (changed_byte, another_prompts_parameters):
+            assert suffer(prefiller, traffic, fault)[1].finish_reason == "length"
+            assert FAULTS[fault] in log.text
+
+
+@pytest.mark.parametrize("guard", ["off", "abort"])
+def test_short_transfer_leaks_an_earlier_secret_only_without_the_guard(prefiller, guard):
+    tokenizer, sizes = AutoTokenizer.from_pretrained(SMOL), {"max_model_len": 128, "kv_cache_memory_bytes": 16 << 20}
+    secret = tokenizer.encode("The secret password is swordfish. " * 20)[:110]
+    probe = tokenizer.encode("It rained all day in the small town. " * 10 + "The secret password is")
+    with pair(prefiller, SMOL, {"guard": guard}, sizes, **sizes, num_gpu_blocks_override=9) as traffic:
+        assert "swordfish" not in tokenizer.decode(answer(traffic, probe, prefiller.prefill(probe)).token_ids)
+        assert answer(traffic, secret, prefiller.prefill(secret), 16).finish_reason == "length"
+        with one_page_of_many():
+            result = answer(traffic, probe, prefiller.prefill(probe), 16)
+    assert "swordfish" in tokenizer.decode(result.token_ids) if guard == "off" else not result.token_ids
+
+
+@pytest.mark.parametrize(
+    ("guard", "end"), [("abort", "error"), pytest.param("recompute", "length", marks=pytest.mark.slow)]
+)
+def test_prefiller_that_is_killed_in_a_transfer_leaves_no_request_waiting(tiny, guard, end):
+    with contextlib.closing(Prefiller()) as prefiller, pair(prefiller, tiny(), {"guard": guard}) as traffic:
+        prompts = {name: fresh(200) for name in ("before", "during", "after")}
+        parameters = {name: prefiller.prefill(prompt) for name, prompt in prompts.items()}
+        assert answer(traffic, prompts["before"], parameters["before"]).finish_reason == "length"
+        with prefiller.frozen() as process:
+            decode(traffic, "during", prompts["during"], parameters["during"])
+            wait_for_the_read(traffic, "during")
+            process.kill()
+        for name in ("during", "after"):
+            if name == "after":
+                decode(traffic, name, prompts[name], parameters[name])
+            deadline = time.monotonic() + 120
+            while traffic.is_busy:
+                assert time.monotonic() < deadline
+                traffic.step()
+            assert traffic.outputs[name].finish_reason == end
+        assert not traffic.has_leaked()
