@@ -15,14 +15,14 @@ _KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 def join_pool(config: VllmConfig, options: Options) -> None:
     if find_spec("nixl") is None:
         raise ValueError("""The snug option "role" needs NIXL; run: pip install 'vllm-snug[pools]'""")
-    if config.kv_transfer_config is None:
-        policy = "recompute" if options.guard == "recompute" else "fail"
-        config.kv_transfer_config = KVTransferConfig(kv_load_failure_policy=policy)
+    config.kv_transfer_config = config.kv_transfer_config or KVTransferConfig()
     transfer, cache = config.kv_transfer_config, config.cache_config
     _refuse_unsupported(config, options)
     # vLLM's rules for NIXL go by the connector's name, so ours has the same one.
     transfer.kv_connector, transfer.kv_connector_module_path = "NixlConnector", CONNECTOR_MODULE
     transfer.kv_role = _KV_ROLES[options.role]
+    if options.guard == "recompute":
+        transfer.kv_load_failure_policy = "recompute"
     if not cache.user_specified_block_size:
         cache.block_size, cache.user_specified_block_size = BLOCK_SIZE, True
 

@@ -1,6 +1,5 @@
 """The decode pool's side of a handoff, in the scheduler: it screens the parameters, and compares the digests."""
 
-import re
 from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,13 +11,19 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from engine_ext.handoff.digests import Digests, lanes_of
-from engine_ext.handoff.parameters import Parameters, media_of, prompt_of, unpacked
+from engine_ext.handoff.parameters import (
+    Parameters,
+    is_later_prompt,
+    may_be_the_same_media,
+    media_of,
+    prompt_of,
+    take_parameters,
+    unpacked,
+)
 from engine_ext.handoff.peer import Introduction, PeerScheduler, Refusal
 from engine_ext.handoff.terms import difference
 
 _REMEMBERED = 4096  # Handoffs.
-# vLLM gives every prompt of a completion request the parameters of the first. The others are computed here.
-_LATER_PROMPT = re.compile(r"cmpl-.*-[1-9]\d{0,6}(-[0-9a-f]{8})?$")
 
 
 @dataclass
@@ -52,10 +57,10 @@ class DecodeSide(PeerScheduler):
         self._follows: dict[str, str] = {}
 
     def screen(self, request: Request) -> Refusal | None:
-        given, request.kv_transfer_params = request.kv_transfer_params, None
-        if isinstance(given, dict) and given.get("do_remote_decode") and not given.get("do_remote_prefill"):
+        given = take_parameters(request)
+        if given.get("do_remote_decode") and not given.get("do_remote_prefill"):
             return Refusal("This is a decode pool, and was asked to prefill; give it to the router as --decode.", True)
-        if not isinstance(given, dict) or not given.get("do_remote_prefill"):
+        if not given.get("do_remote_prefill") or is_later_prompt(request):
             return None
         try:
             parameters = msgspec.convert(given, Parameters)
@@ -65,8 +70,6 @@ class DecodeSide(PeerScheduler):
             # vLLM sends a prompt of its own in place of one that it has rejected, only to free the remote pages.
             arrival = None if request.abort_immediately else self._expect(request, parameters)
         except ValueError as error:
-            if _LATER_PROMPT.search(request.request_id):
-                return None
             return Refusal(f"The kv_transfer_params are not those of a snug prefill pool for this prompt: {error}.")
         if (handoff := (parameters.remote_engine_id, parameters.remote_request_id)) in self._readers:
             self._follows[request.request_id] = self._readers[handoff]
@@ -81,8 +84,8 @@ class DecodeSide(PeerScheduler):
 
     def _expect(self, request: Request, parameters: Parameters) -> Arrival:
         manifest, tokens, media = parameters.snug, request.num_prompt_tokens, media_of(request, self.vllm_config)
-        tokens -= 0 if request.skip_reading_external_kv else self._num_prefill_backoff_tokens(tokens)
-        has_other_media = media and manifest.media and media != manifest.media
+        tokens -= self._num_prefill_backoff_tokens(tokens)
+        has_other_media = not may_be_the_same_media(media, manifest.media)
         if (parameters.remote_num_tokens, manifest.prompt) != (tokens, prompt_of(request, tokens)) or has_other_media:
             raise ValueError("they were made for another")
         pages, groups = self.pages_for(tokens), len(self.kv_cache_config.kv_cache_groups)

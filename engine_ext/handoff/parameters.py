@@ -1,8 +1,10 @@
 """A handoff's `kv_transfer_params`. They pass through the router and perhaps a client, so none is trusted."""
 
 import hashlib
+import re
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Literal
+from copy import copy
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
@@ -14,6 +16,7 @@ from engine_ext.handoff.terms import Terms, Text, hashed
 
 Count = Annotated[int, Meta(ge=0, lt=2**24)]
 Ranks = Annotated[int, Meta(ge=1, le=256)]
+_UNHASHED = "unhashed"  # With both of its caches off, vLLM does not hash the contents of media.
 
 
 class Manifest(Struct):
@@ -41,6 +44,20 @@ class Parameters(Struct):
     snug: Manifest
 
 
+def take_parameters(request: Request) -> dict[str, Any]:
+    """Also from the sampling parameters, where vLLM's runner would read a shift of the prompt's positions."""
+    given, request.kv_transfer_params = request.kv_transfer_params, None
+    if given is not None:
+        request.sampling_params = own = copy(request.sampling_params)  # Several samples may share them.
+        own.extra_args = {key: value for key, value in own.extra_args.items() if key != "kv_transfer_params"}
+    return given if isinstance(given, dict) else {}
+
+
+def is_later_prompt(request: Request) -> bool:
+    """Of a completion request with several prompts, vLLM returns the first one's parameters, and gives them to all."""
+    return bool(re.fullmatch(r"(\d+_)?cmpl-.*-[1-9]\d{0,6}(-[0-9a-f]{8})?", request.request_id))
+
+
 def prompt_of(request: Request, tokens: int) -> str:
     """A hash of what decides the first `tokens` positions, and who may share them."""
     ids, embeds = np.array(request.all_token_ids[:tokens], "<i8").tobytes(), request.prompt_embeds
@@ -49,13 +66,18 @@ def prompt_of(request: Request, tokens: int) -> str:
 
 
 def media_of(request: Request, config: VllmConfig) -> str:
-    """Empty without any, or where vLLM has not hashed their contents."""
+    """Empty without any."""
     if not request.mm_features:
         return ""
     are_hashed = (
         config.cache_config.enable_prefix_caching or config.model_config.multimodal_config.mm_processor_cache_gb
     )
-    return hashed([(item.identifier, item.mm_position.offset) for item in request.mm_features]) if are_hashed else ""
+    items = [(item.identifier, item.mm_position.offset) for item in request.mm_features]
+    return hashed(items) if are_hashed else _UNHASHED
+
+
+def may_be_the_same_media(*both: str) -> bool:
+    return len(set(both)) == 1 or (_UNHASHED in both and all(both))
 
 
 def _bound(digests: np.ndarray, prompt: str, lane: str) -> np.ndarray:

@@ -1,7 +1,9 @@
 """The prefill pool's side of a handoff, in the scheduler: it deals out staging pages, and writes the parameters."""
 
+import re
 from collections import defaultdict, deque
 from collections.abc import Mapping
+from copy import copy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +16,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
-from engine_ext.handoff.parameters import Manifest, media_of, packed, prompt_of
+from engine_ext.handoff.parameters import Manifest, is_later_prompt, media_of, packed, prompt_of, take_parameters
 from engine_ext.handoff.peer import Introduction, PeerScheduler, Refusal
 from engine_ext.handoff.staging import Order
 
@@ -25,6 +27,12 @@ class Shipment:
     pages: list[int]
     # vLLM asks for a request's parameters before it passes on that step's digests, so this is filled in place.
     manifest: dict[str, Any] = field(default_factory=dict)
+    parameters: dict[str, Any] | None = None
+
+
+def _first_sample(request: Request) -> str:
+    """vLLM names a request's `n` samples by their index. Only the first is staged."""
+    return re.sub(r"\A\d+_", "0_", request.request_id)
 
 
 class _BlankByDefault(dict):
@@ -38,6 +46,7 @@ class PrefillSide(PeerScheduler):
         self.free = deque(range(min(worker.pages for worker in workers)))
         self.shipments: dict[str, Shipment] = {}
         self._queue: dict[str, Request] = {}  # In order, so that short prompts do not starve a long one.
+        self._unfinished: set[str] = set()
         self._require_side_channel()
         # A request may name a rank that is not here, which would end the thread that answers handshakes.
         self._handshake_data: dict[tuple[int, int], bytes] = _BlankByDefault()
@@ -60,11 +69,16 @@ class PrefillSide(PeerScheduler):
             ) from None
 
     def screen(self, request: Request) -> Refusal | None:
-        given, request.kv_transfer_params = request.kv_transfer_params, None
-        if isinstance(given, dict) and given.get("do_remote_prefill"):
+        given = take_parameters(request)
+        if given.get("do_remote_prefill"):
             return Refusal("This is a prefill pool, and was asked to decode; give it to the router as --prefill.", True)
-        if isinstance(given, dict) and given.get("do_remote_decode") and not request.resumable:
-            request.kv_transfer_params = {"do_remote_decode": True}
+        # Pages that no decode pool will read would fill the staging pool until their lease ends.
+        is_unread = request.resumable or request.skip_reading_external_kv or is_later_prompt(request)
+        if given.get("do_remote_decode") and not is_unread:
+            first = _first_sample(request)
+            if first not in self._unfinished and first not in self.shipments:
+                self._unfinished.add(request.request_id)
+                request.kv_transfer_params = {"do_remote_decode": True}
         return None
 
     def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int | None, bool]:
@@ -94,13 +108,16 @@ class PrefillSide(PeerScheduler):
 
     def request_finished(self, request: Request, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
         self._queue.pop(request.request_id, None)
+        self._unfinished.discard(request.request_id)
         if (shipment := self.shipments.get(request.request_id)) is None:
-            return False, None
+            first = self.shipments.get(_first_sample(request))  # vLLM returns those of the sample that ends last.
+            return False, None if first is None else copy(first.parameters)
         is_leased, parameters = super().request_finished(request, (shipment.pages,) * len(block_ids))
         if parameters is None:
             self._release(request.request_id)
             return False, None
-        return is_leased, parameters | {"remote_num_tokens": request.num_prompt_tokens, "snug": shipment.manifest}
+        shipment.parameters = parameters | {"remote_num_tokens": request.num_prompt_tokens, "snug": shipment.manifest}
+        return is_leased, shipment.parameters
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
         super().update_connector_output(connector_output)

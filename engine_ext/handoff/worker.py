@@ -4,7 +4,10 @@ from collections.abc import Sequence
 from copy import copy
 from typing import Any
 
+import torch
 from vllm.config import set_current_vllm_config
+from vllm.device_allocator.alloc_conf import non_expandable_allocations
+from vllm.distributed import get_pp_group, get_tp_group
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
@@ -63,13 +66,17 @@ class PrefillWorker(WorkerBase):
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         """Allocates before warm-up, so that an extensible cache is sized around the staging pool."""
-        pages, longest = min(self._reserved, self._wanted_pages()), self.model_config.max_model_len
+        least = torch.tensor(min(self._reserved, self._wanted_pages()))
+        for group in (get_tp_group(), get_pp_group()):  # NIXL needs every rank to have the same number of pages.
+            torch.distributed.all_reduce(least, torch.distributed.ReduceOp.MIN, group.cpu_group)
+        pages, longest = int(least), self.model_config.max_model_len
         if (tokens := pages * self.cache_config.block_size) < longest:
             raise ValueError(
                 f"The staging pool holds {tokens:,} tokens, and a prompt may have {longest:,}; "
                 'lower --max-model-len, or raise the snug option "staging_tokens".'
             )
-        self._staging = Staging(self.vllm_config, kv_cache_config, self._format, pages, self.device)
+        with non_expandable_allocations():  # RDMA cannot follow memory that torch remaps.
+            self._staging = Staging(self.vllm_config, kv_cache_config, self._format, pages, self.device)
         super().initialize_from_config(kv_cache_config)
         if not self.cache_config.enable_extensible_kv_cache:
             self._open()

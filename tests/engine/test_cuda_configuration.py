@@ -1,5 +1,6 @@
 """vLLM's CUDA configuration and backend selection for an H100, on a stub driver. No kernel runs."""
 
+import itertools
 import json
 import re
 import subprocess
@@ -87,6 +88,8 @@ def chosen(tmp_path_factory):
         "tensor_parallel_size": 1,
     }  # More need a driver.
     cases["kimi_ours"] = cases["kimi"] | {"additional_config": ours["additional_config"]}
+    for name, role in itertools.product(("kimi", "glm"), ("prefill", "decode")):
+        cases[f"{name}_{role}"] = cases[name] | {"additional_config": {"snug": {"role": role}}, "detailed": False}
     environment = {"LD_LIBRARY_PATH": str(folder), "TRITON_INTERPRET": "0", "VLLM_DISABLE_SHARED_EXPERTS_STREAM": "1"}
     result = run_python(SUPPORT / "on_stub_h100.py", json.dumps(cases), **environment)
     return json.loads(result.stdout.splitlines()[-1])
@@ -122,6 +125,17 @@ def test_checkpoint_with_nothing_to_convert_keeps_its_method_and_gets_the_cache_
     assert method in chosen[case]["quantization"]
     assert chosen[case]["experts"][1] is None
     assert all(chosen[case][part] == chosen["defaults"][part] for part in ("worker", "scheduler", "attention"))
+
+
+@pytest.mark.parametrize("name", ["kimi", "glm"])
+def test_pools_differ_in_precision_and_keep_the_fast_paths(chosen, name):
+    alone, prefill, decode = (chosen[name + role] for role in ("", "_prefill", "_decode"))
+    assert (decode["attention"], decode["experts"]) == (alone["attention"], alone["experts"])
+    assert prefill["attention"][1] == "auto"
+    assert (prefill["experts"] == alone["experts"]) == (name == "kimi")  # Kimi's experts are INT4 already.
+    for pool in (prefill, decode):
+        assert pool["graphs"] == alone["graphs"]
+        assert pool["scheduler"].endswith("AsyncScheduler")
 
 
 def test_lora_gets_a_kernel_that_applies_it(chosen):

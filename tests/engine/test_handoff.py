@@ -71,7 +71,7 @@ def assert_hands_over(prefiller, traffic, expect):
     assert not traffic.has_leaked()
 
 
-@pytest.mark.parametrize("name", ["Mixtral", "Kimi K2.5", "GLM-5.2"])
+@pytest.mark.parametrize("name", ["Mixtral", pytest.param("Kimi K2.5", marks=pytest.mark.slow), "GLM-5.2"])
 def test_pages_arrive_as_the_fp8_rounding_of_the_prefillers(prefiller, published, name, log):
     model = published(**MODELS[name], **SCALED)
     with pair(prefiller, model.path, KEEP) as traffic:
@@ -80,16 +80,16 @@ def test_pages_arrive_as_the_fp8_rounding_of_the_prefillers(prefiller, published
         assert_hands_over(prefiller, traffic, lambda pages: rounded(pages, model.cache_scales))
 
 
+@pytest.mark.slow
 @pytest.mark.two_ranks
 @pytest.mark.parametrize(
     ("name", "prefill", "ranks"),
     [
         ("Mixtral", {}, 2),
-        pytest.param("GLM-5.2", {}, 2, marks=pytest.mark.slow),
-        pytest.param("Kimi K2.5", {}, 2, marks=pytest.mark.slow),
-        pytest.param("Mixtral", {"tensor_parallel_size": 2}, 1, marks=pytest.mark.slow),
-        pytest.param("GLM-5.2", {"tensor_parallel_size": 2}, 1, marks=pytest.mark.slow),
-        pytest.param("Mixtral", {"pipeline_parallel_size": 2}, 1, marks=pytest.mark.slow),
+        ("GLM-5.2", {}, 2),
+        ("Kimi K2.5", {}, 2),
+        ("Mixtral", {"tensor_parallel_size": 2}, 1),
+        ("GLM-5.2", {"pipeline_parallel_size": 2}, 1),
     ],
 )
 def test_pools_may_differ_in_their_ranks(prefiller, published, name, prefill, ranks):
@@ -105,6 +105,7 @@ def test_pools_may_differ_in_their_ranks(prefiller, published, name, prefill, ra
 @pytest.mark.parametrize(
     ("sender", "receiver"), [("bfloat16", "bfloat16"), ("fp8_e4m3", "fp8_e4m3"), ("fp8_e4m3", "bfloat16")]
 )
+@pytest.mark.slow
 def test_either_pool_may_have_either_cache(prefiller, published, sender, receiver):
     model = published(**MODELS["Mixtral"], **SCALED)
     prefill = {"options": {"decode_cache": receiver}, "kv_cache_dtype": sender}
@@ -117,6 +118,7 @@ def test_either_pool_may_have_either_cache(prefiller, published, sender, receive
         assert_hands_over(prefiller, traffic, expect)
 
 
+@pytest.mark.slow
 def test_windowed_layers_send_only_their_last_pages(prefiller, tiny):
     with pair(prefiller, tiny("hybrid")) as traffic:
         for prompt, tokens in ((FIRST, 1), (SECOND, 30)):  # The window has moved on by the time that the second ends.

@@ -232,7 +232,7 @@ class TestAbort:
 
     def test_samples_of_one_request_share_one_read(self, prefiller, traffic):
         traffic.scheduler.guard_counts.clear()
-        traffic.cached_tokens, parameters = 0, prefiller.prefill(prompt := fresh())
+        parameters = prefiller.prefill(prompt := fresh(), n=8)  # The staging pool holds only six of it.
         params = SamplingParams(n=3, max_tokens=4, detokenize=False, extra_args={"kv_transfer_params": parameters})
         traffic.add("three", prompt, params)
         requests = list(traffic.scheduler.requests.values())
@@ -241,6 +241,22 @@ class TestAbort:
         assert [hit.num_cached_tokens for hit in hits] == [70, 64, 64]
         assert traffic.scheduler.guard_counts["snug_handoff_pages_verified"] == 5
         assert prefiller.call(is_empty)
+
+    def test_pages_of_a_prompt_with_media_do_not_serve_one_without(self, prefiller, traffic):
+        parameters = prefiller.prefill(prompt := fresh())
+        for media in ("unhashed", "0" * 32):
+            assert answer(traffic, prompt, mutated(parameters, ("snug", "media"), media)).finish_reason == "error"
+        assert answer(traffic, prompt, parameters).finish_reason == "length"
+
+    @pytest.mark.parametrize("options", [{"prompt_logprobs": 0}, {"name": "cmpl-abc-1"}], ids=["logprobs", "second"])
+    def test_prompt_that_no_pool_will_read_is_not_staged(self, prefiller, traffic, options):
+        assert prefiller.prefill(fresh(), **options) is None
+        assert prefiller.call(is_empty)
+
+    def test_runner_never_sees_the_parameters(self, traffic):
+        request = decode(traffic, "shifted", fresh(), {"mrope_position_delta": 2**40})
+        assert request.sampling_params.extra_args == {}
+        assert traffic.finish()["shifted"].finish_reason == "length"
 
     def test_prompts_wait_in_order_for_a_full_staging_pool(self, prefiller, traffic):
         rng = random.Random(0)
@@ -304,6 +320,7 @@ class TestRecompute:
         assert re.search(message, log.text)
 
 
+@pytest.mark.slow
 def test_pools_with_other_scales_are_refused_even_as_one_model(prefiller, published, log):
     plain, scaled = (published(**MODELS["Mixtral"], scaled=scaled).path for scaled in (False, True))
     settings = {"kv_connector_extra_config": {"enforce_handshake_compat": False}}
@@ -313,6 +330,7 @@ def test_pools_with_other_scales_are_refused_even_as_one_model(prefiller, publis
     assert "The prefill pool has other cache scales than this pool" in log.text
 
 
+@pytest.mark.slow
 def test_log_mode_reports_a_bad_handoff_and_goes_on(prefiller, tiny, log):
     with pair(prefiller, tiny(), {"guard": "log"}) as traffic:
         for fault in (changed_byte, another_prompts_parameters):
@@ -333,9 +351,8 @@ def test_short_transfer_leaks_an_earlier_secret_only_without_the_guard(prefiller
     assert "swordfish" in tokenizer.decode(result.token_ids) if guard == "off" else not result.token_ids
 
 
-@pytest.mark.parametrize(
-    ("guard", "end"), [("abort", "error"), pytest.param("recompute", "length", marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("guard", "end"), [("abort", "error"), ("recompute", "length")])
 def test_prefiller_that_is_killed_in_a_transfer_leaves_no_request_waiting(tiny, guard, end):
     with contextlib.closing(Prefiller()) as prefiller, pair(prefiller, tiny(), {"guard": guard}) as traffic:
         prompts = {name: fresh(200) for name in ("before", "during", "after")}

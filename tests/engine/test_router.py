@@ -14,7 +14,7 @@ from checkpoints import GRANITE, SMOL
 from engines import on_the_cpu
 from servers import POOLS_SCRIPT, free_port, samples_of, serve_pools
 
-pytestmark = on_the_cpu  # The two pools would need a GPU each.
+pytestmark = [pytest.mark.slow, on_the_cpu]  # The two pools would need a GPU each.
 PAGE = 64
 COMPUTED, RECEIVED = (
     f"vllm:prompt_tokens_by_source_total {name}" for name in ("local_compute", "external_kv_transfer")
@@ -29,12 +29,12 @@ def counts(url):
     return found
 
 
-@pytest.fixture(scope="module", params=[SMOL, pytest.param(GRANITE, marks=pytest.mark.slow)])
-def pools(request, tmp_path_factory):
+@pytest.fixture(scope="module")
+def pools(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pools")
     flags = ("--max-model-len", "1024", "--kv-cache-memory-bytes", str(512 << 20))
-    with serve_pools(folder, request.param, *flags) as (client, prefill, decode):
-        yield request.param, client, prefill, decode
+    with serve_pools(folder, GRANITE, *flags) as (client, prefill, decode):
+        yield GRANITE, client, prefill, decode
 
 
 def test_answer_streams_from_pages_that_were_sent_at_half_size_and_not_recomputed(pools):
@@ -99,7 +99,6 @@ def test_router_drops_a_clients_parameters_and_the_pool_refuses_another_prompts(
     assert counts(decode)["vllm:snug_violations_total"] == 1
 
 
-@pytest.mark.slow
 def test_script_stops_when_a_pool_does(tiny):
     command = [sys.executable, POOLS_SCRIPT, tiny(), "--port", free_port(5), "--decode", "--block-size 8"]
     result = subprocess.run([*command, "--tokenizer", SMOL], capture_output=True, text=True)

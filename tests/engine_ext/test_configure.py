@@ -203,7 +203,8 @@ def test_role_sets_the_precision_the_pages_and_the_connector(configure, role, ca
     assert (transfer.kv_role, transfer.kv_load_failure_policy) == (kv_role, "fail")
     assert KVConnectorFactory.get_connector_class(transfer).__module__ == "engine_ext.handoff.connector"
     assert replace(config).kv_transfer_config == transfer
-    assert configure({"role": role, "guard": "recompute"}).kv_transfer_config.kv_load_failure_policy == "recompute"
+    recomputing = configure({"role": role, "guard": "recompute"}, **nixl())
+    assert recomputing.kv_transfer_config.kv_load_failure_policy == "recompute"
 
 
 def nixl(**changes):

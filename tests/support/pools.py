@@ -11,7 +11,9 @@ from unittest import mock
 
 import psutil
 import torch
+from vllm import SamplingParams
 from vllm.distributed.kv_transfer import get_kv_transfer_group
+from vllm.sampling_params import RequestOutputKind
 
 from engines import Traffic, greedy, start
 from servers import free_port
@@ -50,8 +52,12 @@ def _call(function, *arguments):
     return function(_traffic, *arguments)
 
 
-def _prefill(traffic, prompt, tokens):
-    traffic.add("prompt", prompt, greedy(tokens, extra_args={"kv_transfer_params": {"do_remote_decode": True}}))
+def _prefill(traffic, prompt, tokens, name, options):
+    ask = {
+        "extra_args": {"kv_transfer_params": {"do_remote_decode": True}},
+        "output_kind": RequestOutputKind.FINAL_ONLY,
+    }
+    traffic.add(name, prompt, SamplingParams(max_tokens=tokens, ignore_eos=True, detokenize=False, **ask, **options))
     while not (ended := [output for output in traffic.engine.step() if output.finished]):
         pass
     return json.loads(json.dumps(ended[0].kv_transfer_params))
@@ -119,9 +125,9 @@ class Prefiller:
         self.started.result()
         return self.process.submit(_call, function, *arguments).result()
 
-    def prefill(self, prompt, tokens=1):
+    def prefill(self, prompt, tokens=1, name="prompt", **options):
         """Returns the parameters, as JSON would carry them."""
-        return self.call(_prefill, prompt, tokens)
+        return self.call(_prefill, prompt, tokens, name, options)
 
     @contextlib.contextmanager
     def frozen(self):
