@@ -23,7 +23,7 @@ from guard_costs.stopwatch import Stopwatch
 from checkpoints import GRANITE, random_tokens
 from pools import Prefiller, decode, pair
 
-_PARTS = {
+_PARTS: dict[str, list[tuple[type, str]]] = {
     "conversion": [(Sender, "stage")],
     "digests": [(Digester, "start"), (Pending, "read")],
     "parameters": [(PrefillSide, "update_connector_output"), (DecodeSide, "screen"), (PoolScheduler, "_verify")],

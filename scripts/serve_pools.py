@@ -41,12 +41,12 @@ def main() -> None:
     port, prefill, decode, metrics, side_channel = map(str, range(arguments.port, arguments.port + 5))
     running = {}
     variables = os.environ | _LOOPBACK | {"VLLM_NIXL_SIDE_CHANNEL_PORT": side_channel}
-    router = [PROGRAMS / "vllm-router", "--vllm-pd-disaggregation", "--host", HOST, "--port", port]
+    router = [f"{PROGRAMS}/vllm-router", "--vllm-pd-disaggregation", "--host", HOST, "--port", port]
     router += ["--prometheus-host", HOST, "--prometheus-port", metrics, "--worker-startup-check-interval", "1"]
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         for role, pool in (("prefill", prefill), ("decode", decode)):
-            command = [PROGRAMS / "vllm", "serve", arguments.model, "--quantization", "snug", *flags]
+            command = [f"{PROGRAMS}/vllm", "serve", arguments.model, "--quantization", "snug", *flags]
             command += [
                 "--additional-config",
                 _config_for(role, arguments.additional_config),

@@ -29,7 +29,7 @@ class Load(NamedTuple):
     tags: np.ndarray
 
     def count_pages(self, span: int) -> int:
-        return np.count_nonzero(self.pages[self.start // span : -(-(self.start + len(self.tokens)) // span)])
+        return int(np.count_nonzero(self.pages[self.start // span : -(-(self.start + len(self.tokens)) // span)]))
 
 
 class Copy(NamedTuple):
