@@ -47,8 +47,7 @@ class DecodeSide(PeerScheduler):
     def set_xfer_handshake_metadata(self, metadata: Mapping[tuple[int, int], Introduction]) -> None:
         """Nothing reads from a decode pool, so it opens no side channel."""
         self.meet(workers := list(metadata.values()))
-        groups = self.kv_cache_config.transfer_group_index_by_layer
-        layers = [(groups[name], layer) for worker in workers for name, layer in worker.layers.items()]
+        layers = [(worker.groups[name], layer) for worker in workers for name, layer in worker.layers.items()]
         self._lanes = {lane: group for group, layer in layers for lane in lanes_of(group, layer)}
         self.arrivals: dict[str, Arrival] = {}
         # The prefill pool frees its pages after one read, but each of a request's `n` samples has the parameters.

@@ -26,6 +26,7 @@ class Introduction(NixlHandshakePayload):
 
     terms: Terms
     layers: dict[str, Layer]
+    groups: dict[str, int]  # Of each layer. A scheduler's own list has only the first pipeline stage's layers.
     pages: int
 
 
@@ -40,7 +41,8 @@ class PeerWorker(NixlPullConnectorWorker):
         super().register_kv_caches(kv_caches)
         self.digester = Digester(self.kv_cache_config, self.layers, kv_caches, self.tp_rank)
         agent, own = self.xfer_handshake_metadata.agent_metadata_bytes, self._hash(self.world_size, self.pp_size)
-        self.xfer_handshake_metadata: Introduction = Introduction(own, agent, self.terms, self.layers, self.num_blocks)
+        layers = self.layers, self.kv_cache_config.transfer_group_index_by_layer
+        self.xfer_handshake_metadata: Introduction = Introduction(own, agent, self.terms, *layers, self.num_blocks)
 
     def _compat_backend_name(self) -> str:
         """The pools' backends may differ."""
@@ -61,7 +63,8 @@ class PeerWorker(NixlPullConnectorWorker):
 class PeerScheduler(NixlPullConnectorScheduler):
     def meet(self, workers: list[Introduction]) -> None:
         layers = {name: layer for worker in workers for name, layer in worker.layers.items()}
-        self.terms = with_layers(workers[0].terms, layers, self.kv_cache_config.transfer_group_index_by_layer)
+        groups = {name: group for worker in workers for name, group in worker.groups.items()}
+        self.terms = with_layers(workers[0].terms, layers, groups)
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.terms.block_size)
