@@ -9,6 +9,7 @@ from typing import Any
 from vllm.config import ModelConfig, VllmConfig
 from vllm.platforms import current_platform
 
+from engine_ext.calibration import choose_calibration
 from engine_ext.handoff.configure import join_pool
 from engine_ext.subclasses import extended, extended_name, is_extended
 from quant_methods.formats import source_of
@@ -57,6 +58,7 @@ def choose_formats(config: VllmConfig) -> None:
             raise ValueError('The snug option "role" cannot apply: only the guard is on; add --quantization snug.')
         if options.attention_kernels == "auto" and not current_platform.is_cpu():  # The guard alone is on.
             config.additional_config[NAME]["attention_kernels"] = "stock"
+        choose_calibration(config, has_flag)
         return
     if wins := all_wins():  # They change what torch.compile traces, and this dictionary is in its cache's key.
         config.additional_config[f"{NAME}_wins"] = wins
@@ -65,6 +67,7 @@ def choose_formats(config: VllmConfig) -> None:
     has_fp8_cache = options.role != "prefill" and model.attn_type != "encoder_only"  # An encoder has no cache.
     if config.cache_config.cache_dtype == "auto" and has_fp8_cache:
         config.cache_config.cache_dtype = "fp8_e4m3"
+    choose_calibration(config, has_flag)
     if (speculation := config.speculative_config) is not None and speculation.draft_model_config is not None:
         _settle_method(speculation.draft_model_config, options)  # An MTP drafter has inherited the flag.
         if speculation.quantization == NAME:

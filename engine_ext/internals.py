@@ -42,6 +42,7 @@ CALLABLES: dict[str, str] = {
         "a2_scale workspace13 workspace2 expert_tokens_meta apply_router_weight_on_input"
     ),
     # Attention.
+    "vllm.model_executor.layers.attention:Attention.forward": "self query key value output_shape output_dtype",
     "vllm.v1.attention.backends.triton_attn:TritonAttentionImpl.do_kv_cache_update": (
         "self layer key value kv_cache slot_mapping"
     ),
@@ -146,8 +147,9 @@ CALLABLES: dict[str, str] = {
 # Attributes that exist only on instances, under the definition whose source sets or reads them.
 ATTRIBUTES: dict[str, str] = {
     "vllm.model_executor.layers.attention.attention:set_default_quant_scales": (
-        "_k_scale _v_scale _k_scale_float _v_scale_float"
+        "_q_scale _k_scale _v_scale _q_scale_float _k_scale_float _v_scale_float _k_scale_cpu _v_scale_cpu"
     ),
+    "vllm.model_executor.layers.attention:Attention": "has_sink kv_cache_update_bypass kv_sharing_target_layer_name",
     "vllm.v1.attention.backend:AttentionMetadataBuilder": "_cudagraph_support supports_draft_decode_metadata_update",
     "vllm.model_executor.model_loader.reload.layerwise": "_already_called_process_weights_after_loading",
     "vllm.model_executor.layers.quantization.online.int4": "weight_format wna16_backend experts_cls",

@@ -1,4 +1,4 @@
-"""The start-up message, and the check of the loaded weights that comes before it."""
+"""A worker's start: the checks and the calibration of the loaded model, and then the start-up message."""
 
 from typing import Any
 
@@ -12,7 +12,9 @@ from vllm.platforms import current_platform
 from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
 from vllm.v1.worker.worker_base import WorkerBase
 
+from attention_backends.calibrated import calibrate
 from attention_backends.selection import require_honoured
+from engine_ext.calibration import digest_of, own_calibration
 from quant_methods.experts import Int4Experts
 from quant_methods.formats import DS_MLA_ROW_BYTES
 from quant_methods.options import NAME, read_options
@@ -64,7 +66,10 @@ def describe_other_format(model: Any, tokens: int) -> str:
 
 class ReportingWorker(WorkerBase):
     def load_model(self, **kwargs: Any) -> None:
+        calibration = own_calibration(self.vllm_config)
         super().load_model(**kwargs)
+        if calibration is not None:
+            calibrate(self.get_model(), calibration)
         require_honoured(self.vllm_config, self.get_model())
         if self.model_config.quantization == NAME:
             require_finite_weights(self.get_model())
@@ -92,6 +97,8 @@ class ReportingWorker(WorkerBase):
         dtype = self.cache_config.cache_dtype
         if dtype == "auto":
             dtype = str(self.model_config.dtype).removeprefix("torch.")
+        if digest := digest_of(self.vllm_config):
+            dtype += f", calibrated ({digest[:8]})"
         return f"{dtype}, {tokens:,} tokens, on {backends}{describe_other_format(self.get_model(), tokens)}"
 
     def _describe_pool(self) -> str:

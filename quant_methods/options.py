@@ -8,6 +8,7 @@ import msgspec
 
 NAME = "snug"
 GUARD_OFF = """--additional-config '{"snug": {"guard": "off"}}'"""
+CALIBRATION_OFF = """--additional-config '{"snug": {"calibration": "off"}}'"""
 
 
 class Options(msgspec.Struct, frozen=True):
@@ -18,6 +19,7 @@ class Options(msgspec.Struct, frozen=True):
     scrub_seconds: float = 60
     expert_kernels: Literal["auto", "snug", "stock"] = "auto"
     attention_kernels: Literal["auto", "snug", "stock"] = "auto"
+    calibration: str = "auto"
     role: Literal["both", "prefill", "decode"] = "both"
     decode_cache: Literal["fp8_e4m3", "fp8", "fp8_ds_mla", "bfloat16", "float16"] = "fp8_e4m3"
     staging_tokens: int | None = None
@@ -54,6 +56,9 @@ def read_options(additional_config: object) -> Options:
         elif key == "staging_tokens":
             if type(value) is not int or value < 1:
                 raise ValueError(f"The snug option {key!r} cannot be {value!r}; use a positive whole number.")
+        elif key == "calibration":
+            if type(value) is not str or not value:
+                raise ValueError(f'The snug option {key!r} cannot be {value!r}; use "auto", "off" or a path.')
         elif not any(value == choice and type(value) is type(choice) for choice in CHOICES[key]):
             raise ValueError(f"The snug option {key!r} cannot be {value!r}; use {_listed(CHOICES[key])}.")
     options = Options(**given)

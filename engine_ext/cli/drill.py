@@ -1,30 +1,18 @@
 """Injects each kind of cache fault into an offline engine, with the guard off and on."""
 
 import argparse
-import multiprocessing
-import os
-import sys
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any
+
+from engine_ext.cli.engines import in_own_process
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "snug drill MODEL [--json] [arguments of vllm serve]"
 
 
-def _session(model: str, flags: list[str], guarded: bool) -> dict[str, dict[str, Any]]:
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # vLLM logs to stdout, which is for the result.
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
-    from engine_ext.drill import session
-
-    return session.run(model, flags, guarded)
-
-
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    results = {}
-    for guarded in (True, False):  # A process each: only its end is sure to give the device's memory back.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            results[guarded] = pool.submit(_session, arguments.model, arguments.engine_flags, guarded).result()
+    session = "engine_ext.drill.session:run", arguments.model, arguments.engine_flags
+    results = {guarded: in_own_process(*session, guarded) for guarded in (True, False)}
     faults = {name: {"guard_off": results[False][name], "guard_on": on} for name, on in results[True].items()}
     missed = [name for name, on in results[True].items() if on.get("missed")]
     return {"model": arguments.model, "faults": faults, "missed": missed}

@@ -4,9 +4,9 @@ import argparse
 import json
 import sys
 
-from engine_ext.cli import drill, plan
+from engine_ext.cli import calibrate, compress, drill, eval, plan
 
-_COMMANDS = {"plan": plan, "drill": drill}
+_COMMANDS = {"plan": plan, "drill": drill, "compress": compress, "calibrate": calibrate, "eval": eval}
 
 
 def main() -> None:
@@ -19,7 +19,7 @@ def main() -> None:
         module.add_arguments(command)
     arguments, flags = parser.parse_known_args()
     arguments.engine_flags = flags
-    if flags and arguments.command != "drill":
+    if flags and arguments.command not in ("drill", "eval"):
         parser.error(f"unrecognized arguments: {' '.join(flags)}")
     module = _COMMANDS[arguments.command]
     try:

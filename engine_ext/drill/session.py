@@ -5,14 +5,13 @@ import sys
 from typing import Any
 
 from vllm.engine.arg_utils import EngineArgs
-from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.usage.usage_lib import UsageContext
-from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.engine.llm_engine import LLMEngine
 
 from engine_ext.drill import trial
 from engine_ext.drill.faults import FAULTS, NAMES, Fault, NotStaged
 from engine_ext.drill.traffic import Traffic
+from engine_ext.flags import parse_flags
 from engine_ext.handoff.configure import BLOCK_SIZE
 from quant_methods.options import NAME, given_options, read_options
 
@@ -21,10 +20,7 @@ _REPLACED = ("checksums", "scrub_seconds", "role", "decode_cache", "staging_toke
 
 
 def engine_arguments(model: str, flags: list[str], guarded: bool) -> EngineArgs:
-    """The server's own parser, so that a whole command line can be pasted."""
-    parsed = make_arg_parser(FlexibleArgumentParser(prog="snug drill")).parse_args([model, *flags])
-    parsed.model = model
-    arguments = EngineArgs.from_cli_args(parsed)
+    arguments = parse_flags("snug drill", model, flags)
     options, given = read_options(arguments.additional_config), given_options(arguments.additional_config)
     refusals = {
         'The guard is off in these settings; remove "guard": "off".': options.guard == "off",
@@ -44,11 +40,10 @@ def engine_arguments(model: str, flags: list[str], guarded: bool) -> EngineArgs:
         ours["experts"], arguments.block_size = options.experts, arguments.block_size or BLOCK_SIZE
         if options.role == "prefill" and arguments.kv_cache_dtype == "auto":
             arguments.kv_cache_dtype = str(arguments.create_model_config().dtype).removeprefix("torch.")
+        if not arguments.kv_cache_dtype.startswith(("auto", "fp8")):
+            ours["calibration"] = "off"
     scrub = {"scrub_seconds": _FASTEST_SCRUB} if options.checksums else {"checksums": False}
     arguments.additional_config = {**arguments.additional_config, NAME: ours | (scrub if guarded else {"guard": "off"})}
-    # No damaged page may reach a store, or a router, that real traffic uses.
-    arguments.kv_transfer_config = arguments.kv_offloading_size = arguments.kv_events_config = None
-    arguments.disable_log_stats = True
     return arguments
 
 

@@ -1,22 +1,17 @@
 """What two pools must agree on, and how a difference is named."""
 
 import hashlib
-import re
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from importlib.metadata import version
 from typing import Annotated, Any
 
 import msgspec
-import torch
-from safetensors import safe_open
 from vllm.config import VllmConfig
-from vllm.model_executor.model_loader import DefaultModelLoader, get_model_loader
 
+from engine_ext.calibration import digest_of, source_fingerprint
 from engine_ext.handoff.layers import Layer
 
 PROTOCOL = 1  # Of the digests and the transfer parameters.
-_SAMPLE = 4096  # Elements of a tensor.
 
 Text = Annotated[str, msgspec.Meta(max_length=256)]
 
@@ -27,6 +22,7 @@ class Terms(msgspec.Struct, frozen=True):
     model: Text
     cache: Text
     block_size: Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
+    calibration: Text = ""
     layers: Text = ""
     scales: Text = ""
 
@@ -35,28 +31,10 @@ def hashed(value: Any) -> str:
     return hashlib.sha256(msgspec.msgpack.encode(value, order="sorted")).hexdigest()[:32]
 
 
-def sample_weights(files: Iterable[str]) -> dict[str, bytes]:
-    """The start of the first, middle and last tensor of each kind, however the checkpoint is sharded."""
-    kinds, samples = defaultdict(list), {}
-    for file in files:
-        with safe_open(file, "pt") as shard:
-            for name in shard.offset_keys():
-                kinds[re.sub(r"\d+", "", name)].append((name, file))
-    for found in map(sorted, kinds.values()):
-        for name, file in {found[0], found[len(found) // 2], found[-1]}:
-            with safe_open(file, "pt") as shard:
-                tensor = shard.get_slice(name)[:1] if shard.get_slice(name).get_shape() else shard.get_tensor(name)
-                samples[name] = tensor.flatten()[:_SAMPLE].view(torch.uint8).numpy().tobytes()
-    return samples
-
-
-def _fingerprint(config: VllmConfig) -> str:
+def _identity(config: VllmConfig) -> str:
     """Weights that do not come from safetensors files go by their name, as in vLLM's own handshake."""
-    model, loader = config.model_config, get_model_loader(config.load_config)
-    weights: Any = model.model_weights or model.model, model.revision
-    if isinstance(loader, DefaultModelLoader):
-        _, files, are_safetensors, _ = loader._prepare_weights(model.model, None, model.revision, True, None)
-        weights = sample_weights(files) if are_safetensors else weights
+    model = config.model_config
+    weights = source_fingerprint(config) or (model.model_weights or model.model, model.revision)
     return hashed([weights, str(model.dtype), getattr(model.hf_text_config, "rope_parameters", None)])
 
 
@@ -64,7 +42,8 @@ def terms_of(config: VllmConfig, cache_format: str) -> Terms:
     """Without the layers, of which a rank may know only some."""
     model = config.model_config
     release = f"{PROTOCOL} on vLLM {version('vllm')}"
-    return Terms(release, model.model[-256:], _fingerprint(config), cache_format, config.cache_config.block_size)
+    name, block_size = model.model[-256:], config.cache_config.block_size
+    return Terms(release, name, _identity(config), cache_format, block_size, digest_of(config))
 
 
 def with_layers(terms: Terms, layers: Mapping[str, Layer], groups: Mapping[str, int]) -> Terms:
@@ -86,6 +65,10 @@ def difference(theirs: Terms, ours: Terms, same_model: bool) -> str | None:
             f'set the snug option "decode_cache" there to "{ours.cache}"'
         ),
         "block_size": f"has pages of {theirs.block_size} tokens, and this pool {ours.block_size}; use one --block-size",
+        "calibration": (
+            f"has another calibration ({theirs.calibration[:8] or 'none'!r}) than this pool "
+            f'({ours.calibration[:8] or "none"!r}); give both the same file as the snug option "calibration"'
+        ),
         "layers": "caches other layers than this pool; give both the same --speculative-config",
         "scales": "has other cache scales than this pool; give both checkpoints with the same k_scale and v_scale",
     }

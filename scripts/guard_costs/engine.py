@@ -67,10 +67,12 @@ def _spread(ratios: list[float]) -> dict[str, float]:
     return {name: round(value, 4) for name, value in found.items()}
 
 
-def interleaved(model: str, batches: list[int], context: int, steps: int) -> dict[str, Any]:
-    """Two engines take the same steps in turn, since this machine's speed drifts by more than the guard costs."""
+def interleaved(
+    model: str, batches: list[int], context: int, steps: int, option: str = "guard", value: str = "abort"
+) -> dict[str, Any]:
+    """Two engines take the same steps in turn, since a machine's speed drifts by more than the option costs."""
     results = {}
-    with _start(model, {"guard": "off"}) as off, _start(model, None) as on:
+    with _start(model, {option: "off"}) as off, _start(model, {option: value}) as on:
         for batch in batches:
             with _decoding(on, batch, context, steps) as first, _decoding(off, batch, context, steps) as second:
                 rounds = []

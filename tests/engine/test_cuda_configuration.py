@@ -11,15 +11,22 @@ import vllm
 from transformers import DeepseekV3Config
 
 from engine_ext.cli.architectures import describe, text_config
-from engine_ext.cli.configs import Config
+from engine_ext.cli.configs import Config, read_config
 from engine_ext.cli.sizes import Weights
+from quant_methods.compression.job import compress
 
 from checkpoints import tiny_config
 from full_size import CONFIGS, save_config
 from processes import run_python
+from published import MODELS, save_published
 
 SUPPORT = Path(__file__).parents[1] / "support"
 NO_DEVICE = 100
+COMPRESSED = {
+    "compressed_granite": {"family": "granite"},
+    "compressed_qwen": MODELS["Qwen3-MoE"],
+    "compressed_glm": MODELS["GLM-5.2"],
+}
 
 
 def build_driver(folder):
@@ -90,6 +97,10 @@ def chosen(tmp_path_factory):
     cases["kimi_ours"] = cases["kimi"] | {"additional_config": ours["additional_config"]}
     for name, role in itertools.product(("kimi", "glm"), ("prefill", "decode")):
         cases[f"{name}_{role}"] = cases[name] | {"additional_config": {"snug": {"role": role}}, "detailed": False}
+    for name, source in COMPRESSED.items():
+        model = save_published(folder / name, **source).path
+        compress(model, read_config(model), out := folder / name / "out", 32)
+        cases[name] = {"model": str(out), "schemes": True}
     environment = {"LD_LIBRARY_PATH": str(folder), "TRITON_INTERPRET": "0", "VLLM_DISABLE_SHARED_EXPERTS_STREAM": "1"}
     result = run_python(SUPPORT / "on_stub_h100.py", json.dumps(cases), **environment)
     return json.loads(result.stdout.splitlines()[-1])
@@ -230,3 +241,20 @@ def test_auto_takes_snugs_kernel_only_where_it_beat_vllms_choice(chosen, case, e
 )
 def test_kernel_that_cannot_serve_is_refused_with_the_fix(chosen, case, cause, option):
     assert re.search(f'{cause}.* set "{option}" to "stock"', chosen[case])
+
+
+@pytest.mark.parametrize(
+    ("name", "fp8", "plain"),
+    [
+        ("compressed_granite", "", "gate o_proj qkv_proj"),
+        ("compressed_qwen", "o_proj qkv_proj", "gate"),
+        (
+            "compressed_glm",
+            "down_proj fused_qkv_a_proj gate_up_proj kv_b_proj o_proj q_b_proj wk wq_b",
+            "gate weights_proj wk_weights_proj",
+        ),
+    ],
+)
+def test_stock_vllm_gives_each_layer_of_a_compressed_checkpoint_its_scheme(chosen, name, fp8, plain):
+    schemes = {"CompressedTensorsWNA16MoEMethod": ["routed_experts"], "UnquantizedLinearMethod": plain.split()}
+    assert chosen[name] == schemes | ({"CompressedTensorsW8A8Fp8": fp8.split()} if fp8 else {})

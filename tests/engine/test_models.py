@@ -15,9 +15,9 @@ from engine_ext.drill.faults import FAULTS
 from checkpoints import Fp8Cache, Reference, random_tokens
 from engines import greedy, on_the_cpu, score, start
 from faults import flip_a_bit_in
-from kimi_wrapper import MEDIA_TOKEN
 from outcomes import assert_stopped
 from published import FP8, MODELS, assert_two_turns_agree
+from texts import MEDIA_TOKEN
 from tolerances import assert_agrees, distance
 
 pytestmark = on_the_cpu  # On a GPU, vLLM's kernels round activations to FP8 too, which the references do not.

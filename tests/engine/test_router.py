@@ -39,14 +39,12 @@ def pools(tmp_path_factory):
 
 def test_answer_streams_from_pages_that_were_sent_at_half_size_and_not_recomputed(pools):
     model, client, _, decode = pools
-    before, messages = (
-        counts(decode),
-        [{"role": "user", "content": "I like trains. " * 30 + "What is the capital of France?"}],
-    )
+    story = "My dog is called Biscuit. " + " ".join(f"On day {day} we walked {day + 2} miles." for day in range(1, 9))
+    before, messages = counts(decode), [{"role": "user", "content": f"{story} What is my dog called?"}]
     options = {"temperature": 0, "max_tokens": 16, "stream": True, "stream_options": {"include_usage": True}}
     *pieces, last = client.chat.completions.create(model=model, messages=messages, **options)
     assert len(pieces) > 3
-    assert "Paris" in "".join(piece.choices[0].delta.content or "" for piece in pieces)
+    assert "Biscuit" in "".join(piece.choices[0].delta.content or "" for piece in pieces)
 
     added, tokens, config = counts(decode) - before, last.usage.prompt_tokens, AutoConfig.from_pretrained(model)
     pages, head = -(-tokens // PAGE), config.hidden_size // config.num_attention_heads

@@ -5,8 +5,12 @@ import torch
 from vllm.platforms import current_platform
 
 from attention_backends.selection import require_honoured
+from engine_ext.cli.configs import read_config
+from quant_methods.calibration.job import Calibrator
+from quant_methods.checkpoint.shards import Shards
+from quant_methods.checkpoint.weights import Weights
 
-from checkpoints import Reference, add_mtp_layer, random_tokens
+from checkpoints import Reference, add_mtp_layer, random_tokens, save_tiny, skew_keys
 from engines import TINY, score, start
 from tolerances import assert_agrees, distance
 
@@ -31,6 +35,20 @@ def test_gqa_and_experts_agree_with_transformers_and_use_the_cache_scales(tiny, 
     assert error < distance(logprobs, Reference(tiny("qwen"), torch.float32, 32).logprobs(tokens, UNIT_SCALES)) / 3
     (message,) = log.messages
     assert all(part in message for part in ("on snug's Triton kernel", "on SnugGqaBackend", "guard:   abort"))
+
+
+@pytest.mark.parametrize("kernels", ["snug", "stock"])
+def test_calibration_works_around_either_attention_kernel(tmp_path, kernels):
+    model, rows = (
+        save_tiny(tmp_path / "model", "biased", edit=skew_keys),
+        [random_tokens(seed, 64) for seed in range(8)],
+    )
+    Calibrator(Weights(Shards(model), read_config(model)), rows, 512).run(model).write(file := tmp_path / "file")
+    with start(model, OURS | {"attention_kernels": kernels, "calibration": str(file)}, LIMITS) as llm:
+        tokens, logprobs = score(llm, random_tokens(9, 60), 3)
+    reference = Reference(model, torch.float32, 32)
+    exact = reference.logprobs(tokens)
+    assert distance(logprobs, exact) < 0.5 * distance(reference.logprobs(tokens, UNIT_SCALES), exact)
 
 
 def test_window_and_soft_cap_agree_with_transformers(tiny):

@@ -51,6 +51,11 @@ FAMILIES = {
         | {"index_topk_freq": 4, "index_skip_topk_offset": 2, "indexer_types": ["full", "full", "shared"]},
     ),
     "qwen": ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}),
+    "biased": (
+        "qwen2_moe",
+        {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128, "head_dim": 32}
+        | {"shared_expert_intermediate_size": 128, "rope_parameters": {"rope_type": "default", "rope_theta": 1e9}},
+    ),
     "mla": ("deepseek_v3", _MLA),
     "mamba": (
         "granitemoehybrid",
@@ -58,6 +63,7 @@ FAMILIES = {
         | {"mamba_n_heads": 2, "mamba_d_head": 64, "mamba_expand": 1, "mamba_d_state": 4, "mamba_chunk_size": 16},
     ),
     "moe": ("mixtral", _EXPERTS),
+    "granite": ("granitemoe", _EXPERTS | {"head_dim": 32, "attention_multiplier": 0.125}),
     "windowed_moe": ("mixtral", _EXPERTS | {"sliding_window": 24}),
     "hybrid": ("gemma2", {"sliding_window": 24, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 64}),
 }
@@ -93,6 +99,13 @@ def add_mtp_layer(tensors):
     mtp |= {"embed_tokens.weight": embedding, "shared_head.head.weight": tensors["lm_head.weight"]}
     mtp["eh_proj.weight"] = torch.eye(len(ones), 2 * len(ones), dtype=ones.dtype) * embedding.std()
     tensors |= {f"model.layers.{len(layers)}.{name}": value.clone() for name, value in mtp.items()}
+
+
+def skew_keys(tensors):
+    """An `edit` for the biased family. As in a trained model, the keys get a large mean where RoPE turns slowly."""
+    for name in tensors:
+        if name.endswith("k_proj.bias"):
+            tensors[name].view(-1, 16)[:, -4:].normal_(std=20)
 
 
 def random_tokens(seed, length):

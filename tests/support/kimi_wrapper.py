@@ -3,12 +3,10 @@
 import json
 
 import torch
-from tokenizers import Tokenizer, models
-from transformers import PreTrainedTokenizerFast
 
-from checkpoints import VOCABULARY
+from texts import MEDIA_TOKEN, add_tokenizer
 
-MEDIA_TOKEN, _WIDTH, _PATCH = 2, 64, 14
+_WIDTH, _PATCH = 64, 14
 
 
 def _vision_tensors(hidden):
@@ -26,9 +24,7 @@ def _vision_tensors(hidden):
 
 def wrap(folder, config, tensors):
     """Saves the tokenizer and the image processor's settings, and returns the new configuration and tensors."""
-    words = {"<|media_pad|>" if token == MEDIA_TOKEN else f"w{token}": token for token in range(VOCABULARY)}
-    tokenizer = Tokenizer(models.WordLevel(words, "w0"))
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="<|media_pad|>").save_pretrained(folder)
+    add_tokenizer(folder)
     images = {"patch_size": _PATCH, "merge_kernel_size": 2, "temporal_merge_kernel_size": 4, "in_patch_limit": 256}
     images |= {"patch_limit_on_one_side": 16, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
     images |= dict.fromkeys(["fixed_output_tokens", "in_patch_limit_each_frame", "in_patch_limit_video"])

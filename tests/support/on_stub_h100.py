@@ -68,8 +68,18 @@ def _details(config, model):
     }
 
 
+def _schemes(model):
+    """What vLLM's own methods made of each layer, by its last name."""
+    schemes = {}
+    for name, layer in model.named_modules():
+        if isinstance(layer, LinearBase | RoutedExperts):
+            method = getattr(layer, "scheme", None) or layer.quant_method
+            schemes.setdefault(type(method).__name__, set()).add(name.rpartition(".")[2])
+    return {scheme: sorted(names) for scheme, names in schemes.items()}
+
+
 def choices(arguments, folder):
-    detailed = arguments.pop("detailed", False)
+    detailed, schemes = arguments.pop("detailed", False), arguments.pop("schemes", False)
     config = EngineArgs(skip_tokenizer_init=True, **arguments).create_engine_config()
     if drafter := config.speculative_config and config.speculative_config.draft_model_config:
         return [config.model_config.quantization, drafter.quantization]
@@ -81,6 +91,8 @@ def choices(arguments, folder):
         with ranks, set_default_torch_dtype(config.model_config.dtype), torch.device("meta"), _without_a_driver():
             model = initialize_model(config)
     require_honoured(config, model)
+    if schemes:
+        return _schemes(model)
     layers = list(model.modules())
     attention = next(layer for layer in layers if isinstance(layer, Attention | MLAAttention))
     experts = next(layer for layer in layers if isinstance(layer, RoutedExperts)).quant_method

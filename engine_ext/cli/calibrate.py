@@ -1,0 +1,45 @@
+"""Writes a file that makes the FP8 cache more accurate, for the option "calibration"."""
+
+import argparse
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from engine_ext.cli.configs import read_config
+from engine_ext.cli.sampling import add_sampling, sampling_of
+from quant_methods.calibration.data import CACHE_TOKENS, read_rows
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--output", type=Path, required=True, help="a new file, such as calibration.safetensors")
+    add_sampling(parser, CACHE_TOKENS)
+
+
+def run(arguments: argparse.Namespace) -> dict[str, Any]:
+    from quant_methods.calibration.job import Calibrator
+    from quant_methods.checkpoint.shards import Shards
+    from quant_methods.checkpoint.weights import Weights
+
+    model, output, sampling = arguments.model, arguments.output, sampling_of(arguments)
+    if output.exists():
+        raise ValueError(f"{output} exists; remove it, or give another --output.")
+    if output.suffix == ".safetensors" and output.with_name("config.json").exists():
+        raise ValueError(f"vLLM would take {output} for weights; put it in {output.parent / 'snug'}, or elsewhere.")
+    config, rows = read_config(model), read_rows(model, sampling)
+    calibrator = Calibrator(Weights(Shards(model), config), rows, sampling.tokens)
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=output.parent, prefix=".snug-") as scratch:
+            (calibration := calibrator.run(model)).write(partial := Path(scratch) / output.name)
+            partial.replace(output)
+    except OSError as error:
+        raise ValueError(f"Cannot write {output} ({error}); give another --output.") from None
+    sizes = {"tokens": sum(map(len, rows)), "layers": len(calibration.layers), "output_bytes": output.stat().st_size}
+    return {"model": model, "output": str(output), "digest": calibration.digest(), **sizes}
+
+
+def render(result: dict[str, Any]) -> str:
+    return (
+        f"Wrote {result['output']}: {result['layers']} layers, from {result['tokens']:,} tokens. To use it, pass\n"
+        f"""  --quantization snug --additional-config '{{"snug": {{"calibration": "{result["output"]}"}}}}'"""
+    )

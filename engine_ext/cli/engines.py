@@ -1,0 +1,20 @@
+"""Runs each engine of a command in a process of its own."""
+
+import multiprocessing
+import os
+import pkgutil
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+
+def _call(function: str, *arguments: Any) -> Any:
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # vLLM logs to stdout, which is for the result.
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+    return pkgutil.resolve_name(function)(*arguments)
+
+
+def in_own_process(function: str, *arguments: Any) -> Any:
+    """Only the end of a process is sure to give the device's memory back. The name spares this one vLLM's import."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_call, function, *arguments).result()

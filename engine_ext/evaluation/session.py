@@ -1,0 +1,65 @@
+"""One engine's predictions for the samples."""
+
+import os
+import sys
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+from vllm import SamplingParams, TokensPrompt
+from vllm.usage.usage_lib import UsageContext
+from vllm.v1.engine.llm_engine import LLMEngine
+
+from engine_ext.evaluation.measures import Predictions
+from engine_ext.flags import parse_flags
+from quant_methods.options import NAME, given_options
+
+_LISTED = 256  # Tokens at each position.
+_CHUNK = 64  # Some backends read a step's own keys unrounded, so a sample takes many steps, as decode does.
+_EXPERT_OPTIONS, _CACHE_OPTIONS = ("group_size", "expert_kernels"), ("attention_kernels",)
+
+
+def _arguments(model: str, flags: list[str], experts: bool, cache: str | None, length: int) -> Any:
+    arguments = parse_flags("snug eval", model, flags)
+    given = given_options(arguments.additional_config) or {}
+    if arguments.quantization not in (None, NAME) or given.keys() - {*_EXPERT_OPTIONS, *_CACHE_OPTIONS}:
+        allowed = ", ".join((*_EXPERT_OPTIONS, *_CACHE_OPTIONS))
+        raise ValueError(f"It sets --quantization and snug's options itself; give none but {allowed}.")
+    kept = {key: given[key] for key in _EXPERT_OPTIONS * experts + _CACHE_OPTIONS * bool(cache) if key in given}
+    options = {"experts": "int4" if experts else "keep", "calibration": cache or "off", **kept}
+    arguments.quantization, arguments.additional_config = NAME, {**arguments.additional_config, NAME: options}
+    config = arguments.create_model_config()
+    if cache is None:
+        arguments.kv_cache_dtype = "float16" if str(config.dtype).endswith(".float16") else "bfloat16"
+    arguments.max_model_len, arguments.long_prefill_token_threshold = length + 1, _CHUNK
+    arguments.max_logprobs = min(_LISTED, config.get_vocab_size())
+    arguments.enable_prefix_caching = False
+    return arguments
+
+
+def predict(
+    label: str, flags: list[str], samples: list[list[int]], model: str, experts: bool, cache: str | None
+) -> list[Predictions]:
+    """`cache` is None for 16 bits, or else the option "calibration"."""
+    arguments = _arguments(model, flags, experts, cache, max(map(len, samples)))
+    print(f"{label}: starting the engine", file=sys.stderr)
+    os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0")  # So that a refusal arrives as itself.
+    engine, found = LLMEngine.from_engine_args(arguments, UsageContext.LLM_CLASS), {}
+    try:
+        params = SamplingParams(
+            temperature=0, max_tokens=1, prompt_logprobs=arguments.max_logprobs, flat_logprobs=True, detokenize=False
+        )
+        for index, sample in enumerate(samples):
+            engine.add_request(str(index), TokensPrompt(prompt_token_ids=sample), params)
+        with tqdm(desc=label, total=len(samples), unit="sample") as progress:
+            while engine.has_unfinished_requests():
+                for output in filter(lambda output: output.finished, engine.step()):
+                    if output.outputs[0].finish_reason == "error":
+                        raise ValueError(f"The engine aborted a sample ({output.outputs[0].stop_reason}); see its log.")
+                    columns, shape = output.prompt_logprobs, (len(output.prompt_token_ids) - 1, -1)
+                    parts = (np.array(part).reshape(shape) for part in (columns.token_ids, columns.logprobs))
+                    found[int(output.request_id)] = Predictions(*parts)
+                    progress.update()
+    finally:
+        engine.engine_core.shutdown()
+    return [found[index] for index in range(len(samples))]

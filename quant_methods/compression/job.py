@@ -1,0 +1,101 @@
+"""Compresses a checkpoint, with one shard or one layer in memory at a time."""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Collection, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from tqdm import tqdm
+
+from quant_methods.calibration.data import CACHE_TOKENS, Sampling, read_rows
+from quant_methods.calibration.file import IN_CHECKPOINT
+from quant_methods.checkpoint.shards import INDEX, Shards
+from quant_methods.checkpoint.weights import FP8_SCALE, Weights
+from quant_methods.compression.output import Output
+from quant_methods.compression.scheme import quantization_config, refuse_unsupported, stored
+from quant_methods.kernels.int4 import round_to_codes
+from quant_methods.options import NAME
+
+VERSION = 1  # Of what config.json holds under "snug".
+
+
+def _convert_shard(weights: Weights, group_size: int, names: Collection[str], file: Path, target: Path) -> None:
+    tensors = {}
+    with safe_open(file, "pt") as shard:
+        for name in names:
+            for module in weights.experts.get(name, ()):
+                tensors |= stored(module, *round_to_codes(weights.expert_matrix(module), group_size))
+            if name not in weights.experts:
+                tensors[name.replace(f".weight{FP8_SCALE}", ".weight_scale")] = shard.get_tensor(name)
+        save_file(tensors, target, {"format": "pt"})
+
+
+def _places(output: Output) -> dict[str, str]:
+    places = {}
+    for file in sorted(output.folder.glob("*.safetensors")):
+        with safe_open(file, "pt") as shard:
+            places |= dict.fromkeys(shard.keys(), file.name)
+    return places
+
+
+def _write_shards(weights: Weights, group_size: int, output: Output) -> None:
+    """Whatever is not yet written. Experts that no data reached, such as a drafter's, get the plain rounding."""
+    early = {name.rpartition(".")[0] for name, file in _places(output).items() if file.startswith("experts-")}
+    shards: dict[Path, list[str]] = {}
+    for name, entry in weights.shards.tensors.items():
+        modules = weights.experts.get(name.removesuffix(FP8_SCALE))
+        if modules is None or (name in weights.experts and modules[0] not in early):
+            shards.setdefault(entry.file, []).append(name)
+    for number, (file, names) in enumerate(tqdm(shards.items(), "Writing", unit="shard"), 1):
+        convert = partial(_convert_shard, weights, group_size, names, file)
+        output.write(f"model-{number:05}-of-{len(shards):05}.safetensors", convert)
+
+
+def _write_json(output: Output, name: str, value: Any) -> None:
+    output.write(name, lambda path: path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8"))
+
+
+def _finish(source: Shards, config: dict[str, Any], output: Output) -> int:
+    for path in source.companions():
+        output.write(path, partial(shutil.copyfile, source.folder / path))
+    if (source.folder / IN_CHECKPOINT).exists():
+        output.write(IN_CHECKPOINT, partial(shutil.copyfile, source.folder / IN_CHECKPOINT))
+    size = sum(file.stat().st_size for file in output.folder.glob("*.safetensors"))
+    _write_json(output, INDEX, {"metadata": {"total_size": size}, "weight_map": _places(output)})
+    _write_json(output, "config.json", config)  # Last, because nothing loads without it.
+    return size
+
+
+def compress(
+    model: str, config: Mapping[str, Any], folder: Path, group_size: int, sampling: Sampling | None = None
+) -> dict[str, Any]:
+    source, output = Shards(model), Output(folder)
+    refuse_unsupported(weights := Weights(source, config), group_size)
+    if folder.resolve().is_relative_to(source.folder):
+        raise ValueError(f"{folder} is within the source; give a folder outside it.")
+    record, described = {"version": VERSION, "source": weights.fingerprint()}, quantization_config(weights, group_size)
+    config = {**config, "quantization_config": described, NAME: record}
+    if "quantization_config" in (config.get("text_config") or ()):
+        config["text_config"] = config["text_config"] | {"quantization_config": described}
+    if rows := read_rows(model, sampling) if sampling else []:
+        from quant_methods.calibration.job import Calibrator
+        from quant_methods.compression.experts import RoundedExperts
+
+        calibrator = Calibrator(weights, rows, CACHE_TOKENS, partial(RoundedExperts, output, group_size))
+    # The fingerprint is only a sample, so a run is resumed only from files that nobody has touched.
+    states = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in source.files]
+    try:
+        with output.taken(hashlib.sha256(json.dumps([config, states, rows]).encode()).hexdigest()):
+            if rows and not (folder / IN_CHECKPOINT).exists():
+                output.write(IN_CHECKPOINT, calibrator.run(model).write)
+            _write_shards(weights, group_size, output)
+            size = _finish(source, config, output)
+    except (OSError, SafetensorError) as error:
+        raise ValueError(f"Cannot write {folder} ({error}); mend that, and run this again to resume.") from None
+    sizes = {"source_bytes": sum(size for _, size, _ in states), "output_bytes": size}
+    return {"model": model, "output": str(folder), "group_size": group_size, "tokens": sum(map(len, rows)), **sizes}

@@ -1,0 +1,61 @@
+"""What can be compressed, and how compressed-tensors describes and stores the result."""
+
+import re
+from typing import Any
+
+import torch
+from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
+from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, QuantizationScheme
+
+from quant_methods.checkpoint.weights import EXPERT, FP8_SCALE, Weights
+from quant_methods.options import CHOICES
+
+
+def refuse_unsupported(weights: Weights, group_size: int) -> None:
+    tensors, own = weights.shards.tensors, weights.quantization
+    if own and not (own["quant_method"] == "fp8" and weights.block):
+        raise ValueError(f"This checkpoint is quantized ({own['quant_method']}); give a BF16 or block-FP8 one.")
+    for name, entry in tensors.items():
+        if ".experts." in name and not re.fullmatch(rf"{EXPERT}\.(weight|bias|weight{FP8_SCALE})", name):
+            raise ValueError(f"snug does not know the layout of {name}; --quantization snug rounds it at load.")
+        has_blocks = weights.block and name + FP8_SCALE in tensors and len(entry.shape) == 2
+        if entry.dtype.startswith("F8") and name.endswith(".weight") and not has_blocks:
+            raise ValueError(f"{name} is FP8 without block scales; give a BF16 or block-FP8 checkpoint.")
+    if not weights.experts:
+        raise ValueError("This model has no routed experts, so there is nothing to compress.")
+    widths = {tensors[name].shape[-1] for name in weights.experts}
+    if odd := [width for width in widths if width % group_size]:
+        fitting = [str(size) for size in CHOICES["group_size"] if not any(width % size for width in widths)]
+        fix = f"use {' or '.join(fitting)}" if fitting else "no group size does, so this model cannot be INT4"
+        raise ValueError(f"--group-size {group_size} does not divide the experts' {min(odd)} columns; {fix}.")
+
+
+def quantization_config(weights: Weights, group_size: int) -> dict[str, Any]:
+    """The first group that matches a layer is its own, so the experts come first."""
+    int4 = QuantizationArgs(num_bits=4, type="int", strategy="group", group_size=group_size)
+    groups, ignored = [QuantizationScheme(targets=[f"re:{EXPERT}$"], weights=int4, format="pack-quantized")], set()
+    if block := weights.block:
+        fp8 = QuantizationArgs(num_bits=8, type="float", strategy="block", block_structure=block)
+        inputs = QuantizationArgs(num_bits=8, type="float", strategy="group", group_size=block[1], dynamic=True)
+        groups.append(
+            QuantizationScheme(targets=["Linear"], weights=fp8, input_activations=inputs, format="float-quantized")
+        )
+        ignored = {"lm_head"} | {
+            name.removesuffix(".weight")
+            for name, entry in weights.shards.tensors.items()
+            if name.endswith(".weight") and len(entry.shape) == 2 and name + FP8_SCALE not in weights.shards.tensors
+            if name not in weights.experts
+        }
+    return QuantizationConfig(
+        config_groups={f"group_{index}": group for index, group in enumerate(groups)},
+        format="mixed-precision" if block else "pack-quantized",
+        quantization_status="compressed",
+        ignore=sorted(ignored),
+    ).model_dump(mode="json")
+
+
+def stored(module: str, codes: torch.Tensor, scales: torch.Tensor) -> dict[str, torch.Tensor]:
+    if not scales.isfinite().all():
+        raise ValueError(f"{module} holds NaN or infinity as {scales.dtype}; download or export it again.")
+    parts = {"packed": pack_to_int32(codes.to(torch.int8), 4), "scale": scales, "shape": torch.tensor(codes.shape)}
+    return {f"{module}.weight_{part}": tensor.contiguous().cpu() for part, tensor in parts.items()}

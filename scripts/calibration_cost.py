@@ -1,0 +1,26 @@
+"""Decode speed with a calibration and without, in two engines that take the same steps in turn."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
+
+
+def main() -> None:
+    from guard_costs.engine import interleaved
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("calibration", help="a file from snug calibrate")
+    parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
+    parser.add_argument("--batches", type=int, nargs="+", default=[1, 8])
+    parser.add_argument("--context", type=int, default=512, help="tokens in each prompt")
+    parser.add_argument("--steps", type=int, default=200)
+    args = parser.parse_args()
+    results = interleaved(args.model, args.batches, args.context, args.steps, "calibration", args.calibration)
+    print(json.dumps(results, indent=2))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,173 @@
+"""The option "calibration", with files that `snug calibrate` and `snug compress --data` wrote."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from vllm.engine.arg_utils import EngineArgs
+from vllm.platforms import current_platform
+
+from engine_ext.calibration import digest_of, own_calibration
+from engine_ext.cli.main import main
+from quant_methods.calibration.file import IN_CHECKPOINT, read_calibration
+
+from checkpoints import Reference, random_tokens, save_tiny, skew_keys
+from engines import chosen_logprobs, score, start
+from pools import answer, pair
+from published import MODELS
+from servers import PROGRAMS
+from texts import add_tokenizer, save_text
+from tolerances import assert_agrees, distance
+
+PROMPT, KEEP = random_tokens(0, 200), {"experts": "keep"}
+SMALL = ["--tokens", "1024", "--sample-length", "64"]
+
+
+def snug(*arguments):
+    with mock.patch.object(sys, "argv", ["snug", *map(str, arguments)]):
+        main()
+
+
+def calibrated(model, folder):
+    file = folder / "made" / "calibration.safetensors"
+    snug("calibrate", add_tokenizer(model), "--data", save_text(folder).path, "--output", file, *SMALL)
+    return {"calibration": str(file)}
+
+
+@pytest.fixture(scope="module")
+def skewed(tmp_path_factory):
+    """A model, the option for its calibration, and its compressed copy with data."""
+    folder = tmp_path_factory.mktemp("skewed")
+    option = calibrated(model := save_tiny(folder / "model", "biased", edit=skew_keys), folder)
+    snug("compress", model, folder / "out", "--data", save_text(folder).path, *SMALL)
+    return model, option, str(folder / "out")
+
+
+def error_of(model, options, **arguments):
+    with start(model, KEEP | options, **arguments) as llm:
+        tokens, logprobs = score(llm, PROMPT, 20)
+    return distance(logprobs, Reference(model, torch.float32).logprobs(tokens))
+
+
+def plain_error(model):
+    reference = Reference(model, torch.float32)
+    return distance(reference.logprobs(PROMPT, (1.0, 1.0)), reference.logprobs(PROMPT))
+
+
+@pytest.mark.parametrize(
+    "ranks", [1, *(pytest.param(ranks, marks=[pytest.mark.slow, pytest.mark.two_ranks]) for ranks in (2, 4))]
+)
+def test_calibration_brings_the_fp8_cache_closer_at_any_rank_count(skewed, ranks, log):
+    """There are two key heads, so four ranks share them."""
+    if current_platform.is_cuda() and current_platform.device_count() < ranks:
+        pytest.skip(f"needs {ranks} GPUs")
+    model, option, _ = skewed
+    assert error_of(model, option, tensor_parallel_size=ranks) < 0.5 * plain_error(model)
+    assert ranks > 1 or f"fp8_e4m3, calibrated ({read_calibration(option['calibration']).digest()[:8]})" in log.text
+
+
+def test_mla_gets_the_files_scales(tmp_path):
+    def shrink(tensors):
+        """At scale 1 such latents are subnormal."""
+        for name in tensors:
+            if "kv_a_layernorm" in name or "kv_a_proj" in name:
+                tensors[name] /= 512
+            if "kv_b_proj" in name:
+                tensors[name] *= 512
+
+    option = calibrated(model := save_tiny(tmp_path / "model", "mla", edit=shrink), tmp_path)
+    assert error_of(model, option) < 0.4 * plain_error(model)
+
+
+@pytest.mark.slow
+def test_keys_under_a_soft_cap_are_not_shifted(tiny, tmp_path):
+    option = calibrated(model := tiny("hybrid"), tmp_path)
+    assert not any(layer.key_mean.any() for layer in read_calibration(option["calibration"]).layers.values())
+    assert error_of(model, option) < 1.5 * plain_error(model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["Kimi K2.5", "GLM-5.2"])
+def test_published_formats_calibrate_and_serve(published, tmp_path, name):
+    model = published(**MODELS[name])
+    with start(model.path, calibrated(model.path, tmp_path)) as llm:
+        tokens, logprobs = score(llm, PROMPT[:60], 4)
+    assert_agrees(model.twin, tokens, logprobs, model.group_size, (1.0, 1.0))
+
+
+def configured(model, options=None, **arguments):
+    arguments = {"quantization": "snug", "additional_config": {"snug": options or {}}, **arguments}
+    return EngineArgs(model, skip_tokenizer_init=True, **arguments).create_engine_config()
+
+
+def test_checkpoints_own_file_is_found_wherever_it_can_apply(skewed):
+    model, option, out = skewed
+    assert digest_of(configured(out)) == read_calibration(Path(out) / IN_CHECKPOINT).digest()
+    assert own_calibration(configured(out, option)).digest() == read_calibration(option["calibration"]).digest()
+    assert not digest_of(configured(model))
+    assert not digest_of(configured(out, {"calibration": "off"}))
+    assert not digest_of(configured(out, kv_cache_dtype="bfloat16"))
+
+
+def test_calibration_that_cannot_apply_is_refused(skewed, tiny):
+    model, option, _ = skewed
+    refusals = {
+        "made for another model, 'model'": (tiny(), option, {}),
+        "Cannot read the calibration absent": (model, {"calibration": "absent"}, {}),
+        "for an FP8 e4m3 cache, and this one is bfloat16": (model, option, {"kv_cache_dtype": "bfloat16"}),
+        "only the guard is on": (model, option, {"quantization": None}),
+        "remove --load-format": (model, option, {"load_format": "dummy"}),
+    }
+    for message, (checkpoint, options, arguments) in refusals.items():
+        with pytest.raises(ValueError, match=message):
+            own_calibration(configured(checkpoint, options, **arguments))
+
+
+def test_commands_overwrite_nothing_and_ignore_no_argument(skewed, tmp_path):
+    (model, option, out), data = skewed, ["--data", save_text(tmp_path).path]
+    refusals = {
+        "exists; remove it": ["calibrate", model, *data, "--output", option["calibration"]],
+        "vLLM would take .* for weights": ["calibrate", model, *data, "--output", f"{model}/c.safetensors"],
+        "context is 512 tokens": ["calibrate", model, *data, "--output", tmp_path / "c", "--sample-length", 600],
+        "apply only to --data": ["compress", model, tmp_path / "out", "--tokens", 64],
+        "is compressed already": ["eval", out, *data],
+        "did not make .* from": ["eval", model, *data, "--compressed", model],
+        "An interval needs 4 samples": ["eval", model, *data, "--tokens", 64],
+    }
+    for message, arguments in refusals.items():
+        with pytest.raises(SystemExit, match=message):
+            snug(*arguments)
+
+
+@pytest.mark.slow
+def test_pools_pair_only_on_the_same_calibration(prefiller, skewed, log):
+    model, option, out = skewed
+    with pair(prefiller, out, KEEP, {"checkpoint": model, "options": option}) as traffic:
+        assert answer(traffic, PROMPT, prefiller.prefill(PROMPT)).finish_reason == "error"
+    assert "The prefill pool has another calibration" in log.text
+    with pair(prefiller, model, KEEP | option, {"options": option}) as traffic:
+        result = answer(traffic, PROMPT, prefiller.prefill(PROMPT), 60)
+        assert traffic.scheduler.guard_counts["snug_handoff_pages_verified"] == 13
+    exact = Reference(model, torch.float32).logprobs([*PROMPT, *result.token_ids])[-60:]
+    assert distance(chosen_logprobs(result.token_ids, result.logprobs), exact) < 0.5 * plain_error(model)
+
+
+@pytest.mark.slow
+def test_eval_measures_what_transformers_does_and_data_helps(skewed, tmp_path):
+    (model, _, out), data = skewed, save_text(tmp_path, 252, seed=7)
+    command = [PROGRAMS / "snug", "eval", model, "--data", data.path, "--compressed", out, "--json", *SMALL]
+    evaluation = json.loads(subprocess.check_output([*command, "--kv-cache-memory-bytes", "8M"]))
+    results, rows = evaluation["results"], torch.tensor(random_tokens(7, 504)).view(8, 63)
+    rows = torch.cat([torch.ones(8, 1).long(), rows], 1)
+    with torch.no_grad():
+        p, q = (Reference(model, torch.float32, size).model(rows).logits[:, :-1].log_softmax(-1) for size in (None, 32))
+    assert (evaluation["samples"], evaluation["tokens"]) == (8, 504)
+    assert results["experts"]["kl"]["value"] == pytest.approx((p.exp() * (p - q)).sum(-1).mean().item(), rel=0.2)
+    perplexity = (-p.gather(2, rows[:, 1:, None]).mean()).exp().item()
+    assert results["reference"]["perplexity"]["value"] == pytest.approx(perplexity, rel=0.02)
+    for part in ("cache", "experts", "both"):
+        assert results[f"calibrated_{part}"]["kl_ratio"]["value"] < 0.95

@@ -1,0 +1,32 @@
+import pytest
+import torch
+
+from engine_ext.cli.configs import read_config
+from quant_methods.calibration.layerwise import Layerwise
+from quant_methods.checkpoint.shards import Shards
+from quant_methods.checkpoint.weights import Weights
+
+from checkpoints import Reference, random_tokens
+from published import MODELS, save_published
+
+CASES = MODELS | {
+    "Granite": {"family": "granite"},
+    "dense": {"family": "hybrid"},
+    "FP8 by channel": {"family": "qwen", "quantization": "compressed_fp8"},
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_one_layer_at_a_time_gives_the_whole_models_states(tmp_path, name):
+    model, rows = save_published(tmp_path, **CASES[name]), torch.tensor([random_tokens(seed, 40) for seed in range(3)])
+    layerwise, found, held = Layerwise(Weights(Shards(model.path), read_config(model.path))), [], []
+    layerwise.model.norm.register_forward_hook(lambda module, inputs, output: found.append(output))
+    for layer in (layers := layerwise.model.layers):
+        layer.self_attn.register_forward_hook(
+            lambda *_: held.append([not next(x.parameters()).is_meta for x in layers])
+        )
+    layerwise.run(rows, torch.arange(40).repeat(3, 1))
+    assert held == torch.eye(len(layers)).bool().tolist()
+    with torch.no_grad():
+        expected = Reference(model.twin, torch.float32).model.model(rows).last_hidden_state
+    assert ((found[0].cpu() - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < 0.04

@@ -1,0 +1,186 @@
+"""What a run does to the files around it."""
+
+import itertools
+import json
+import resource
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from engine_ext.cli.configs import read_config
+from quant_methods.calibration.file import IN_CHECKPOINT
+from quant_methods.checkpoint.shards import INDEX
+from quant_methods.compression import output
+from quant_methods.compression.job import compress
+
+from checkpoints import add_mtp_layer, save_tiny
+from published import save_published
+from texts import add_tokenizer, save_text
+
+SHARD = "part-0.safetensors"
+
+
+def shard(folder, count=3):
+    """Dealt out in turn, so that an FP8 weight and its scale part company."""
+    tensors = load_file(whole := folder / "model.safetensors")
+    places = {name: f"part-{index % count}.safetensors" for index, name in enumerate(sorted(tensors))}
+    for file in set(places.values()):
+        save_file({name: tensors[name] for name in places if places[name] == file}, folder / file, {"format": "pt"})
+    (folder / INDEX).write_text(json.dumps({"weight_map": places}))
+    whole.unlink()
+
+
+@pytest.fixture
+def source(tmp_path):
+    shard(Path(add_tokenizer(save_tiny(tmp_path / "source", "qwen"))))
+    return tmp_path / "source"
+
+
+def run(source, out, group_size=32, sampling=None):
+    compress(str(source), read_config(str(source)), out, group_size, sampling)
+    return contents(out)
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def tensors_in(folder):
+    places = json.loads((folder / INDEX).read_bytes())["weight_map"]
+    files = {file: load_file(folder / file) for file in set(places.values())}
+    assert sum(map(len, files.values())) == len(places)
+    return {name: files[file][name].flatten().view(torch.uint8) for name, file in places.items()}
+
+
+@pytest.mark.parametrize("has_data", [False, True])
+def test_run_that_dies_at_any_write_resumes_to_the_same_bytes(source, tmp_path, monkeypatch, has_data):
+    sampling, before, flush = save_text(tmp_path, 256) if has_data else None, contents(source), output._flush
+    whole = run(source, tmp_path / "whole", 32, sampling)
+    for stop in itertools.count():
+        calls, out = itertools.count(), tmp_path / f"out-{stop}"
+
+        def dying(path, calls=calls, stop=stop):
+            if next(calls) == stop:
+                raise KeyboardInterrupt  # Nothing tidies up after it, so the folder is as a kill leaves it.
+            flush(path)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(output, "_flush", dying)
+            try:
+                run(source, out, 32, sampling)
+                break
+            except KeyboardInterrupt:
+                left = {name: content for name, content in contents(out).items() if not name.startswith(".")}
+        assert left.items() <= whole.items()
+        assert "config.json" not in left or left == whole
+        assert run(source, out, 32, sampling) == whole
+    assert stop > 2 * len(whole)
+    assert contents(source) == before
+
+
+def test_full_disk_is_named_and_a_rerun_finishes(source, tmp_path):
+    whole, limits = run(source, tmp_path / "whole"), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (max(map(len, whole.values())) - 1, limits[1]))
+    try:
+        with pytest.raises(ValueError, match=r"Cannot write .*File too large.*run this again to resume"):
+            run(source, tmp_path / "out")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not (tmp_path / "out" / "config.json").exists()
+    assert run(source, tmp_path / "out") == whole
+
+
+def test_folder_of_something_else_is_left_alone(source, tmp_path):
+    finished = run(source, out := tmp_path / "out")
+    with pytest.raises(ValueError, match="holds other files"):
+        run(source, out)
+    assert contents(out) == finished
+    (out / output.UNFINISHED).mkdir()
+    with pytest.raises(ValueError, match="an unfinished run of another source or settings"):
+        run(source, out)
+    with pytest.raises(ValueError, match="is within the source"):
+        run(source, source / "out")
+    with output.Output(tmp_path / "busy").taken("job"), pytest.raises(ValueError, match="Another run is writing"):
+        run(source, tmp_path / "busy")
+
+
+def renamed(name):
+    return lambda folder: (folder / INDEX).write_text((folder / INDEX).read_text().replace(SHARD, name))
+
+
+def configured(**changes):
+    return lambda folder: (folder / "config.json").write_text(json.dumps(read_config(str(folder)) | changes))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda folder: (folder / SHARD).unlink(), f"{SHARD} is missing or cut short"),
+        (lambda folder: (folder / SHARD).write_bytes((folder / SHARD).read_bytes()[:-1]), "missing or cut short"),
+        (lambda folder: shutil.copy(folder / "part-1.safetensors", folder / SHARD), "is in both"),
+        (lambda folder: (folder / INDEX).write_text("[]"), "is not an index of shards"),
+        (renamed(f"../source/{SHARD}"), "names a shard outside its folder"),
+        (renamed(f"/{SHARD}"), "names a shard outside its folder"),
+        (configured(quantization_config={"quant_method": "gptq"}), "cannot read this gptq checkpoint"),
+        (configured(quantization_config={"quant_method": "fp8", "activation_scheme": "dynamic"}), "or block-FP8 one"),
+    ],
+)
+def test_unsound_source_is_refused_before_anything_is_written(source, tmp_path, damage, message):
+    damage(source)
+    with pytest.raises(ValueError, match=message):
+        run(source, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_models_that_cannot_be_compressed_are_refused_by_name(source, tmp_path):
+    def poison(tensors):
+        tensors["model.layers.1.mlp.experts.2.up_proj.weight"][0, 0] = torch.nan
+
+    damaged = add_tokenizer(save_tiny(tmp_path / "nan", "qwen", edit=poison))
+    for out, sampling in (("plain", None), ("data", save_text(tmp_path, 128))):
+        with pytest.raises(ValueError, match=r"layers.1.mlp.experts.2.up_proj holds NaN"):
+            run(damaged, tmp_path / out, 32, sampling)
+    with pytest.raises(ValueError, match="no routed experts"):
+        run(save_tiny(tmp_path / "dense", "hybrid"), tmp_path / "out")
+    with pytest.raises(ValueError, match="64 does not divide the experts' 32 columns; use 32"):
+        run(source, tmp_path / "out", 64)
+
+
+def test_sharding_changes_no_tensor(tmp_path):
+    source = Path(save_published(tmp_path, "qwen", "fp8_blocks").path)
+    run(source, tmp_path / "whole")
+    shard(source)
+    run(source, tmp_path / "parts")
+    torch.testing.assert_close(tensors_in(tmp_path / "parts"), tensors_in(tmp_path / "whole"), rtol=0, atol=0)
+    assert read_config(str(tmp_path / "parts")) == read_config(str(tmp_path / "whole"))
+
+
+def test_data_changes_only_the_experts_that_it_reaches(tmp_path):
+    source = add_tokenizer(save_tiny(tmp_path / "source", "mla", edit=add_mtp_layer))
+    assert IN_CHECKPOINT not in run(source, tmp_path / "plain")
+    assert IN_CHECKPOINT in run(source, tmp_path / "data", 32, save_text(tmp_path, 256))
+    plain, data = tensors_in(tmp_path / "plain"), tensors_in(tmp_path / "data")
+    assert {name: len(tensor) for name, tensor in plain.items()} == {name: len(tensor) for name, tensor in data.items()}
+    reached = {name for name in plain if ".experts." in name and ".layers.2." not in name and "shape" not in name}
+    assert {name for name in plain if not torch.equal(plain[name], data[name])} == reached
+
+
+def test_companions_come_along_and_remote_code_runs_only_if_trusted(source, tmp_path):
+    mark, sampling = tmp_path / "ran", save_text(tmp_path, 128)
+    code = f"open({str(mark)!r}, 'w')\nimport transformers\nclass Own(transformers.PreTrainedTokenizerFast): pass\n"
+    (source / "own.py").write_text(code)
+    (source / "pytorch_model.bin").touch()
+    settings = json.loads((source / "tokenizer_config.json").read_bytes())
+    settings |= {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": [None, "own.Own"]}}
+    (source / "tokenizer_config.json").write_text(json.dumps(settings))
+    written, original = run(source, tmp_path / "plain"), contents(source)
+    for name in ("own.py", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json"):
+        assert written[name] == original[name]
+    assert "pytorch_model.bin" not in written
+    run(source, tmp_path / "untrusted", 32, sampling)
+    assert not mark.exists()
+    run(source, tmp_path / "trusted", 32, sampling._replace(trust_remote_code=True))
+    assert mark.exists()
