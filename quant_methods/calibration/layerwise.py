@@ -15,11 +15,24 @@ from quant_methods.checkpoint.weights import Weights
 
 _EMBEDDING = "embed_tokens.weight"
 _SAME_AS = {"kimi_k2": "deepseek_v3"}
+_CHUNK_TOKENS = {"cpu": 2048, "cuda": 1 << 16}  # A CPU spends more on fresh memory than on the products.
+
+Routes = tuple[torch.Tensor, torch.Tensor]  # Tokens, and the router's share of each.
 
 
 def require_finite(*tensors: torch.Tensor) -> None:
     if not all(tensor.isfinite().all() for tensor in tensors):
         raise ValueError("The model computes NaN or infinity on this data; download or export it again.")
+
+
+def in_chunks(tokens: torch.Tensor, shares: torch.Tensor) -> list[Routes]:
+    size = _CHUNK_TOKENS[tokens.device.type]
+    return list(zip(tokens.split(size), shares.float().split(size), strict=True))
+
+
+def routes_to(expert: int, chosen: torch.Tensor, shares: torch.Tensor) -> list[Routes]:
+    tokens, slots = torch.where(chosen == expert)
+    return in_chunks(tokens, shares[tokens, slots])
 
 
 class StreamedExperts(torch.nn.Module):
@@ -32,15 +45,17 @@ class StreamedExperts(torch.nn.Module):
     def matrices(self, expert: int) -> list[torch.Tensor]:
         return [self.weights.expert_matrix(module) for module in self.names[expert]]
 
-    def hidden(self, inputs: torch.Tensor, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
-        return self.activation(inputs @ gate.T.to(inputs.dtype)) * (inputs @ up.T.to(inputs.dtype))
+    def hidden(self, inputs: torch.Tensor, gate: torch.Tensor, up: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+        rows = inputs.index_select(0, tokens)
+        return self.activation(rows @ gate.T.to(rows.dtype)) * (rows @ up.T.to(rows.dtype))
 
     def forward(self, inputs: torch.Tensor, chosen: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
         total = torch.zeros_like(inputs, dtype=torch.float32)
         for expert in range(len(self.names)):
-            (gate, up, down), (tokens, slots) = self.matrices(expert), torch.where(chosen == expert)
-            outputs = self.hidden(inputs[tokens], gate, up) @ down.T.to(inputs.dtype)
-            total.index_add_(0, tokens, outputs * shares[tokens, slots, None].float())
+            gate, up, down = self.matrices(expert)
+            for tokens, own in routes_to(expert, chosen, shares):
+                outputs = self.hidden(inputs, gate, up, tokens) @ down.T.to(inputs.dtype)
+                total.index_add_(0, tokens, outputs.float().mul_(own[:, None]))
         return total.to(inputs.dtype)
 
 

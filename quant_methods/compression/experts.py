@@ -10,7 +10,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from quant_methods.calibration.layerwise import StreamedExperts, require_finite
+from quant_methods.calibration.layerwise import Routes, StreamedExperts, in_chunks, require_finite, routes_to
 from quant_methods.checkpoint.weights import Weights
 from quant_methods.compression.gptq import compensated_codes
 from quant_methods.compression.output import Output
@@ -23,22 +23,26 @@ _PRIOR_TOKENS = 1  # For each column: an expert that saw no more than this leans
 _BATCH_ELEMENTS = {"cpu": 1 << 23, "cuda": 1 << 30}  # Of the second moments that are solved together.
 
 
-def _gram(rows: torch.Tensor) -> torch.Tensor:
+def _add_gram(moment: torch.Tensor, rows: torch.Tensor) -> None:
     """Most of a run's arithmetic. The rows had 16 bits, so the products may too; the sums stay in float32."""
     before = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("medium")
     try:
-        return rows.T @ rows
+        moment.addmm_(rows.T, rows)
     finally:
         torch.set_float32_matmul_precision(before)
 
 
-def blended_moment(rows: torch.Tensor, weights: torch.Tensor, prior: torch.Tensor, damping: float) -> torch.Tensor:
-    """The weighted second moment of [tokens, columns], with a mean of 1 on its diagonal before damping."""
-    scaled, columns = rows * weights.float().sqrt()[:, None], rows.shape[1]
-    require_finite(moment := _gram(scaled))
-    tokens = weights.sum(dtype=torch.float32) ** 2 / (weights.float().square().sum() + 1e-30)  # Had all counted alike.
-    trust = tokens / (tokens + _PRIOR_TOKENS * columns)
+def blended_moment(
+    rows_of: Callable[[torch.Tensor], torch.Tensor], routes: list[Routes], prior: torch.Tensor, damping: float
+) -> torch.Tensor:
+    """The second moment of the tokens' rows, weighted by their shares. Before damping, its diagonal's mean is 1."""
+    moment, shares = torch.zeros_like(prior), torch.cat([own for _, own in routes])
+    for tokens, own in routes:
+        _add_gram(moment, rows_of(tokens).float().mul_(own.sqrt()[:, None]))
+    require_finite(moment)
+    seen = shares.sum() ** 2 / (shares.square().sum() + 1e-30)  # Tokens, had all counted alike.
+    trust = seen / (seen + _PRIOR_TOKENS * len(prior))
     moment = torch.lerp(prior, moment / (moment.diagonal().mean() + 1e-30), trust)
     moment.diagonal().add_(damping)
     return moment
@@ -66,19 +70,20 @@ class RoundedExperts(StreamedExperts):
         return dequantize(Int4(packed, scales)).to(self.weights.dtype)
 
     def _write(self, inputs: torch.Tensor, chosen: torch.Tensor, shares: torch.Tensor, path: Path) -> None:
-        tensors, columns = {}, inputs.shape[1]
+        tensors, columns, rows_of = {}, inputs.shape[1], partial(inputs.index_select, 0)
+        everything = in_chunks(torch.arange(len(inputs), device=inputs.device), inputs.new_ones(len(inputs)))
         # The prior of an expert's inputs is the whole layer's. Its own neurons have none but to count alike.
-        layer = blended_moment(inputs, inputs.new_ones(len(inputs)), torch.eye(columns, device=inputs.device), 0)
+        layer = blended_moment(rows_of, everything, torch.eye(columns, device=inputs.device), 0)
         batch, count = max(_BATCH_ELEMENTS[inputs.device.type] // columns**2, 1), len(self.names)
         for experts in (range(count)[start : start + batch] for start in range(0, count, batch)):
-            routed = [torch.where(chosen == expert) for expert in experts]
-            moments = [blended_moment(inputs[at[0]], shares[at], layer, _INPUT_DAMPING) for at in routed]
+            routed = [routes_to(expert, chosen, shares) for expert in experts]
+            moments = [blended_moment(rows_of, routes, layer, _INPUT_DAMPING) for routes in routed]
             tensors |= self._round(experts, slice(2), moments)
             moments = []
-            for expert, at in zip(experts, routed, strict=True):
+            for expert, routes in zip(experts, routed, strict=True):
                 gate, up = (self._values(tensors.__getitem__, module) for module in self.names[expert][:2])
                 alike = torch.eye(len(gate), device=inputs.device)
-                moments.append(blended_moment(self.hidden(inputs[at[0]], gate, up), shares[at], alike, _HIDDEN_DAMPING))
+                moments.append(blended_moment(partial(self.hidden, inputs, gate, up), routes, alike, _HIDDEN_DAMPING))
             tensors |= self._round(experts, slice(2, 3), moments)
         save_file(tensors, path, {"format": "pt"})
 

@@ -1,10 +1,15 @@
 import pytest
 import torch
 
+from quant_methods.calibration.layerwise import in_chunks
 from quant_methods.compression.experts import blended_moment
 from quant_methods.compression.gptq import compensated_codes
 
 from checkpoints import round_to_int4
+
+
+def moment_of(rows, shares, prior, damping):
+    return blended_moment(rows.__getitem__, in_chunks(torch.arange(len(rows)), shares), prior, damping)
 
 
 def problem(columns=128):
@@ -45,7 +50,7 @@ def test_each_code_is_the_nearest_once_earlier_errors_are_compensated():
 def test_expert_without_tokens_does_no_worse_than_plain_rounding():
     matrices, alike = problem()[0], torch.eye(128)
     matrices[0, 0] = 0
-    moments = blended_moment(torch.empty(0, 128), torch.empty(0), alike, 0.3).expand(3, -1, -1)
+    moments = moment_of(torch.empty(0, 128), torch.empty(0), alike, 0.3).expand(3, -1, -1)
     codes, scales = compensated_codes(matrices, moments, 32, torch.bfloat16)
     errors = codes * scales.repeat_interleave(32, -1) - matrices, round_to_int4(matrices, 32) - matrices
     assert (errors[0].square().sum(-1) <= errors[1].square().sum(-1) * 1.0001).all()
@@ -53,5 +58,5 @@ def test_expert_without_tokens_does_no_worse_than_plain_rounding():
 
 def test_moment_follows_the_router_and_leans_on_the_prior_with_few_tokens():
     rows, shares, prior = torch.eye(2).repeat(5000, 1), torch.tensor([0.9, 0.1]).repeat(5000), torch.eye(2)
-    assert blended_moment(rows, shares, prior, 0).diagonal().tolist() == pytest.approx([1.8, 0.2], abs=1e-3)
-    assert blended_moment(rows[:1], shares[:1], prior, 0).diagonal().tolist() == pytest.approx([4 / 3, 2 / 3])
+    assert moment_of(rows, shares, prior, 0).diagonal().tolist() == pytest.approx([1.8, 0.2], abs=1e-3)
+    assert moment_of(rows[:1], shares[:1], prior, 0).diagonal().tolist() == pytest.approx([4 / 3, 2 / 3])
