@@ -96,12 +96,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, help="for the answers and the servers' logs")
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
-    parser.add_argument("--compressed", required=True, help="the model after snug compress --data")
+    parser.add_argument("--compressed", type=Path, required=True, help="the model after snug compress --data")
     parser.add_argument("--gsm8k", type=Path, required=True, help="GSM8K's test.jsonl")
     parser.add_argument("--questions", type=int, default=300)
     parser.add_argument("--text", type=Path, required=True, help='JSON Lines with "text"')
     args = parser.parse_args()
-    servers = {"bf16": (args.model, _UNROUNDED), "defaults": (args.model, ()), "calibrated": (args.compressed, ())}
+    servers = {"bf16": (args.model, _UNROUNDED), "defaults": (args.model, ())}
+    servers["calibrated"] = str(args.compressed.resolve()), ()
     results = {name: measure(args.folder / name, *server, args) for name, server in servers.items()}
     for name, found in results.items():
         gains = [100 * (ours - theirs) for ours, theirs in zip(found["gsm8k"], results["bf16"]["gsm8k"], strict=True)]

@@ -8,7 +8,7 @@ from engine_ext.cli.configs import read_config
 from engine_ext.cli.sampling import add_sampling, sampling_of
 from quant_methods.options import CHOICES, Options
 
-_TOKENS = 131_072
+_TOKENS = 65_536
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -71,6 +71,10 @@ def _by_sequence(forward: Callable[..., Any], count: int, *args: Any, **kwargs: 
     return tree_map(lambda *parts: None if parts[0] is None else torch.cat(parts), *results)
 
 
+def _on_meta(module: torch.nn.Module, name: str, weight: torch.Tensor) -> Any:
+    return torch.nn.Parameter(weight.to("meta"), requires_grad=False)
+
+
 def _without_weights(weights: Weights) -> Any:
     given = dict(weights.config.get("text_config") or weights.config)
     given.pop("quantization_config", None)
@@ -80,9 +84,7 @@ def _without_weights(weights: Weights) -> Any:
     # Without instructions for 16-bit products, torch takes many times longer over them than over float32's.
     is_native = weights.dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("avx512_bf16")
     dtype = weights.dtype if is_native or weights.device.type == "cuda" else torch.float32
-    with torch.nn.modules.module.register_module_parameter_registration_hook(
-        lambda module, name, weight: torch.nn.Parameter(weight.to("meta"), requires_grad=False)
-    ):
+    with torch.nn.modules.module.register_module_parameter_registration_hook(_on_meta):
         return AutoModel.from_config(CONFIG_MAPPING[kind](**given), dtype=dtype, trust_remote_code=False).eval()
 
 

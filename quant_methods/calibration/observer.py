@@ -54,7 +54,8 @@ class CacheObserver:
         if getattr(model.config, "num_kv_shared_layers", 0):
             raise ValueError("snug cannot calibrate a model whose layers share their cache.")
         for index, layer in enumerate(model.layers):
-            if hasattr(attention := getattr(layer, "self_attn", None), "kv_a_layernorm"):
+            attention: Any = getattr(layer, "self_attn", None)
+            if hasattr(attention, "kv_a_layernorm"):
                 size = model.config.kv_lora_rank
                 attention.kv_a_layernorm.register_forward_hook(partial(self._add_latent, 0))
                 attention.kv_a_proj_with_mqa.register_forward_hook(partial(self._add_latent, size))

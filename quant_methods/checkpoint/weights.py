@@ -24,11 +24,12 @@ class Weights:
     def __init__(self, shards: Shards, config: Mapping[str, Any]) -> None:
         self.shards, self.config, text = shards, config, config.get("text_config") or {}
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        self.quantization = own = config.get("quantization_config") or text.get("quantization_config")
-        if source_of(own).kind == "other":
+        self.quantization = config.get("quantization_config") or text.get("quantization_config")
+        own = self.quantization or {}
+        if source_of(self.quantization).kind == "other":
             raise ValueError(f"snug cannot read this {own.get('quant_method')} checkpoint; give a BF16 or FP8 one.")
-        groups = [group.get("weights") or {} for group in (own or {}).get("config_groups", {}).values()]
-        blocks = (own or {}).get("weight_block_size"), *(group.get("block_structure") for group in groups)
+        groups = [group.get("weights") or {} for group in own.get("config_groups", {}).values()]
+        blocks = own.get("weight_block_size"), *(group.get("block_structure") for group in groups)
         self.block = next(filter(None, blocks), None)
         dtypes = (part.get(key) for part in (config, text) for key in ("dtype", "torch_dtype"))
         self.dtype = torch.float16 if next(filter(None, dtypes), None) == "float16" else torch.bfloat16  # As vLLM.

@@ -20,15 +20,17 @@ from quant_methods.kernels.int4 import Int4, dequantize
 # Other text excites other directions, and above all other neurons, so moments are damped far more than is usual.
 _INPUT_DAMPING, _HIDDEN_DAMPING = 0.3, 1.0
 _PRIOR_TOKENS = 1  # For each column: an expert that saw no more than this leans on the prior for half or more.
+_STRIPS = 4  # A moment is symmetric, and four strips cover its triangle with five eighths of the products.
 _BATCH_ELEMENTS = {"cpu": 1 << 23, "cuda": 1 << 30}  # Of the second moments that are solved together.
 
 
 def _add_gram(moment: torch.Tensor, rows: torch.Tensor) -> None:
-    """Most of a run's arithmetic. The rows had 16 bits, so the products may too; the sums stay in float32."""
-    before = torch.get_float32_matmul_precision()
+    """Fills only the upper triangle. The rows had 16 bits, so the products may too; the sums stay in float32."""
+    before, strip = torch.get_float32_matmul_precision(), -(-len(moment) // _STRIPS)
     torch.set_float32_matmul_precision("medium")
     try:
-        moment.addmm_(rows.T, rows)
+        for start in range(0, len(moment), strip):
+            moment[start : start + strip, start:].addmm_(rows[:, start : start + strip].T, rows[:, start:])
     finally:
         torch.set_float32_matmul_precision(before)
 
@@ -40,6 +42,7 @@ def blended_moment(
     moment, shares = torch.zeros_like(prior), torch.cat([own for _, own in routes])
     for tokens, own in routes:
         _add_gram(moment, rows_of(tokens).float().mul_(own.sqrt()[:, None]))
+    moment = moment.triu().add_(moment.triu(1).T)
     require_finite(moment)
     seen = shares.sum() ** 2 / (shares.square().sum() + 1e-30)  # Tokens, had all counted alike.
     trust = seen / (seen + _PRIOR_TOKENS * len(prior))
@@ -57,7 +60,8 @@ class RoundedExperts(StreamedExperts):
         self.file = f"experts-{int(re.findall('[0-9]+', layer)[-1]):05}.safetensors"
 
     def _round(self, experts: range, parts: slice, moments: list[torch.Tensor]) -> dict[str, torch.Tensor]:
-        names, tensors = [self.names[expert][parts] for expert in experts], {}
+        tensors: dict[str, torch.Tensor] = {}
+        names = [self.names[expert][parts] for expert in experts]
         matrices = torch.stack([torch.cat([*map(self.weights.expert_matrix, modules)]) for modules in names])
         rounded = compensated_codes(matrices, torch.stack(moments), self.group_size, self.weights.dtype)
         for modules, codes, scales in zip(names, *rounded, strict=True):
@@ -70,7 +74,8 @@ class RoundedExperts(StreamedExperts):
         return dequantize(Int4(packed, scales)).to(self.weights.dtype)
 
     def _write(self, inputs: torch.Tensor, chosen: torch.Tensor, shares: torch.Tensor, path: Path) -> None:
-        tensors, columns, rows_of = {}, inputs.shape[1], partial(inputs.index_select, 0)
+        tensors: dict[str, torch.Tensor] = {}
+        columns, rows_of = inputs.shape[1], partial(inputs.index_select, 0)
         everything = in_chunks(torch.arange(len(inputs), device=inputs.device), inputs.new_ones(len(inputs)))
         # The prior of an expert's inputs is the whole layer's. Its own neurons have none but to count alike.
         layer = blended_moment(rows_of, everything, torch.eye(columns, device=inputs.device), 0)

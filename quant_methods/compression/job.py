@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from tqdm import tqdm
@@ -25,7 +26,7 @@ VERSION = 1  # Of what config.json holds under "snug".
 
 
 def _convert_shard(weights: Weights, group_size: int, names: Collection[str], file: Path, target: Path) -> None:
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     with safe_open(file, "pt") as shard:
         for name in names:
             for module in weights.experts.get(name, ()):
@@ -36,7 +37,7 @@ def _convert_shard(weights: Weights, group_size: int, names: Collection[str], fi
 
 
 def _places(output: Output) -> dict[str, str]:
-    places = {}
+    places: dict[str, str] = {}
     for file in sorted(output.folder.glob("*.safetensors")):
         with safe_open(file, "pt") as shard:
             places |= dict.fromkeys(shard.keys(), file.name)
