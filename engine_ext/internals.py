@@ -94,6 +94,7 @@ CALLABLES: dict[str, str] = {
     "vllm.v1.worker.gpu_worker:Worker.extend_kv_cache": "self num_blocks",
     "vllm.v1.worker.gpu_worker:Worker.execute_model": "self scheduler_output",
     "vllm.v1.worker.gpu_worker:Worker.sample_tokens": "self grammar_output",
+    "vllm.v1.worker.gpu_worker:Worker.reload_weights": "self weights_iterator weights_path is_checkpoint_format",
     "vllm.v1.worker.gpu.model_runner:GPUModelRunner.prepare_attn": "self input_batch",
     "vllm.v1.worker.cpu.standalone_model_runner:StandaloneCPUModelRunner.prepare_attn": "self input_batch",
     # The pools.

@@ -11,6 +11,7 @@ from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from engine_ext.cpu import batch_operations, layers, nixl, sampling_operations  # noqa: F401  (importing defines them)
+from engine_ext.cpu.graphs import DecodeGraphs, can_replay
 
 layers.install()
 
@@ -23,6 +24,8 @@ def share_of_cores(cores: set[int], index: int, workers: int) -> set[int]:
 
 
 class SnugCpuWorker(CPUWorker):
+    graphs: DecodeGraphs | None = None
+
     def __init__(self, vllm_config: VllmConfig, local_rank: int, *args: Any, **kwargs: Any) -> None:
         parallel, threads = vllm_config.parallel_config, torch.get_num_threads()
         if os.environ.get("VLLM_CPU_OMP_THREADS_BIND", "nobind") == "nobind":
@@ -54,3 +57,10 @@ class SnugCpuWorker(CPUWorker):
             return super().compile_or_warm_up_model()
         finally:
             self.scheduler_config.max_num_seqs = limit
+            if can_replay(self.vllm_config):
+                self.graphs = self.get_model().forward = DecodeGraphs(self.get_model().forward)
+
+    def reload_weights(self, *args: Any, **kwargs: Any) -> None:
+        if self.graphs is not None:
+            self.graphs.recorded.clear()
+        super().reload_weights(*args, **kwargs)

@@ -5,6 +5,7 @@ import numpy as np
 import torch
 
 from quant_methods.kernels import vectors as v
+from quant_methods.kernels.launches import launch
 from quant_methods.kernels.vectors import LANES, ONE, Array, Offsets
 
 _EIGHT = tuple(range(0, 8 * LANES, LANES))
@@ -46,5 +47,5 @@ def transform(
     query: torch.Tensor, key: torch.Tensor, mean: torch.Tensor, matrices: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
     query, key = (part.clone(memory_format=torch.contiguous_format) for part in (query, key))
-    _transform(v.flat(query), v.flat(key), v.flat(mean), v.flat(matrices), len(mean))
+    launch(_transform, query, key, mean, matrices, len(mean))
     return query, key

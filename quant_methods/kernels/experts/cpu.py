@@ -7,7 +7,9 @@ import numpy as np
 import torch
 
 from quant_methods.kernels import vectors as v
-from quant_methods.kernels.linear import cpu, cpu_fp8, cpu_int4
+from quant_methods.kernels.int4 import CODES_PER_WORD
+from quant_methods.kernels.launches import launch, scratch
+from quant_methods.kernels.linear import cpu, cpu_bf16, cpu_fp8, cpu_int4
 from quant_methods.kernels.linear.cpu_fp8 import Fp8
 from quant_methods.kernels.linear.cpu_int4 import Panels
 from quant_methods.kernels.vectors import LANES, ONE, Array
@@ -20,25 +22,26 @@ Adapter = Callable[[str, Array, Array, torch.Tensor, torch.Tensor], None]
 
 
 @v.serial
-def _sort_routes(ids: Array, top_k: int, experts: int) -> tuple[Array, Array, Array]:
+def _sort_routes(ids: Array, top_k: int, tokens: Array, starts: Array, places: Array) -> None:
     """The token of each sorted row, each expert's first row, and each route's row (-1 if it has no expert here)."""
-    starts = np.zeros(experts + 1, np.int64)
+    experts = len(starts) - 1
+    starts.fill(0)
     for expert in ids:
         if 0 <= expert < experts:
             starts[expert + 1] += 1
     for expert in range(experts):
         starts[expert + 1] += starts[expert]
-    tokens, places, filled = np.empty(starts[-1], np.int64), np.full(len(ids), -1), starts.copy()
+    filled = starts.copy()
     for route, expert in enumerate(ids):
+        places[route] = -1
         if 0 <= expert < experts:
             places[route], tokens[filled[expert]] = filled[expert], route // top_k
             filled[expert] += 1
-    return tokens, starts, places
 
 
 @v.threaded
-def _gate(gate_up: Array, width: int, out: Array) -> None:
-    for row in numba.prange(len(out) // width):
+def _gate(gate_up: Array, starts: Array, width: int, out: Array) -> None:
+    for row in numba.prange(starts[-1]):
         for i in range(0, width, LANES):
             gate, up = v.load(gate_up, 2 * row * width + i, ONE), v.load(gate_up, (2 * row + 1) * width + i, ONE)
             v.store(out, row * width + i, ONE, gate * up / (1.0 + v.exp(0.0 - gate)))
@@ -55,16 +58,17 @@ def _combine(rows: Array, places: Array, weights: Array, top_k: int, width: int,
             v.store(out, token * width + i, ONE, total)
 
 
-def _project(x: Array, rows: Array, starts: Array, weight: Weights) -> Array:
-    if isinstance(weight, Fp8):
-        return cpu_fp8.grouped_linear(x, rows, starts, weight)
-    if isinstance(weight, Panels):
-        return cpu_int4.grouped_linear(x, rows, starts, weight)
-    return cpu.grouped_linear(x, rows, starts, weight)
+def _project(x: torch.Tensor, rows: Array, starts: Array, weight: Weights, out: torch.Tensor) -> None:
+    kernels = cpu_fp8 if isinstance(weight, Fp8) else cpu_int4 if isinstance(weight, Panels) else cpu
+    kernels.grouped_linear(x, rows, starts, weight, out)
 
 
-def _rows(flat: Array, count: int) -> torch.Tensor:
-    return torch.from_numpy(flat).view(count, -1)
+def _sizes(w2: Weights) -> tuple[int, int]:
+    """The experts, and the intermediate size."""
+    if isinstance(w2, Panels):
+        return len(w2.packed), w2.packed.shape[2] * CODES_PER_WORD
+    matrices = w2.codes if isinstance(w2, Fp8) else w2
+    return len(matrices), matrices.shape[2]
 
 
 def experts(
@@ -81,18 +85,18 @@ def experts(
         return torch.cat([experts(tokens, weights, ids, w13, w2, expert_map) for tokens, weights, ids in chunks])
     if expert_map is not None:
         topk_ids = torch.where(topk_ids < 0, -1, expert_map[topk_ids])
-    top_k, count = topk_ids.shape[1], len(w2[0] if isinstance(w2, tuple) else w2)
-    tokens, starts, places = _sort_routes(v.flat(topk_ids.int().contiguous()), top_k, count)
-    if not len(tokens):
-        return torch.zeros_like(x)
-    gate_up = _project(v.flat(x.float().contiguous()), tokens, starts, w13)
+    (count, width), routes, (top_k, hidden) = _sizes(w2), topk_ids.numel(), (topk_ids.shape[1], x.shape[1])
+    tokens, starts, places = (np.empty(size, np.int64) for size in (routes, count + 1, routes))
+    launch(_sort_routes, topk_ids.int().contiguous(), top_k, tokens, starts, places)
+    narrow = isinstance(w2, torch.Tensor) and cpu_bf16.serves(x.dtype, w2)
+    gated = scratch("gated", routes, width, dtype=x.dtype if narrow else torch.float32)
+    gate_up, down = scratch("gate_up", routes, 2 * width), scratch("down", routes, hidden)
+    _project(x, tokens, starts, w13, gate_up)
     if adapter:
-        adapter("w13", tokens, starts, x[tokens].float(), _rows(gate_up, len(tokens)))
-    gated = np.empty(len(gate_up) // 2, np.float32)
-    _gate(gate_up, len(gated) // len(tokens), gated)
-    down = _project(gated, np.arange(len(tokens)), starts, w2)
+        adapter("w13", tokens[: starts[-1]], starts, x[tokens[: starts[-1]]].float(), gate_up)
+    launch(_gate, gate_up, starts, width, gated)
+    _project(gated, np.arange(routes), starts, w2, down)
     if adapter:
-        adapter("w2", tokens, starts, _rows(gated, len(tokens)), _rows(down, len(tokens)))
-    out = x.new_empty(x.shape)
-    _combine(down, places, v.flat(topk_weights.float().contiguous()), top_k, x.shape[1], v.flat(out))
+        adapter("w2", tokens[: starts[-1]], starts, gated.float(), down)
+    launch(_combine, down, places, topk_weights.float().contiguous(), top_k, hidden, out := x.new_empty(x.shape))
     return out

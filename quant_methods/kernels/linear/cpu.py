@@ -8,6 +8,8 @@ import numpy as np
 import torch
 
 from quant_methods.kernels import vectors as v
+from quant_methods.kernels.launches import launch
+from quant_methods.kernels.linear import cpu_bf16
 from quant_methods.kernels.vectors import LANES, Array, Offsets
 
 TASK_COLUMNS = 48  # Their weights stay in L2 while every row passes over them.
@@ -64,29 +66,28 @@ def _products(
             multiply(x, rows, span, weight, (matrix * width + column) * depth, (column, width, depth), out)
 
 
-def grouped_linear(x: Array, rows: Array, starts: Array, weight: torch.Tensor) -> Array:
-    """Row i of the result is row `rows[i]` of x times matrix m, where `starts[m] <= i < starts[m + 1]`.
+def grouped_linear(x: torch.Tensor, rows: Array, starts: Array, weight: torch.Tensor, out: torch.Tensor) -> None:
+    """Row i of `out` is row `rows[i]` of x times matrix m, where `starts[m] <= i < starts[m + 1]`.
 
-    x and the result are flat float32; weight is [matrices, width, depth], and depth is a multiple of 8.
+    `out` is float32; weight is [matrices, width, depth], and depth is a multiple of 8.
     """
-    width, depth = weight.shape[-2:]
-    out = np.empty(len(rows) * width, np.float32)
-    _products(x, rows, starts, v.flat(weight), width, depth, out, torch.get_num_threads())
-    return out
+    if cpu_bf16.serves(x.dtype, weight):
+        return cpu_bf16.grouped_linear(x, rows, starts, weight, out)
+    launch(_products, x.float().contiguous(), rows, starts, weight, *weight.shape[-2:], out, torch.get_num_threads())
 
 
 def as_one_group(
-    grouped: Callable[..., Array], x: torch.Tensor, weight: Any, width: int, bias: torch.Tensor | None
+    grouped: Callable[..., None], x: torch.Tensor, weight: Any, out: torch.Tensor, bias: torch.Tensor | None
 ) -> torch.Tensor:
     """A linear layer, from a format's `grouped_linear`."""
     count = x.numel() // x.shape[-1]
-    products = grouped(v.flat(x.float().contiguous()), np.arange(count), np.array([0, count]), weight)
-    y = torch.from_numpy(products.reshape(*x.shape[:-1], width))
-    return (y if bias is None else y.add_(bias)).to(x.dtype)
+    grouped(x, np.arange(count), np.array([0, count]), weight, out)
+    return (out if bias is None else out.add_(bias)).to(x.dtype)
 
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     width, depth = weight.shape
     if depth % LANES or not weight.is_contiguous():
         return torch.nn.functional.linear(x, weight, bias)
-    return as_one_group(grouped_linear, x, weight, width, bias)
+    dtype = x.dtype if bias is None and cpu_bf16.serves(x.dtype, weight) else torch.float32
+    return as_one_group(grouped_linear, x, weight, x.new_empty(*x.shape[:-1], width, dtype=dtype), bias)

@@ -12,19 +12,22 @@ import torch
 
 from quant_methods.kernels import vectors as v
 from quant_methods.kernels.int4 import CODES_PER_WORD, Int4
-from quant_methods.kernels.vectors import LANES, ONE, Array, Offsets
+from quant_methods.kernels.launches import launch, scratch
+from quant_methods.kernels.vectors import LANES, ONE, WIDE, Array, Offsets
 
-_PANEL = 2 * LANES
-_REGISTERS = (0, LANES)
-_TASK_PANELS = 8
-_PREFETCH_WORDS = 512
+_PANEL = 2 * WIDE
+_REGISTERS = (0, WIDE)
+_LINES = tuple(range(0, _PANEL, 16))
+_TILE_ROWS = 6 if WIDE > LANES else 4
+_TASK_PANELS = 128 // _PANEL
+_PREFETCH_WORDS = 2048
 
 
 class Panels(NamedTuple):
-    """`Int4` with sixteen rows side by side. The words and scales themselves are unchanged."""
+    """`Int4` with a panel of rows side by side. The words and scales themselves are unchanged."""
 
-    packed: torch.Tensor  # [experts, rows / 16, columns / 8, 16]
-    scales: torch.Tensor  # [experts, rows / 16, groups, 16]
+    packed: torch.Tensor  # [experts, panels, columns / 8, rows in a panel]
+    scales: torch.Tensor  # [experts, panels, groups, rows in a panel]
 
 
 def to_panels(weights: Int4) -> Panels:
@@ -66,18 +69,18 @@ def _tile(
     to: Offsets,
 ) -> None:
     """One panel for a few rows. A group is `words` packed words deep."""
-    total = v.zeros(rows, _REGISTERS)
+    total = v.wide_zeros(rows, _REGISTERS)
     at, word_at = 0, panel * groups * words * _PANEL
     for group in range(groups):
-        dots = v.spread(v.splat(records, at + 4 * words, rows), _REGISTERS)
+        dots = v.spread(v.wide_splat(records, at + 4 * words, rows), _REGISTERS)
         for _ in range(words):
-            v.prefetch(packed, word_at + _PREFETCH_WORDS, ONE)
+            v.prefetch(packed, word_at + _PREFETCH_WORDS, _LINES)
             for pair in range(4):
-                codes = (v.load(packed, word_at, _REGISTERS) >> 4 * pair) & 0x000F000F
-                dots += v.dot_pairs(v.spread(v.splat(records, at + pair, rows), codes), codes)
+                codes = (v.wide_load(packed, word_at, _REGISTERS) >> 4 * pair) & 0x000F000F
+                dots = v.add_pairs(dots, v.wide_splat(records, at + pair, rows), codes)
             at, word_at = at + 4, word_at + _PANEL
-        steps = v.spread(v.from_bits(v.splat(records, at + 1, rows)), _REGISTERS)
-        total += v.to_float(dots) * steps * v.load(scales, (panel * groups + group) * _PANEL, _REGISTERS)
+        steps = v.spread(v.from_bits(v.wide_splat(records, at + 1, rows)), _REGISTERS)
+        total += v.to_float(dots) * steps * v.wide_load(scales, (panel * groups + group) * _PANEL, _REGISTERS)
         at += 2
     v.store(out, column, to, total)
 
@@ -101,28 +104,34 @@ def _products(
         for task in v.claimed(counter, (len(starts) - 1) * blocks):
             matrix, first = task // blocks, task % blocks * _TASK_PANELS
             last = starts[matrix + 1] - 1
-            for a in range(starts[matrix], last + 1, 4):
-                b, c, d = min(a + 1, last), min(a + 2, last), min(a + 3, last)
-                source = (rows[a] * depth, rows[b] * depth, rows[c] * depth, rows[d] * depth)
-                to = (a * width, b * width, c * width, d * width)
+            for a in range(starts[matrix], last + 1, _TILE_ROWS):
+                b, c, d, e, f = min(a + 1, last), min(a + 2, last), min(a + 3, last), min(a + 4, last), min(a + 5, last)
+                source = (
+                    rows[a] * depth,
+                    rows[b] * depth,
+                    rows[c] * depth,
+                    rows[d] * depth,
+                    rows[e] * depth,
+                    rows[f] * depth,
+                )
+                to = (a * width, b * width, c * width, d * width, e * width, f * width)
                 for i in range(first, min(first + _TASK_PANELS, panels)):
                     panel, column = matrix * panels + i, i * _PANEL
                     if a == last:
                         _tile(records, source[:1], packed, scales, panel, groups, words, out, column, to[:1])
                     elif b == last:
                         _tile(records, source[:2], packed, scales, panel, groups, words, out, column, to[:2])
+                    elif d == last or _TILE_ROWS == 4:
+                        _tile(records, source[:4], packed, scales, panel, groups, words, out, column, to[:4])
                     else:
                         _tile(records, source, packed, scales, panel, groups, words, out, column, to)
 
 
-def grouped_linear(x: Array, rows: Array, starts: Array, weight: Panels) -> Array:
+def grouped_linear(x: torch.Tensor, rows: Array, starts: Array, weight: Panels, out: torch.Tensor) -> None:
     """As `cpu.grouped_linear`."""
     _, panels, groups, _ = weight.scales.shape
     words = weight.packed.shape[2] // groups
     group_size = words * CODES_PER_WORD
-    records = np.empty(len(x) // group_size * (group_size // 2 + 2), np.int32)
-    _round_groups(x, group_size, records, records.view(np.float32))
-    out = np.empty(len(rows) * panels * _PANEL, np.float32)
-    packed, scales = v.flat(weight.packed), v.flat(weight.scales)
-    _products(records, rows, starts, packed, scales, panels, groups, words, out, torch.get_num_threads())
-    return out
+    records = scratch("records", x.numel() // group_size * (group_size // 2 + 2), dtype=torch.int32)
+    launch(_round_groups, x.contiguous(), group_size, records, records.view(torch.float32))
+    launch(_products, records, rows, starts, *weight, panels, groups, words, out, torch.get_num_threads())

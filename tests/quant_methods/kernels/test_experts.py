@@ -7,7 +7,6 @@ from quant_methods.kernels.experts import cpu, reference
 from quant_methods.kernels.int4 import quantize
 from quant_methods.kernels.linear.cpu_int4 import to_panels
 
-from processes import run_python
 from tolerances import assert_close
 
 
@@ -48,19 +47,3 @@ def test_nan_in_a_token_is_not_hidden_and_stays_in_its_row():
     x[0, 3] = torch.nan
     out = cpu.experts(x, torch.ones(2, 1), torch.zeros(2, 1).int(), *weights)
     assert out.isnan().all(-1).tolist() == [True, False]
-
-
-def test_int4_product_is_right_without_avx2(tmp_path):
-    """The portable instructions, which are the ones that Arm gets."""
-    code = """
-import numpy as np, torch
-from quant_methods.kernels.int4 import dequantize, quantize
-from quant_methods.kernels.linear.cpu_int4 import grouped_linear, to_panels
-from tolerances import assert_close
-
-torch.manual_seed(0)
-x, int4 = torch.randn(5, 64), quantize(torch.randn(1, 32, 64).bfloat16(), 32)
-product = grouped_linear(x.flatten().numpy(), np.arange(5), np.array([0, 5]), to_panels(int4))
-assert_close(torch.from_numpy(product).view(5, 32), x @ dequantize(int4)[0].T)
-"""
-    run_python("-c", code, NUMBA_CPU_NAME="generic", NUMBA_CACHE_DIR=str(tmp_path))

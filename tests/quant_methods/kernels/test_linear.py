@@ -7,7 +7,10 @@ from tolerances import DTYPES, assert_close
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("rows", "width", "depth"), [(1, 1, 8), (2, 50, 64), (3, 97, 200), (9, 48, 24), (5, 7, 13)])
+@pytest.mark.parametrize(
+    ("rows", "width", "depth"),
+    [(1, 1, 8), (2, 50, 64), (3, 97, 200), (9, 48, 24), (5, 7, 13), (1, 8, 32), (200, 72, 96)],
+)
 def test_linear_matches_the_reference(dtype, rows, width, depth):
     torch.manual_seed(rows)
     x, weight, bias = (torch.randn(shape).to(dtype) for shape in ((rows, 2 * depth), (width, depth), width))

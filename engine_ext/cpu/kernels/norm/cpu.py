@@ -3,6 +3,7 @@ import numpy as np
 import torch
 
 from quant_methods.kernels import vectors as v
+from quant_methods.kernels.launches import launch
 from quant_methods.kernels.vectors import LANES, ONE, Array
 
 
@@ -22,5 +23,5 @@ def _rms_norm(x: Array, weight: Array, epsilon: float, out: Array) -> None:
 def rms_norm(x: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
     """Over the last dimension, which is a multiple of 8."""
     out = x.new_empty(x.shape)
-    _rms_norm(v.flat(x.contiguous()), v.flat(weight), epsilon, v.flat(out))
+    launch(_rms_norm, x.contiguous(), weight, epsilon, out)
     return out

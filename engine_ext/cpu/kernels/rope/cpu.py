@@ -2,6 +2,7 @@ import numba
 import torch
 
 from quant_methods.kernels import vectors as v
+from quant_methods.kernels.launches import launch
 from quant_methods.kernels.vectors import LANES, ONE, Array
 
 
@@ -21,5 +22,5 @@ def _rotate(x: Array, positions: Array, cos_sin: Array, half: int, head_size: in
 def rotate(x: torch.Tensor, positions: torch.Tensor, cos_sin: torch.Tensor, head_size: int) -> torch.Tensor:
     """The rotated part of a head is a multiple of 16 wide."""
     out = x.clone(memory_format=torch.contiguous_format)
-    _rotate(v.flat(out), v.flat(positions), v.flat(cos_sin), cos_sin.shape[1] // 2, head_size)
+    launch(_rotate, out, positions, cos_sin, cos_sin.shape[1] // 2, head_size)
     return out

@@ -1,0 +1,34 @@
+import pytest
+import torch
+
+from engine_ext.cpu.recording import Recording
+from quant_methods.kernels.linear.cpu import linear
+
+
+@torch.inference_mode()
+def test_replay_follows_new_inputs_through_kernels_views_and_writes_in_place():
+    def forward():
+        y = linear(x[:, :32], weight).float().mul_(2)
+        values, chosen = y.topk(3)
+        return torch.zeros_like(y).scatter_add_(1, chosen, values.softmax(-1)).T.reshape(-1) * 0.5 + y.flatten()
+
+    torch.manual_seed(0)
+    x, weight = torch.randn(2, 64).bfloat16(), torch.randn(8, 32).bfloat16()
+    with (recording := Recording()).taken():
+        output = forward()
+    first = output.clone()
+    x.normal_()
+    recording.replay()
+    assert recording.complete
+    assert torch.equal(output, forward())
+    assert not torch.equal(output, first)
+
+
+@pytest.mark.parametrize(
+    "read", [torch.Tensor.numpy, torch.Tensor.tolist, torch.nonzero, bool, int, lambda x: x[x > 0]]
+)
+@torch.inference_mode()
+def test_call_that_python_may_have_steered_is_not_complete(read):
+    with (recording := Recording()).taken():
+        read(torch.ones(1))
+    assert not recording.complete
