@@ -7,6 +7,7 @@ import argparse
 import json
 import math
 import random
+import re
 import statistics
 import sys
 from pathlib import Path
@@ -14,10 +15,15 @@ from typing import Any
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 
-_CONTEXT, _FACTS, _BATCH = 8192, 20, 100
+_CONTEXT, _FACTS, _SHOTS, _BATCH = 8192, 20, 5, 100
 _UNROUNDED = "--kv-cache-dtype", "bfloat16", "--additional-config", '{"snug": {"experts": "keep"}}'
 _ANIMALS = "otter heron badger lynx walrus falcon camel gecko moose panda raven shark tiger zebra bison crane dingo"
 _ANIMALS += " ferret koala llama"
+
+
+def _json_lines(path: Path) -> list[dict[str, str]]:
+    with path.open(encoding="utf-8-sig") as lines:
+        return [json.loads(line) for line in lines if line.strip()]
 
 
 def _local(path: Path) -> dict[str, Any]:
@@ -36,18 +42,23 @@ def _harness(client: Any, model: str, task: dict[str, Any], length: int, **argum
 
 
 def gsm8k(client: Any, model: str, args: argparse.Namespace) -> list[float]:
-    """The harness's zero-shot chain of thought, in the chat template. The last number is the answer."""
+    """The last number is the answer. Every question has the same shots, the file's last, so the cache shares them."""
+    questions = _json_lines(args.gsm8k)
+    if len(questions) < args.questions + _SHOTS:
+        sys.exit(f"{args.gsm8k} has {len(questions)} questions, and {_SHOTS} are the shots; lower --questions.")
+    shots = [shot | {"answer": re.sub("<<.*?>>", "", shot["answer"])} for shot in questions[-_SHOTS:]]
     last = {"function": "regex", "group_select": -1, "regex_pattern": r"-?\d[\d,]*(?:\.\d*[1-9])?"}
     task = _local(args.gsm8k) | {
-        "task": "gsm8k_chat",
+        "task": "gsm8k_fixed_shots",
         "output_type": "generate_until",
-        "doc_to_text": "Q: {{question}}\nA: Let's think step by step.",
+        "description": "".join("Question: {question}\nAnswer: {answer}\n\n".format(**shot) for shot in shots),
+        "doc_to_text": "Question: {{question}}\nAnswer:",
         "doc_to_target": "{{answer.split('#### ')[-1]}}",
-        "generation_kwargs": {"until": [], "do_sample": False, "max_gen_toks": 400},
+        "generation_kwargs": {"until": ["Question:"], "do_sample": False, "max_gen_toks": 256},
         "filter_list": [{"name": "last", "filter": [last, {"function": "take_first"}]}],
         "metric_list": [{"metric": "exact_match", "regexes_to_ignore": [","]}],
     }
-    samples = _harness(client, model, task, 1024, limit=args.questions, apply_chat_template=True)
+    samples = _harness(client, model, task, 2048, limit=args.questions)
     return [float(sample["exact_match"]) for sample in samples]
 
 
@@ -63,7 +74,7 @@ def recall(client: Any, model: str, args: argparse.Namespace) -> list[float]:
     from transformers import AutoTokenizer
 
     tokenizer, rng = AutoTokenizer.from_pretrained(model), random.Random(0)
-    text = "\n".join(json.loads(line)["text"] for line in args.text.read_text(encoding="utf-8-sig").splitlines())
+    text = "\n".join(document["text"] for document in _json_lines(args.text))
     tokens, step = tokenizer.encode(text, add_special_tokens=False), _CONTEXT // _FACTS - 16
     if len(tokens) < _CONTEXT:
         sys.exit(f"{args.text} has {len(tokens)} tokens; give one with {_CONTEXT} or more.")
