@@ -2,7 +2,8 @@
 
 import importlib
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -14,6 +15,9 @@ from attention_backends.kernels.tags.reference import CORRUPT, TILE, Geometry, R
 from engine_ext.guard.messages import Load, Update
 
 KERNELS = {"cpu": "cpu", "cuda": "cuda"}  # Each device's file in an operation's package.
+
+# It returns int64 [groups * requests, 3], on the device: each code, the first position written and the pages read.
+Inspection = Callable[[], torch.Tensor | None]
 
 
 class Inspector:
@@ -61,11 +65,8 @@ class Inspector:
     def nbytes(self) -> int:
         return self.tags.nbytes + self.stamps.nbytes
 
-    def inspect(self, update: Update, rows: Mapping[str, int], steps: Mapping[int, Step]) -> torch.Tensor | None:
-        """Applies a step's changes and checks it. `steps` is empty if it ran no tokens.
-
-        Returns int64 [groups * requests, 3], on the device: each code, the first position written and the pages read.
-        """
+    def prepare(self, update: Update, rows: Mapping[str, int], steps: Mapping[int, Step]) -> Inspection:
+        """Applies a step's changes, and returns its check, for after the forward pass. Without tokens, no `steps`."""
         work = self._apply(update, rows)
         for load in update.loads:
             self._trust(load)
@@ -75,18 +76,29 @@ class Inspector:
             sources, targets, changes = async_tensor_h2d(np.array(update.copies).T.copy(), self.device)
             self.stamps.index_copy_(0, targets, self.stamps[sources] ^ changes.int()[:, None])
 
-        verdicts, launches = None, []
+        verdicts, launches, copied = None, [], (sources, targets) if update.copies else None
         for i, (group, step) in enumerate(steps.items()):
             requests, geometry = step.rows.shape[0], self.groups[group]
             if verdicts is None:
                 verdicts = torch.empty(len(steps) * requests, 3, dtype=torch.int64, device=self.device)
             part = verdicts if len(steps) == 1 else verdicts[i * requests : (i + 1) * requests]
-            launches.append(launch := (self.records[group], geometry, step, part))
-            if not geometry.states:
+            launches.append(self.tag_kernels.operands(self.records[group], geometry, step, part))
+        return partial(self._inspect, launches, work, copied, verdicts)
+
+    def _inspect(
+        self,
+        launches: list[tuple],
+        work: torch.Tensor | None,
+        copied: tuple[torch.Tensor, torch.Tensor] | None,
+        verdicts: torch.Tensor | None,
+    ) -> torch.Tensor | None:
+        for launch in launches:
+            if not launch[1].states:
                 self.tag_kernels.stamp(*launch)
         if work is not None:  # After the stamps, which unseal what was written; before the check, which reports.
             self.checksum_kernels.attest(self.pieces, self.owners, self.digests, work)
-            if update.copies:
+            if copied:
+                sources, targets = copied
                 self.owners.index_copy_(
                     0, targets, self.owners[targets].where(self.owners[sources] != CORRUPT, CORRUPT)
                 )

@@ -22,7 +22,7 @@ def self_test(geometry: Geometry, device: torch.device, checksums: bool) -> None
     def require(sound: bool, subject: str, update: Update, table: list[int], slots: torch.Tensor) -> None:
         bounds = torch.tensor([0, len(tokens)], dtype=torch.int32)
         step = (torch.tensor([0]), bounds, bounds[1:], tokens, tokens[None], torch.tensor([table]).int(), slots)
-        verdicts = inspector.inspect(update, {"test": 0}, {0: Step(*(tensor.to(device) for tensor in step))})
+        verdicts = inspector.prepare(update, {"test": 0}, {0: Step(*(tensor.to(device) for tensor in step))})()
         if verdicts is None or (int(verdicts[0, 0]) == CLEAN) != sound:
             raise RuntimeError(
                 f"The cache guard failed its self-test on {device}: it "

@@ -14,7 +14,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from attention_backends.kernels.tags.reference import CLEAN, Rule, Step, decode
 from engine_ext.guard.executor import PendingCheckedOutput
 from engine_ext.guard.groups import guarded_groups
-from engine_ext.guard.inspector import Inspector
+from engine_ext.guard.inspector import Inspection, Inspector
 from engine_ext.guard.layers import has_checksums, layer_views
 from engine_ext.guard.messages import UPDATE_ATTRIBUTE, Update, Verdict, Violation
 from engine_ext.guard.offload import OffloadedDigests, offloaded_pages
@@ -30,15 +30,19 @@ class RecordingRunner:
     """Keeps the very tensors that attention is given."""
 
     attention_inputs: tuple[Any, tuple[torch.Tensor, ...], torch.Tensor] | None = None
+    before_forward: Callable[[], object] | None = None
 
     def prepare_attn(self, input_batch: Any) -> tuple[tuple[torch.Tensor, ...], torch.Tensor]:
         block_tables, slot_mappings = super().prepare_attn(input_batch)  # type: ignore[misc]
         self.attention_inputs = input_batch, block_tables, slot_mappings
+        if self.before_forward is not None:
+            self.before_forward()
         return block_tables, slot_mappings
 
 
 class GuardedWorker(ReportingWorker):
     _verdict: Callable[[], Verdict] | None = None
+    _inspection: Inspection | None = None
     _offloaded: OffloadedDigests | None = None
     _trusts_loads = False
 
@@ -91,9 +95,16 @@ class GuardedWorker(ReportingWorker):
         return f"{options.guard}{scrub}, {self.inspector.nbytes / 2**20:.1f} MiB{unchecked}"
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> Any:
-        self.model_runner.attention_inputs = self._verdict = None
-        output = super().execute_model(scheduler_output)
-        if (update := getattr(scheduler_output, UPDATE_ATTRIBUTE, None)) is not None:
+        runner, update = self.model_runner, getattr(scheduler_output, UPDATE_ATTRIBUTE, None)
+        runner.attention_inputs = self._inspection = self._verdict = None
+        # A GPU's forward pass hides the host's work. A CPU's empties the caches, so there torch's part comes first.
+        if update is not None and self.device.type == "cpu":
+            runner.before_forward = partial(self._prepare, update, scheduler_output.total_num_scheduled_tokens)
+        try:
+            output = super().execute_model(scheduler_output)
+        finally:
+            runner.before_forward = None
+        if update is not None:
             # Now, because a drafter overwrites the buffers in `sample_tokens`.
             self._verdict = self._check(update, scheduler_output.total_num_scheduled_tokens)
             if self._offloaded is not None:
@@ -106,15 +117,19 @@ class GuardedWorker(ReportingWorker):
     def _with_verdict(self, output: Any) -> Any:
         return output if output is None or self._verdict is None else PendingCheckedOutput(output, self._verdict)
 
-    def _check(self, update: Update, num_tokens: int) -> Callable[[], Verdict] | None:
-        """Start the check, and return what reads its result. A step whose inputs were not seen gets no verdict."""
+    def _prepare(self, update: Update, num_tokens: int) -> Inspection:
         runner, inspector, steps = self.model_runner, self.inspector, {}
         if num_tokens and runner.attention_inputs is not None:
             batch, block_tables, slot_mappings = runner.attention_inputs
             tokens = getattr(runner.req_states.all_token_ids, "gpu", runner.req_states.all_token_ids)
             shared = batch.idx_mapping, batch.query_start_loc, batch.seq_lens, batch.input_ids, tokens
             steps = {group: Step(*shared, block_tables[group], slot_mappings[group]) for group in inspector.groups}
-        verdicts = inspector.inspect(update, runner.req_states.req_id_to_index, steps)
+        self._inspection = inspector.prepare(update, runner.req_states.req_id_to_index, steps)
+        return self._inspection
+
+    def _check(self, update: Update, num_tokens: int) -> Callable[[], Verdict] | None:
+        """Start the check, and return what reads its result. A step whose inputs were not seen gets no verdict."""
+        inspector, verdicts = self.inspector, (self._inspection or self._prepare(update, num_tokens))()
         loads = update.loads if self._trusts_loads else ()
         trusted = sum(load.count_pages(inspector.groups[load.group].span) for load in loads) if loads else 0
         if verdicts is None:
@@ -123,7 +138,9 @@ class GuardedWorker(ReportingWorker):
         if verdicts.is_cuda:
             verdicts, copied = verdicts.to("cpu", non_blocking=True), torch.cuda.Event(blocking=True)
             copied.record()
-        return partial(self._read, update.step, batch.req_ids, verdicts, copied, trusted)
+        return partial(
+            self._read, update.step, self.model_runner.attention_inputs[0].req_ids, verdicts, copied, trusted
+        )
 
     def _read(self, step: int, request_ids: list[str], verdicts: torch.Tensor, copied: Any, trusted: int) -> Verdict:
         if copied is not None:

@@ -48,7 +48,7 @@ def measure(context: int, block_size: int, steps: int) -> dict[str, Any]:
         overhead = watch.overhead()
         kernel = watch.timed("kernels", lambda *args: None)
         stamp = watch.timed("kernels", lambda *args: args[-1].copy_(torch.tensor([CLEAN, 0, 0])))
-        inspector.tag_kernels = SimpleNamespace(stamp=stamp, check=kernel)
+        inspector.tag_kernels = SimpleNamespace(operands=lambda *args: args, stamp=stamp, check=kernel)
         inspector.checksum_kernels = SimpleNamespace(attest=kernel)
         inputs = tables.input_block_tables, tables.slot_mappings
         Runner.prepare_attn = lambda *args: inputs

@@ -1,5 +1,7 @@
 """The guard's rules on the CPU. Tags are compared once for each page, and its stamps in one vector loop."""
 
+from typing import Any
+
 import numba
 import numpy as np
 import torch
@@ -115,12 +117,18 @@ def _check_states(records: Arrays, block_size: int, states: int, step: Arrays, v
         verdicts[request, 0], verdicts[request, 1], verdicts[request, 2] = code, start, states + (source != last)
 
 
-def _arrays(tensors: tuple[torch.Tensor, ...]) -> Arrays:
-    return tuple(tensor.numpy() for tensor in tensors)
+def operands(records: Records, geometry: Geometry, step: Step, verdicts: torch.Tensor) -> tuple[Any, ...]:
+    """The same arguments as arrays, so that the calls below need nothing of torch."""
+    view = torch.Tensor.numpy
+    return Records._make(map(view, records)), geometry, Step._make(map(view, step)), view(verdicts)
+
+
+def _arrays(parts: tuple[torch.Tensor, ...]) -> Arrays:
+    return tuple(map(np.asarray, parts))
 
 
 def stamp(records: Records, geometry: Geometry, step: Step, verdicts: torch.Tensor) -> None:
-    _stamp(_arrays(records[:4]), tuple(geometry), _arrays(step), verdicts.numpy())
+    _stamp(_arrays(records[:4]), tuple(geometry), _arrays(step), np.asarray(verdicts))
 
 
 def check(records: Records, geometry: Geometry, step: Step, verdicts: torch.Tensor) -> None:
@@ -129,4 +137,4 @@ def check(records: Records, geometry: Geometry, step: Step, verdicts: torch.Tens
 
 
 def check_states(records: Records, geometry: Geometry, step: Step, verdicts: torch.Tensor) -> None:
-    _check_states(_arrays(records[:4]), geometry.block_size, geometry.states, _arrays(step), verdicts.numpy())
+    _check_states(_arrays(records[:4]), geometry.block_size, geometry.states, _arrays(step), np.asarray(verdicts))

@@ -188,6 +188,11 @@ def _sizes(records: Records) -> tuple[int, int, int]:
     return len(records.owners), records.stamps.stride(0), records.expected.shape[1]
 
 
+def operands(*arguments: object) -> tuple[object, ...]:
+    """These kernels take tensors as they are."""
+    return arguments
+
+
 def stamp(records: Records, geometry: Geometry, step: Step, verdicts: torch.Tensor) -> None:
     stamp_kernel[(len(step.rows),)](
         *records[:4],

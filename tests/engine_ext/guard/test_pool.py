@@ -48,7 +48,7 @@ class Cache:
             positions, bounds = torch.arange(start, end), torch.tensor([0, end - start]).int()
             slots = table[0, positions // PAGE] * PAGE + positions % PAGE
             step = Step(torch.tensor([0]), bounds, torch.tensor([end]).int(), ids[0, start:end], ids, table, slots)
-            code = int(self.inspector.inspect(self.ledger.close_step(), {name: 0}, {0: step})[0, 0])
+            code = int(self.inspector.prepare(self.ledger.close_step(), {name: 0}, {0: step})()[0, 0])
             request.num_computed_tokens = start = end
             hit = {}
         return cached, code
