@@ -6,6 +6,7 @@ from typing import Any
 
 from engine_ext.cli.configs import read_config
 from engine_ext.cli.sampling import add_sampling, sampling_of
+from quant_methods.calibration.data import CACHE_TOKENS
 from quant_methods.options import CHOICES, Options
 
 _TOKENS = 65_536
@@ -35,5 +36,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 def render(result: dict[str, Any]) -> str:
     before, after = (f"{result[key] / 2**30:,.2f} GiB" for key in ("source_bytes", "output_bytes"))
     experts = f"INT4 experts in groups of {result['group_size']}"
-    data = f"\nThe experts and the cache are calibrated on {result['tokens']:,} tokens." if result["tokens"] else ""
+    tokens = result["tokens"]
+    data = (
+        f"\nThe experts saw {tokens:,} tokens of data, and the cache {min(tokens, CACHE_TOKENS):,}." if tokens else ""
+    )
     return f"Wrote {result['output']}: {after}, from {before}, with {experts}.{data}"

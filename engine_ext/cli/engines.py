@@ -5,6 +5,7 @@ import os
 import pkgutil
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
 
@@ -17,4 +18,7 @@ def _call(function: str, *arguments: Any) -> Any:
 def in_own_process(function: str, *arguments: Any) -> Any:
     """Only the end of a process is sure to give the device's memory back. The name spares this one vLLM's import."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_call, function, *arguments).result()
+        try:
+            return pool.submit(_call, function, *arguments).result()
+        except BrokenProcessPool:
+            raise ValueError("The engine's process was killed, most often for lack of memory; see its log.") from None

@@ -5,7 +5,7 @@ import itertools
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from engine_ext.cli.configs import read_config
+from engine_ext.cli.configs import Config, read_config
 from engine_ext.cli.engines import in_own_process
 from engine_ext.cli.sampling import add_sampling, sampling_of
 from quant_methods.calibration.data import Sampling, read_pieces
@@ -78,9 +78,11 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     model, flags = arguments.model, arguments.engine_flags + ["--trust-remote-code"] * arguments.trust_remote_code
     settings = _settings(model, arguments.compressed, arguments.calibration)
     samples, measures, reference = _samples(model, sampling_of(arguments)), {}, None
+    compressed = read_config(arguments.compressed) if arguments.compressed else Config()
+    group = source_of(compressed.get("quantization_config")).group_size
     for count, (name, setting) in enumerate(settings.items(), 1):
         label = f"{count}/{len(settings)} {name}"
-        found = in_own_process("engine_ext.evaluation.session:predict", label, flags, samples, *setting)
+        found = in_own_process("engine_ext.evaluation.session:predict", label, flags, samples, group, *setting)
         measures[name] = compare(reference := reference or found, found)
         if (plain := measures[name.removeprefix("calibrated_")]) is not measures[name]:
             measures[name]["kl_ratio"] = measures[name]["kl"] / plain["kl"]

@@ -19,29 +19,40 @@ _CHUNK = 64  # Some backends read a step's own keys unrounded, so a sample takes
 _EXPERT_OPTIONS, _CACHE_OPTIONS = ("group_size", "expert_kernels"), ("attention_kernels",)
 
 
-def _arguments(model: str, flags: list[str], experts: bool, cache: str | None, length: int) -> Any:
+def _arguments(model: str, flags: list[str], experts: bool, cache: str | None, group: int | None, length: int) -> Any:
     arguments = parse_flags("snug eval", model, flags)
     given = given_options(arguments.additional_config) or {}
     if arguments.quantization not in (None, NAME) or given.keys() - {*_EXPERT_OPTIONS, *_CACHE_OPTIONS}:
         allowed = ", ".join((*_EXPERT_OPTIONS, *_CACHE_OPTIONS))
         raise ValueError(f"It sets --quantization and snug's options itself; give none but {allowed}.")
+    if arguments.kv_cache_dtype != "auto" and not arguments.kv_cache_dtype.startswith("fp8"):
+        raise ValueError(f"It measures an FP8 cache; remove --kv-cache-dtype {arguments.kv_cache_dtype}.")
+    if group and (given := {"group_size": group, **given})["group_size"] != group:
+        raise ValueError(f'The experts of --compressed are in groups of {group}; remove the option "group_size".')
     kept = {key: given[key] for key in _EXPERT_OPTIONS * experts + _CACHE_OPTIONS * bool(cache) if key in given}
     options = {"experts": "int4" if experts else "keep", "calibration": cache or "off", **kept}
     arguments.quantization, arguments.additional_config = NAME, {**arguments.additional_config, NAME: options}
     config = arguments.create_model_config()
     if cache is None:
         arguments.kv_cache_dtype = "float16" if str(config.dtype).endswith(".float16") else "bfloat16"
-    arguments.max_model_len, arguments.long_prefill_token_threshold = length + 1, _CHUNK
+    arguments.max_model_len, arguments.enable_chunked_prefill = length + 1, True
+    arguments.max_num_batched_tokens = arguments.max_num_seqs = _CHUNK
     arguments.max_logprobs = min(_LISTED, config.get_vocab_size())
     arguments.enable_prefix_caching = False
     return arguments
 
 
 def predict(
-    label: str, flags: list[str], samples: list[list[int]], model: str, experts: bool, cache: str | None
+    label: str,
+    flags: list[str],
+    samples: list[list[int]],
+    group: int | None,
+    model: str,
+    experts: bool,
+    cache: str | None,
 ) -> list[Predictions]:
-    """`cache` is None for 16 bits, or else the option "calibration"."""
-    arguments = _arguments(model, flags, experts, cache, max(map(len, samples)))
+    """`cache` is None for 16 bits, or else the option "calibration". All engines share a `group` size."""
+    arguments = _arguments(model, flags, experts, cache, group, max(map(len, samples)))
     print(f"{label}: starting the engine", file=sys.stderr)
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0")  # So that a refusal arrives as itself.
     engine, found = LLMEngine.from_engine_args(arguments, UsageContext.LLM_CLASS), {}

@@ -21,7 +21,7 @@ class _Record(msgspec.Struct):
 
 class Sampling(NamedTuple):
     path: Path
-    tokens: int  # At most.
+    tokens: int  # Rounded up to a whole sequence.
     length: int  # Of a sequence, at most.
     trust_remote_code: bool
 

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import torch
 
+from quant_methods.calibration.experts import StreamedExperts
 from quant_methods.calibration.file import Calibration
-from quant_methods.calibration.layerwise import Layerwise, StreamedExperts
+from quant_methods.calibration.layerwise import Layerwise
 from quant_methods.calibration.observer import CacheObserver, spread_positions
 from quant_methods.checkpoint.weights import Weights
 

@@ -9,7 +9,7 @@ import math
 import torch
 
 from quant_methods.calibration.file import LayerCalibration
-from quant_methods.calibration.layerwise import require_finite
+from quant_methods.checkpoint.weights import require_finite
 
 _UNWEIGHTED = 0.1  # Every token counts this much too, since other traffic attends elsewhere.
 _DAMPING = 1e-3

@@ -1,5 +1,6 @@
 """Runs all the samples through transformers' own model at once, with one layer's weights in memory at a time."""
 
+import json
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,52 +12,11 @@ from transformers import CONFIG_MAPPING, AutoModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
+from quant_methods.calibration.experts import StreamedExperts
 from quant_methods.checkpoint.weights import Weights
 
 _EMBEDDING = "embed_tokens.weight"
 _SAME_AS = {"kimi_k2": "deepseek_v3"}
-_CHUNK_TOKENS = {"cpu": 2048, "cuda": 1 << 16}  # A CPU spends more on fresh memory than on the products.
-
-Routes = tuple[torch.Tensor, torch.Tensor]  # Tokens, and the router's share of each.
-
-
-def require_finite(*tensors: torch.Tensor) -> None:
-    if not all(tensor.isfinite().all() for tensor in tensors):
-        raise ValueError("The model computes NaN or infinity on this data; download or export it again.")
-
-
-def in_chunks(tokens: torch.Tensor, shares: torch.Tensor) -> list[Routes]:
-    size = _CHUNK_TOKENS[tokens.device.type]
-    return list(zip(tokens.split(size), shares.float().split(size), strict=True))
-
-
-def routes_to(expert: int, chosen: torch.Tensor, shares: torch.Tensor) -> list[Routes]:
-    tokens, slots = torch.where(chosen == expert)
-    return in_chunks(tokens, shares[tokens, slots])
-
-
-class StreamedExperts(torch.nn.Module):
-    """Stands in for a layer's routed experts, and reads each when its turn comes."""
-
-    def __init__(self, weights: Weights, layer: str, activation: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        super().__init__()
-        self.weights, self.names, self.activation = weights, weights.experts_of(layer), activation
-
-    def matrices(self, expert: int) -> list[torch.Tensor]:
-        return [self.weights.expert_matrix(module) for module in self.names[expert]]
-
-    def hidden(self, inputs: torch.Tensor, gate: torch.Tensor, up: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-        rows = inputs.index_select(0, tokens)
-        return self.activation(rows @ gate.T.to(rows.dtype)) * (rows @ up.T.to(rows.dtype))
-
-    def forward(self, inputs: torch.Tensor, chosen: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
-        total = torch.zeros_like(inputs, dtype=torch.float32)
-        for expert in range(len(self.names)):
-            gate, up, down = self.matrices(expert)
-            for tokens, own in routes_to(expert, chosen, shares):
-                outputs = self.hidden(inputs, gate, up, tokens) @ down.T.to(inputs.dtype)
-                total.index_add_(0, tokens, outputs.float().mul_(own[:, None]))
-        return total.to(inputs.dtype)
 
 
 def _by_sequence(forward: Callable[..., Any], count: int, *args: Any, **kwargs: Any) -> Any:
@@ -76,7 +36,9 @@ def _on_meta(module: torch.nn.Module, name: str, weight: torch.Tensor) -> Any:
 
 
 def _without_weights(weights: Weights) -> Any:
-    given = dict(weights.config.get("text_config") or weights.config)
+    text = json.dumps(weights.config.get("text_config") or weights.config)
+    # transformers writes infinity as {"__float__": "Infinity"}.
+    given = json.loads(text, object_hook=lambda part: float(part["__float__"]) if "__float__" in part else part)
     given.pop("quantization_config", None)
     kind = str(given.pop("model_type", None))
     if (kind := _SAME_AS.get(kind, kind)) not in CONFIG_MAPPING:
@@ -133,7 +95,7 @@ class Layerwise:
                 module.register_forward_pre_hook(partial(self._load, path))
                 if module.state_dict():
                     module.register_forward_hook(release)
-                if hasattr(module, "self_attn"):
+                if getattr(module, "self_attn", None) is not None:
                     module.self_attn.forward = partial(_by_sequence, module.self_attn.forward, len(rows))
             rows, positions = rows.to(self.weights.device), positions.to(self.weights.device)
             # Without a mask, transformers would take a jump in the positions for the start of another sequence.

@@ -9,7 +9,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from quant_methods.calibration.file import LayerCalibration
 from quant_methods.calibration.keys import KeySamples, scale_for
-from quant_methods.calibration.layerwise import require_finite
+from quant_methods.checkpoint.weights import require_finite
 from quant_methods.options import NAME
 
 _NEAR = 4  # One sequence in this many has no jump, and the others jump after this share of their tokens.

@@ -23,12 +23,21 @@ class _Index(msgspec.Struct):
     weight_map: dict[str, str]
 
 
+def _download(model: str) -> str:
+    try:
+        return snapshot_download(model, ignore_patterns=_OTHER_WEIGHTS)
+    except Exception as error:  # The hub's errors have no common class.
+        cause = str(error).strip().partition("\n")[0]
+        raise ValueError(
+            f"Cannot download {model} ({cause}); mend that and run this again, or give a folder."
+        ) from error
+
+
 class Shards:
     def __init__(self, model: str) -> None:
         if Path(model).is_file():
             raise ValueError(f"{model} is a file; give the checkpoint's folder.")
-        is_local = Path(model).is_dir()
-        self.folder = Path(model if is_local else snapshot_download(model, ignore_patterns=_OTHER_WEIGHTS)).resolve()
+        self.folder = Path(model if Path(model).is_dir() else _download(model)).resolve()
         listed = self._listed()
         self.files = sorted(set(listed.values()) or self.folder.glob("*.safetensors"))
         if not self.files:

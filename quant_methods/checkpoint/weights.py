@@ -20,6 +20,11 @@ _PARTS = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
 _STACKED = {"input_linear": ("gate_proj", "up_proj"), "output_linear": ("down_proj",)}
 
 
+def require_finite(*tensors: torch.Tensor) -> None:
+    if not all(tensor.isfinite().all() for tensor in tensors):
+        raise ValueError("The model computes NaN or infinity on this data; download or export it again.")
+
+
 class Weights:
     def __init__(self, shards: Shards, config: Mapping[str, Any]) -> None:
         self.shards, self.config, text = shards, config, config.get("text_config") or {}

@@ -10,8 +10,8 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from quant_methods.calibration.layerwise import Routes, StreamedExperts, in_chunks, require_finite, routes_to
-from quant_methods.checkpoint.weights import Weights
+from quant_methods.calibration.experts import Routes, StreamedExperts, in_chunks, routes_to
+from quant_methods.checkpoint.weights import Weights, require_finite
 from quant_methods.compression.gptq import compensated_codes
 from quant_methods.compression.output import Output
 from quant_methods.compression.scheme import stored

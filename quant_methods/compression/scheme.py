@@ -14,7 +14,8 @@ from quant_methods.options import CHOICES
 def refuse_unsupported(weights: Weights, group_size: int) -> None:
     tensors, own = weights.shards.tensors, weights.quantization
     if own and not (own["quant_method"] == "fp8" and weights.block):
-        raise ValueError(f"This checkpoint is quantized ({own['quant_method']}); give a BF16 or block-FP8 one.")
+        wanted = 'a BF16 one, or a block-FP8 one whose quant_method is "fp8"'
+        raise ValueError(f"This checkpoint is quantized ({own['quant_method']}); give {wanted}.")
     for name, entry in tensors.items():
         if ".experts." in name and not re.fullmatch(rf"{EXPERT}\.(weight|bias|weight{FP8_SCALE})", name):
             raise ValueError(f"snug does not know the layout of {name}; --quantization snug rounds it at load.")

@@ -137,6 +137,11 @@ def test_commands_overwrite_nothing_and_ignore_no_argument(skewed, tmp_path):
         "is compressed already": ["eval", out, *data],
         "did not make .* from": ["eval", model, *data, "--compressed", model],
         "An interval needs 4 samples": ["eval", model, *data, "--tokens", 64],
+        "remove --kv-cache-dtype bfloat16": ["eval", model, *data, *SMALL, "--kv-cache-dtype", "bfloat16"],
+        "are in groups of 32": [
+            *("eval", model, *data, *SMALL, "--compressed", out),
+            *("--additional-config", '{"snug": {"group_size": 64}}'),
+        ],
     }
     for message, arguments in refusals.items():
         with pytest.raises(SystemExit, match=message):

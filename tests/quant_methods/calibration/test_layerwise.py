@@ -2,11 +2,12 @@ import pytest
 import torch
 
 from engine_ext.cli.configs import read_config
+from quant_methods.calibration.job import Calibrator
 from quant_methods.calibration.layerwise import Layerwise
 from quant_methods.checkpoint.shards import Shards
 from quant_methods.checkpoint.weights import Weights
 
-from checkpoints import Reference, random_tokens
+from checkpoints import Reference, random_tokens, save_tiny
 from published import MODELS, save_published
 
 CASES = MODELS | {
@@ -30,3 +31,9 @@ def test_one_layer_at_a_time_gives_the_whole_models_states(tmp_path, name):
     with torch.no_grad():
         expected = Reference(model.twin, torch.float32).model.model(rows).last_hidden_state
     assert ((found[0].cpu() - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < 0.04
+
+
+def test_mamba_layers_are_passed_over(tmp_path):
+    model = save_tiny(tmp_path, "mamba")
+    weights = Weights(Shards(model), read_config(model))
+    assert list(Calibrator(weights, [random_tokens(seed, 40) for seed in range(4)], 160).run(model).layers) == [1]

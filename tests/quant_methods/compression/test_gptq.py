@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from quant_methods.calibration.layerwise import in_chunks
+from quant_methods.calibration.experts import in_chunks
 from quant_methods.compression.experts import blended_moment
 from quant_methods.compression.gptq import compensated_codes
 

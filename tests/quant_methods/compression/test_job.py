@@ -125,7 +125,7 @@ def configured(**changes):
         (renamed(f"../source/{SHARD}"), "names a shard outside its folder"),
         (renamed(f"/{SHARD}"), "names a shard outside its folder"),
         (configured(quantization_config={"quant_method": "gptq"}), "cannot read this gptq checkpoint"),
-        (configured(quantization_config={"quant_method": "fp8", "activation_scheme": "dynamic"}), "or block-FP8 one"),
+        (configured(quantization_config={"quant_method": "fp8", "activation_scheme": "dynamic"}), "or a block-FP8 one"),
     ],
 )
 def test_unsound_source_is_refused_before_anything_is_written(source, tmp_path, damage, message):
