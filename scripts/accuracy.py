@@ -13,6 +13,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from runs import checkpoint, resume
+
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 
 _CONTEXT, _FACTS, _SHOTS, _BATCH = 8192, 20, 5, 100
@@ -106,14 +108,15 @@ def measure(folder: Path, model: str, flags: tuple[str, ...], args: argparse.Nam
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, help="for the answers and the servers' logs")
-    parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
-    parser.add_argument("--compressed", type=Path, required=True, help="the model after snug compress --data")
+    parser.add_argument("--model", type=checkpoint, default="ibm-granite/granite-3.1-1b-a400m-instruct")
+    parser.add_argument("--compressed", type=checkpoint, required=True, help="the model after snug compress --data")
     parser.add_argument("--gsm8k", type=Path, required=True, help="GSM8K's test.jsonl")
     parser.add_argument("--questions", type=int, default=300)
     parser.add_argument("--text", type=Path, required=True, help='JSON Lines with "text"')
     args = parser.parse_args()
+    resume(args.folder, "*/*.json", vars(args) | {"folder": None})
     servers = {"bf16": (args.model, _UNROUNDED), "defaults": (args.model, ())}
-    servers["calibrated"] = str(args.compressed.resolve()), ()
+    servers["calibrated"] = args.compressed, ()
     results = {name: measure(args.folder / name, *server, args) for name, server in servers.items()}
     for name, found in results.items():
         gains = [100 * (ours - theirs) for ours, theirs in zip(found["gsm8k"], results["bf16"]["gsm8k"], strict=True)]

@@ -18,12 +18,13 @@ _LOOPBACK = {
     "UCX_NET_DEVICES": "lo",
 }
 _PREFILL_ONLY = ("decode_cache", "staging_tokens")
+_INT4_ONLY = ("group_size", "expert_kernels")
 
 
 def _config_for(role: str, config: dict) -> str:
-    options = {
-        key: value for key, value in config.get("snug", {}).items() if role == "prefill" or key not in _PREFILL_ONLY
-    }
+    given = config.get("snug", {})
+    idle = _PREFILL_ONLY if role == "decode" else () if given.get("experts") == "int4" else _INT4_ONLY
+    options = {key: value for key, value in given.items() if key not in idle}
     return json.dumps(config | {"snug": options | {"role": role}})
 
 

@@ -12,10 +12,9 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-import httpx
 import openai
 import psutil
-from prometheus_client.parser import text_string_to_metric_families
+from runs import checkpoint
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 
@@ -65,13 +64,15 @@ async def _load(url: str, model: str, clients: int, seconds: float) -> tuple[Cou
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", help="(default: a tiny random one, which turns over the most requests)")
+    parser.add_argument(
+        "--model", type=checkpoint, help="(default: a tiny random one, which turns over the most requests)"
+    )
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--minutes", type=float, default=30)
     parser.add_argument("--pages", type=int, default=160, help="of 16 tokens")
     arguments, flags = parser.parse_known_args()
     from checkpoints import SMOL, save_tiny
-    from servers import serve
+    from servers import samples_of, serve
 
     flags += ["--quantization", "snug", "--block-size", "16", "--max-model-len", "256"]
     flags += ["--num-gpu-blocks-override", str(arguments.pages)]
@@ -82,9 +83,9 @@ def main() -> None:
         url = str(client.base_url)
         counts, memory = asyncio.run(_load(url, model, arguments.clients, 60 * arguments.minutes))
         metrics = Counter[str]()
-        for family in text_string_to_metric_families(httpx.get(url.replace("v1/", "metrics")).text):
-            if family.name.startswith(("vllm:snug", "vllm:num_preemptions")) and not family.name.endswith("_created"):
-                metrics[family.name] += sum(sample.value for sample in family.samples)  # type: ignore[assignment]
+        for sample in samples_of(url):
+            if sample.name.startswith(("vllm:snug", "vllm:num_preemptions")) and not sample.name.endswith("_created"):
+                metrics[sample.name.removesuffix("_total")] += sample.value
         logged = [line for line in Path(folder, "server.log").read_text().splitlines() if " ERROR " in line]
     settled = memory[_SAMPLES // 3 :]
     failures = {

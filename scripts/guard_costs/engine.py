@@ -2,6 +2,7 @@
 
 import contextlib
 import statistics
+import sys
 from collections.abc import Iterator
 from time import perf_counter
 from typing import Any
@@ -71,6 +72,8 @@ def interleaved(
     model: str, batches: list[int], context: int, steps: int, option: str = "guard", value: str = "abort"
 ) -> dict[str, Any]:
     """Two engines take the same steps in turn, since a machine's speed drifts by more than the option costs."""
+    if steps < 2 * _ROUNDS:
+        sys.exit(f"A spread needs {2 * _ROUNDS} steps or more; raise --steps.")
     results = {}
     with _start(model, {option: "off"}) as off, _start(model, {option: value}) as on:
         for batch in batches:

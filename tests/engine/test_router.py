@@ -103,3 +103,10 @@ def test_script_stops_when_a_pool_does(tiny):
     assert result.returncode == 1
     assert "A decode pool does not support --block-size 8" in result.stdout + result.stderr
     assert result.stderr.count("The decode pool has stopped") == 1
+
+
+def test_script_gives_each_pool_only_the_options_that_it_can_use(tiny, tmp_path):
+    options = '{"snug": {"group_size": 64, "staging_tokens": 1024}}'
+    with serve_pools(tmp_path, model := tiny(), "--tokenizer", SMOL, "--additional-config", options) as (client, *_):
+        assert client.completions.create(model=model, prompt=[5, 6, 7], max_tokens=1).usage.completion_tokens == 1
+    assert "INT4 in groups of 64" in (tmp_path / "pools.log").read_text()
