@@ -9,6 +9,7 @@ from vllm.model_executor.models.utils import extract_layer_index
 
 from attention_backends.kernels.keys import reference
 from quant_methods.calibration.file import Calibration, LayerCalibration
+from quant_methods.formats import FP8_CACHES
 from quant_methods.options import CALIBRATION_OFF
 
 
@@ -26,7 +27,7 @@ def _set_scales(layer: Any, scales: torch.Tensor) -> None:
             continue
         device = layer._k_scale.device
         setattr(layer, f"{part}_scale", torch.nn.Parameter(torch.tensor(scale, device=device), requires_grad=False))
-        if layer.kv_cache_dtype in ("fp8", "fp8_e4m3"):
+        if layer.kv_cache_dtype in FP8_CACHES:
             getattr(layer, f"_{part}_scale").fill_(scale)
             setattr(layer, f"_{part}_scale_float", scale)
             if part != "q":

@@ -6,6 +6,7 @@ import torch
 
 from attention_backends.gqa import GqaBackend, GqaImpl, GqaMetadata, GqaMetadataBuilder
 from attention_backends.kernels.gqa import cpu
+from quant_methods.formats import FP8_CACHES
 from quant_methods.kernels.vectors import LANES
 
 
@@ -32,7 +33,7 @@ class CpuGqaImpl(GqaImpl):
 
 class CpuGqaBackend(GqaBackend):
     supported_dtypes: ClassVar = [torch.bfloat16, torch.float16, torch.float32]
-    supported_kv_cache_dtypes: ClassVar = ["auto", "bfloat16", "float16", "fp8", "fp8_e4m3"]
+    supported_kv_cache_dtypes: ClassVar = ["auto", "bfloat16", "float16", *FP8_CACHES]
 
     @staticmethod
     def get_name() -> str:

@@ -52,10 +52,9 @@ class SnugGqaImpl(GqaImpl):
             scales, lengths = (self.scale, layer._k_scale, layer._v_scale), (self.decode_length, metadata.max_query_len)
             cuda.attend(query, kv_cache, metadata.batch, output, *scales, self.window, self.soft_cap, *lengths, tiers)
 
-        if self.tiers is None:  # The first call is the warm-up's, so no request waits for the compiler.
-            self.tiers = cuda.tiles(gpu_of(query.device), self.head_size, self.num_heads // self.num_kv_heads)
-            for tile in self.tiers.tiles:
-                run(Tiers.only(tile))
+        if self.tiers is None:
+            group = self.num_heads // self.num_kv_heads
+            self.tiers = cuda.tiles(gpu_of(query.device), self.head_size, group).warmed(run)
         run(self.tiers)
 
 

@@ -69,10 +69,8 @@ class SnugMlaImpl(MLACommonImpl):
             longest = len(query) // requests  # They all have that many, or are padding.
             cuda.attend(query, rope, kv_c_and_k_pe_cache, batch, out, lse, self.scale, layer._k_scale, longest, tiers)
 
-        if self.tiers is None:  # The first call is the warm-up's, so no request waits for the compiler.
-            self.tiers = cuda.tiles(gpu_of(query.device), query.shape[1])
-            for tile in self.tiers.tiles:
-                run(Tiers.only(tile))
+        if self.tiers is None:
+            self.tiers = cuda.tiles(gpu_of(query.device), query.shape[1]).warmed(run)
         run(self.tiers)
         return out, lse
 

@@ -5,10 +5,12 @@ from typing import Any, ClassVar
 import torch
 from vllm.v1.attention.backend import AttentionBackend, MultipleOf
 
+from quant_methods.formats import FP8_CACHES
+
 
 class PagedFp8Backend(AttentionBackend):
     supported_dtypes: ClassVar = [torch.bfloat16, torch.float16]
-    supported_kv_cache_dtypes: ClassVar = ["fp8", "fp8_e4m3"]
+    supported_kv_cache_dtypes: ClassVar = [*FP8_CACHES]
 
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[MultipleOf]:

@@ -6,6 +6,7 @@ from vllm.config import VllmConfig
 
 from quant_methods.calibration.file import IN_CHECKPOINT, Calibration, read_calibration
 from quant_methods.checkpoint.fingerprint import fingerprint
+from quant_methods.formats import FP8_CACHES
 from quant_methods.options import CALIBRATION_OFF, NAME, read_options
 
 # In `additional_config`, which is in the key of torch.compile's cache and reaches every rank.
@@ -32,7 +33,7 @@ def choose_calibration(config: VllmConfig, has_flag: bool) -> None:
         "only the guard is on; add --quantization snug": not has_flag,
         # Whatever its own cache, a pool needs the basis of the pages that it exchanges.
         f"it is for an FP8 e4m3 cache, and this one is {cache}; remove it, or --kv-cache-dtype": (
-            cache not in ("fp8", "fp8_e4m3") and options.role == "both"
+            cache not in FP8_CACHES and options.role == "both"
         ),
     }
     obstacle = next((text for text, present in obstacles.items() if present), None)

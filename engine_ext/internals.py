@@ -178,7 +178,11 @@ ATTRIBUTES: dict[str, str] = {
     f"{_NIXL}.base_scheduler": "_handshake_data _kv_cache_manager side_channel_host side_channel_port",
     f"{_NIXL}.base_worker": "_recving_metadata _logical_num_blocks compat_hash enforce_compat_hash",
     "nixl._api": "nixlBind nixlAgent pthrDelay",
+    "vllm.forward_context:ForwardContext": "is_padding attn_metadata",
+    "vllm.config:ParallelConfig": "assigned_physical_gpu_ids",
+    "vllm.model_executor.layers.layernorm:RMSNorm": "variance_size_override",
+    "vllm.v1.worker.cpu.standalone_model_runner": "jit_warmup_registry",
     "vllm.v1.worker.gpu.block_table:BlockTables": "input_block_tables",
     "vllm.v1.worker.gpu.states:RequestState": "req_id_to_index all_token_ids",
-    "vllm.v1.worker.gpu.input_batch:InputBatch": "req_ids num_reqs idx_mapping query_start_loc seq_lens input_ids",
+    "vllm.v1.worker.gpu.input_batch:InputBatch": "req_ids idx_mapping query_start_loc seq_lens input_ids",
 }

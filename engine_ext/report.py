@@ -1,4 +1,4 @@
-"""A worker's start: the checks and the calibration of the loaded model, and then the start-up message."""
+"""The start-up message, which says what is on."""
 
 from typing import Any
 
@@ -10,29 +10,14 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.platforms import current_platform
 from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
-from vllm.v1.worker.worker_base import WorkerBase
 
-from attention_backends.calibrated import calibrate
-from attention_backends.selection import require_honoured
-from engine_ext.calibration import digest_of, own_calibration
+from engine_ext.calibration import digest_of
+from engine_ext.loading import LoadingWorker
 from quant_methods.experts import Int4Experts
 from quant_methods.formats import DS_MLA_ROW_BYTES
 from quant_methods.options import NAME, read_options
 
 logger = init_logger(f"vllm.{NAME}")
-
-
-def _has_nan(weight: torch.Tensor) -> bool:
-    if weight.dtype == torch.float8_e4m3fn:  # Its NaNs are the largest bytes of either sign.
-        return any(weight.view(byte).max() == torch.iinfo(byte).max for byte in (torch.int8, torch.uint8))
-    return weight.is_floating_point() and weight.element_size() > 1 and bool(weight.max().isnan())
-
-
-def require_finite_weights(model: torch.nn.Module) -> None:
-    """An FP8 cache never stores NaN, so it would turn a damaged weight into plausible text."""
-    for name, weight in model.named_parameters():
-        if name.endswith(("weight", "weight_scale", "weight_scale_inv")) and weight.numel() and _has_nan(weight):
-            raise ValueError(f"The weight {name} holds NaN; download or export the checkpoint again.")
 
 
 def _size(count: int) -> str:
@@ -64,16 +49,7 @@ def describe_other_format(model: Any, tokens: int) -> str:
     return f"; --kv-cache-dtype fp8_e4m3, with an FP8 rotary part, would hold {tokens * packed // plain:,}"
 
 
-class ReportingWorker(WorkerBase):
-    def load_model(self, **kwargs: Any) -> None:
-        calibration = own_calibration(self.vllm_config)
-        super().load_model(**kwargs)
-        if calibration is not None:
-            calibrate(self.get_model(), calibration)
-        require_honoured(self.vllm_config, self.get_model())
-        if self.model_config.quantization == NAME:
-            require_finite_weights(self.get_model())
-
+class ReportingWorker(LoadingWorker):
     def compile_or_warm_up_model(self) -> Any:
         times = super().compile_or_warm_up_model()
         if not self.cache_config.enable_extensible_kv_cache:

@@ -8,6 +8,8 @@ from quant_methods.options import CHOICES
 # vLLM's other FP8 row for sparse MLA: the latent, four float32 scales, and the rotary part in 16 bits.
 DS_MLA_ROW_BYTES = 512 + 4 * 4 + 64 * 2
 
+FP8_CACHES = ("fp8", "fp8_e4m3")  # vLLM's two names for a plain e4m3 cache.
+
 # The values of --kv-cache-dtype that pools can exchange, each with the one name that snug has for it.
 HANDOFF_FORMATS = {name: name for name in CHOICES["decode_cache"]} | {"fp8": "fp8_e4m3"}
 

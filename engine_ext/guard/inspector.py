@@ -4,6 +4,7 @@ import importlib
 from array import array
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +19,10 @@ KERNELS = {"cpu": "cpu", "cuda": "cuda"}  # Each device's file in an operation's
 
 # It returns int64 [groups * requests, 3], on the device: each code, the first position written and the pages read.
 Inspection = Callable[[], torch.Tensor | None]
+
+
+def kernels_of(operation: str, device: torch.device) -> Any:
+    return importlib.import_module(f"attention_backends.kernels.{operation}.{KERNELS[device.type]}")
 
 
 class Inspector:
@@ -35,10 +40,7 @@ class Inspector:
         `layers` are each group's cache tensors, page first, for checksums. Only their addresses are kept.
         """
         self.groups, self.device = groups, device
-        self.tag_kernels, self.checksum_kernels = (
-            importlib.import_module(f"attention_backends.kernels.{operation}.{KERNELS[device.type]}")
-            for operation in ("tags", "checksums")
-        )
+        self.tag_kernels, self.checksum_kernels = kernels_of("tags", device), kernels_of("checksums", device)
         slots = max((geometry.block_size for geometry in groups.values() if not geometry.states), default=1)
         self.stamps = torch.zeros(pages, slots, dtype=torch.int32, device=device)
         sealed = {

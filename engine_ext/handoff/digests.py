@@ -1,9 +1,8 @@
 """A rank's digests, from its device to the scheduler. A lane is one head, in all of a cache group's layers."""
 
-import importlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,7 +11,7 @@ from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from attention_backends.kernels.digests.reference import runs_of
-from engine_ext.guard.inspector import KERNELS
+from engine_ext.guard.inspector import kernels_of
 from engine_ext.handoff.layers import Layer
 
 
@@ -31,10 +30,6 @@ class Reports(KVConnectorWorkerMetadata):
 
     def aggregate(self, other: "Reports") -> "Reports":
         return Reports(self.digests + other.digests)
-
-
-def kernels_of(operation: str, device: torch.device) -> Any:
-    return importlib.import_module(f"attention_backends.kernels.{operation}.{KERNELS[device.type]}")
 
 
 def lanes_of(group: int, layer: Layer) -> list[str]:

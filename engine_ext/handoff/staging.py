@@ -8,7 +8,8 @@ from vllm.config import VllmConfig
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from engine_ext.handoff.digests import Pending, kernels_of
+from engine_ext.guard.inspector import kernels_of
+from engine_ext.handoff.digests import Pending
 from engine_ext.handoff.layers import Layer, as_staged, describe_layers, typed_views
 from engine_ext.handoff.peer import PeerWorker
 

@@ -36,6 +36,12 @@ class Tiers(NamedTuple, Generic[T]):
     def only(tile: T) -> "Tiers[T]":
         return Tiers([math.inf], [tile])
 
+    def warmed(self, run: Callable[["Tiers[T]"], object]) -> "Tiers[T]":
+        """Builds every tile. An engine's first call is its warm-up's, so no request waits for the compiler."""
+        for tile in self.tiles:
+            run(Tiers.only(tile))
+        return self
+
 
 @functools.cache
 def gpu_of(device: torch.device) -> Gpu:

@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from engine_ext.cpu.communicator import LocalCommunicator
+from engine_ext.cpu.platform import SnugCpuPlatform
 from engine_ext.handoff.connector import NixlConnector
 from engine_ext.handoff.decode import DecodeSide
 from engine_ext.handoff.prefill import PrefillSide
@@ -48,6 +50,13 @@ def test_every_override_is_in_the_table(mixin, base):
 def test_every_override_of_the_nixl_connector_is_in_the_table(subclass):
     stock = next(cls for cls in subclass.__mro__ if cls.__module__.startswith("vllm"))
     assert_listed(subclass, f"{stock.__module__}:{stock.__name__}")
+
+
+@pytest.mark.parametrize("subclass", [SnugCpuPlatform, LocalCommunicator])
+def test_every_method_of_the_cpu_platform_overrides_one_of_vllms(subclass):
+    methods = [name for name in vars(subclass) if callable(getattr(subclass, name)) and not name.startswith("_")]
+    assert methods
+    assert [name for name in methods if not inspect.getattr_static(subclass.__base__, name, None)] == []
 
 
 def assert_listed(subclass, base):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from attention_backends.kernels.gqa.reference import FP8_MAX
+from attention_backends.kernels.gqa.reference import FP8_MAX, to_fp8
 
 FP8 = torch.float8_e4m3fn
 TILE = 128
@@ -21,10 +21,6 @@ class Row(NamedTuple):
     first: int  # The size of the key, or of MLA's latent. The value or the rotary part follows.
     first_scale: float = 1.0
     second_scale: float = 1.0
-
-
-def _round(values: torch.Tensor) -> torch.Tensor:
-    return values.nan_to_num(0.0).clamp(-FP8_MAX, FP8_MAX).to(FP8)
 
 
 def _scales(rows: torch.Tensor, row: Row) -> torch.Tensor:
@@ -43,9 +39,9 @@ def _narrow(values: torch.Tensor, dtype: torch.dtype, row: Row) -> torch.Tensor:
     if dtype == torch.uint8:
         tiles = values[..., : row.first].unflatten(-1, (-1, TILE)).nan_to_num(0.0)
         scales = (tiles.abs().amax(-1, keepdim=True).double() / FP8_MAX).clamp(min=LEAST_SCALE).log2().ceil().exp2()
-        parts = _round(tiles / scales.float()).flatten(-2), scales.float()[..., 0], values[..., row.first :].bfloat16()
+        parts = to_fp8(tiles / scales.float()).flatten(-2), scales.float()[..., 0], values[..., row.first :].bfloat16()
         return torch.cat([part.contiguous().view(torch.uint8) for part in parts], -1)
-    return _round(values / _scales(values, row)) if dtype == FP8 else values.to(dtype)
+    return to_fp8(values / _scales(values, row)) if dtype == FP8 else values.to(dtype)
 
 
 def convert(source: torch.Tensor, target: torch.Tensor, pages: torch.Tensor, row: Row) -> None:

@@ -16,14 +16,17 @@ class Batch(NamedTuple):
     block_table: torch.Tensor  # int32 [requests, pages]
 
 
+def to_fp8(values: torch.Tensor) -> torch.Tensor:
+    return values.nan_to_num(0.0).clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn)
+
+
 def write(
     cache: torch.Tensor, key: torch.Tensor, value: torch.Tensor, slots: torch.Tensor, k_scale: float, v_scale: float
 ) -> None:
     """Store [tokens, key heads, head size] keys and values, divided by their scales. A negative slot is padding."""
     rows = torch.cat([key.float() / torch.tensor(k_scale), value.float() / torch.tensor(v_scale)], -1)
-    if cache.dtype == torch.float8_e4m3fn:
-        rows = rows.nan_to_num(0.0).clamp(-FP8_MAX, FP8_MAX)
-    for slot, row in zip(slots.tolist(), rows.to(cache.dtype), strict=True):
+    rows = to_fp8(rows) if cache.dtype == torch.float8_e4m3fn else rows.to(cache.dtype)
+    for slot, row in zip(slots.tolist(), rows, strict=True):
         if slot >= 0:
             cache[slot // cache.shape[2], :, slot % cache.shape[2]] = row
 
