@@ -3,7 +3,8 @@
 import math
 from typing import Any
 
-from vllm import SamplingParams, TokensPrompt
+from vllm import SamplingParams
+from vllm.inputs import tokens_input
 from vllm.v1.engine.llm_engine import LLMEngine
 from vllm.v1.request import Request
 
@@ -27,7 +28,7 @@ class Traffic:
         self.block_size = self.scheduler.block_size if self.manager.enable_caching else math.lcm(*spans)
 
     def add(self, name: str, prompt: list[int], params: SamplingParams) -> Request:
-        self.ids[name] = self.engine.add_request(name, TokensPrompt(prompt_token_ids=prompt), params)
+        self.ids[name] = self.engine.add_request(name, tokens_input(prompt), params)
         return self.scheduler.requests.get(self.ids[name])
 
     def blocks(self, name: str) -> list[Any]:

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 from tqdm import tqdm
-from vllm import SamplingParams, TokensPrompt
+from vllm import SamplingParams
+from vllm.inputs import tokens_input
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.llm_engine import LLMEngine
 
@@ -61,7 +62,7 @@ def predict(
             temperature=0, max_tokens=1, prompt_logprobs=arguments.max_logprobs, flat_logprobs=True, detokenize=False
         )
         for index, sample in enumerate(samples):
-            engine.add_request(str(index), TokensPrompt(prompt_token_ids=sample), params)
+            engine.add_request(str(index), tokens_input(sample), params)
         with tqdm(desc=label, total=len(samples), unit="sample") as progress:
             while engine.has_unfinished_requests():
                 for output in filter(lambda output: output.finished, engine.step()):
