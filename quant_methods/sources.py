@@ -52,7 +52,9 @@ def method_for(config: SnugBase, layer: torch.nn.Module, own: Own) -> QuantizeMe
         return _experts_method(layer, own)
     config.mla_path = _MLA_PATHS.get(type(layer).__name__, config.mla_path)
     if isinstance(layer, Attention | MLAAttention) and layer.kv_cache_dtype != "fp8_e5m2":
-        return own() or BaseKVCacheMethod(config)  # Loads the checkpoint's cache scales, which e5m2 does not take.
+        # Loads the checkpoint's cache scales, which e5m2 does not take. compressed-tensors' own method keeps them in
+        # another dtype, so a compressed checkpoint would differ from its source.
+        return own() if getattr(config, "kv_cache_scheme", None) else BaseKVCacheMethod(config)
     if not isinstance(layer, LinearBase):
         return own()
     if current_platform.is_cpu() and (source := _loader(own)) is not None:
