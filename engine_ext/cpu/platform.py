@@ -38,6 +38,10 @@ class SnugCpuPlatform(CpuPlatform):
         return "engine_ext.cpu.communicator.LocalCommunicator"
 
     @classmethod
+    def discover_numa_topology(cls) -> list[list[int]]:
+        return []  # Or the NIXL connector would pin the whole worker to one core of each node.
+
+    @classmethod
     def import_kernels(cls) -> None:
         """The wheel's compiled kernels are for CUDA. The worker installs ours."""
 

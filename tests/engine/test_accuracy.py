@@ -5,7 +5,7 @@ import torch
 from transformers import AutoTokenizer
 
 from checkpoints import GRANITE, Reference, random_tokens
-from engines import TINY, chosen_logprobs, generate, greedy, score, start
+from engines import TINY, chosen_logprobs, generate, greedy, score, slow, start
 from tolerances import assert_agrees, distance
 
 PROMPT = random_tokens(0, 300)  # Three chunks of prefill, and many windows.
@@ -13,7 +13,7 @@ UNIT_SCALES = (1.0, 1.0)
 UNROUNDED = {"options": {"experts": "keep"}, "kv_cache_dtype": "bfloat16"}
 
 
-@pytest.mark.parametrize("family", ["moe", "windowed_moe", "hybrid"])
+@pytest.mark.parametrize("family", ["moe", *slow("windowed_moe", "hybrid")])
 def test_without_rounding_logprobs_agree_to_bf16_noise(tiny, family):
     with start(tiny(family), **UNROUNDED) as llm:
         assert_agrees(tiny(family), *score(llm, PROMPT, 40))

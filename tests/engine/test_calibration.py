@@ -70,6 +70,7 @@ def test_calibration_brings_the_fp8_cache_closer_at_any_rank_count(skewed, ranks
     assert ranks > 1 or f"fp8_e4m3, calibrated ({read_calibration(option['calibration']).digest()[:8]})" in log.text
 
 
+@pytest.mark.slow
 def test_mla_gets_the_files_scales(tmp_path):
     def shrink(tensors):
         """At scale 1 such latents are subnormal."""

@@ -90,10 +90,8 @@ def chosen(tmp_path_factory):
     for name in CONFIGS:
         cases[name] = snug | {"model": save_config(folder, name), "tensor_parallel_size": 4 if name == "qwen" else 8}
         cases[name] |= {"detailed": True, "language_model_only": True}
-    cases["glm_ds_mla"] = cases["glm"] | {
-        "kv_cache_dtype": "fp8_ds_mla",
-        "tensor_parallel_size": 1,
-    }  # More need a driver.
+        cases[name]["attention_config"] = {"sparse_mla_shard_q": False}  # Its buffers need a driver.
+    cases["glm_ds_mla"] = cases["glm"] | {"kv_cache_dtype": "fp8_ds_mla"}
     cases["kimi_ours"] = cases["kimi"] | {"additional_config": ours["additional_config"]}
     for name, role in itertools.product(("kimi", "glm"), ("prefill", "decode")):
         cases[f"{name}_{role}"] = cases[name] | {"additional_config": {"snug": {"role": role}}, "detailed": False}

@@ -21,6 +21,7 @@ def run(*arguments):
     return subprocess.run([PROGRAMS / "snug", "drill", *arguments], capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_every_fault_passes_unguarded_and_is_caught_guarded(tiny, tmp_path):
     """With a server's own file of settings, and a model that has windows beside full attention."""
     (tmp_path / "serve.yaml").write_text(

@@ -4,12 +4,12 @@ import pytest
 from vllm import TokensPrompt
 
 from checkpoints import random_tokens
-from engines import chosen_logprobs, greedy, on_the_cpu, start
+from engines import chosen_logprobs, greedy, on_the_cpu, slow, start
 
 pytestmark = on_the_cpu
 
 
-@pytest.mark.parametrize("family", ["granite", "hybrid"])
+@pytest.mark.parametrize("family", ["granite", *slow("hybrid")])
 def test_replayed_steps_equal_eager_ones_as_the_batch_shrinks_and_grows(tiny, family):
     prompts, runs = [TokensPrompt(prompt_token_ids=random_tokens(seed, 9 * seed + 1)) for seed in range(6)], []
     for eager in (True, False):

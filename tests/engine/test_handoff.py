@@ -1,5 +1,6 @@
 """What arrives in a decode pool, over real NIXL, against the prefill pool's own pages."""
 
+import os
 import socket
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 
 from checkpoints import random_tokens
-from engines import BLOCK_SIZE, chosen_logprobs, greedy, on_the_cpu
+from engines import BLOCK_SIZE, chosen_logprobs, greedy, on_the_cpu, slow
 from pools import answer, cached_pages, change_a_byte, decode, is_empty, pair, received_pages, staged_pages, start_pool
 from published import MODELS
 from tolerances import distance
@@ -71,10 +72,11 @@ def assert_hands_over(prefiller, traffic, expect):
     assert not traffic.has_leaked()
 
 
-@pytest.mark.parametrize("name", ["Mixtral", pytest.param("Kimi K2.5", marks=pytest.mark.slow), "GLM-5.2"])
+@pytest.mark.parametrize("name", ["Mixtral", *slow("Kimi K2.5", "GLM-5.2")])
 def test_pages_arrive_as_the_fp8_rounding_of_the_prefillers(prefiller, published, name, log):
-    model = published(**MODELS[name], **SCALED)
+    model, cores = published(**MODELS[name], **SCALED), os.sched_getaffinity(0)
     with pair(prefiller, model.path, KEEP) as traffic:
+        assert os.sched_getaffinity(0) == cores
         assert "pool:    decode, takes fp8_e4m3 pages, and verifies each" in log.text
         assert "KV connector" not in log.text
         assert_hands_over(prefiller, traffic, lambda pages: rounded(pages, model.cache_scales))
@@ -146,6 +148,7 @@ def test_sparse_pages_are_staged_as_fp8_ds_mla_beside_the_indexers(prefiller, pu
         assert torch.equal(found, pages)
 
 
+@pytest.mark.slow
 def test_staging_pool_comes_out_of_the_caches_memory_and_holds_the_longest_prompt(tiny, log):
     memory = {"kv_cache_memory_bytes": 3 << 20}
     for options, tokens in (({}, 2048), ({"staging_tokens": 512}, 512)):
@@ -158,6 +161,7 @@ def test_staging_pool_comes_out_of_the_caches_memory_and_holds_the_longest_promp
             pass
 
 
+@pytest.mark.slow
 def test_taken_side_channel_stops_a_prefill_pool_by_name_and_no_decode_pool(tiny):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = str(taken.getsockname()[1])

@@ -338,6 +338,7 @@ def test_log_mode_reports_a_bad_handoff_and_goes_on(prefiller, tiny, log):
             assert FAULTS[fault] in log.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("guard", ["off", "abort"])
 def test_short_transfer_leaks_an_earlier_secret_only_without_the_guard(prefiller, guard):
     tokenizer, sizes = AutoTokenizer.from_pretrained(SMOL), {"max_model_len": 128, "kv_cache_memory_bytes": 16 << 20}

@@ -13,7 +13,7 @@ from vllm.model_executor.layers.linear import LinearBase
 from engine_ext.drill.faults import FAULTS
 
 from checkpoints import Fp8Cache, Reference, random_tokens
-from engines import greedy, on_the_cpu, score, start
+from engines import greedy, on_the_cpu, score, slow, start
 from faults import flip_a_bit_in
 from outcomes import assert_stopped
 from published import FP8, MODELS, assert_two_turns_agree
@@ -63,7 +63,7 @@ def weight_types(model):
 
 
 @pytest.mark.parametrize("experts", ["auto", "keep"])
-@pytest.mark.parametrize("quantization", ["fp8_blocks", "fp8_tensors", "compressed_fp8"])
+@pytest.mark.parametrize("quantization", ["fp8_blocks", *slow("fp8_tensors", "compressed_fp8")])
 def test_fp8_experts_become_int4_unless_kept_and_the_rest_stays_fp8(published, quantization, experts):
     model = published(**MODELS["Qwen3-MoE"] | {"quantization": quantization})
     with start(model.path, {"experts": experts}) as llm:
@@ -72,6 +72,7 @@ def test_fp8_experts_become_int4_unless_kept_and_the_rest_stays_fp8(published, q
     assert types == {"experts": {FP8 if experts == "keep" else torch.int32}, "o_proj": {FP8}}
 
 
+@pytest.mark.slow
 def test_int4_experts_are_not_rounded_again(published, log):
     model = published(**MODELS["Kimi K2.5"])
     with start(model.path, **TEXT) as llm:
@@ -81,6 +82,7 @@ def test_int4_experts_are_not_rounded_again(published, log):
     assert "MiB on this rank, as in the checkpoint" in log.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["glm", "deepseek"])
 def test_in_float32_sparse_attention_differs_only_by_the_rounding_of_the_indexers_keys(tiny, family, monkeypatch):
     """That rounding moves a token across the top-k now and then, which changes a logprob far more than noise does."""

@@ -7,7 +7,7 @@ import pytest
 from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
 
 from checkpoints import GRANITE
-from engines import TINY, on_the_cpu, start
+from engines import TINY, on_the_cpu, slow, start
 from published import MODELS
 from servers import PROGRAMS
 
@@ -21,7 +21,7 @@ def allocated(worker):
     return weights, get_kv_cache_capacity(worker.vllm_config, worker.model_runner.kv_cache_config)[0]
 
 
-@pytest.mark.parametrize("name", [*MODELS, pytest.param(GRANITE, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["GLM-5.2", *slow(*sorted(MODELS.keys() - {"GLM-5.2"}), GRANITE)])
 def test_plan_is_within_two_percent(published, name):
     path = published(**MODELS[name]).path if name in MODELS else name
     with start(

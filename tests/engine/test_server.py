@@ -125,6 +125,7 @@ def test_stopped_request_gets_a_503_or_an_error_event_and_the_server_serves_on(t
     assert changed == {"vllm:snug_violations_total owner": 2, "vllm:snug_requests_aborted_total": 2}
 
 
+@pytest.mark.slow
 def test_recomputed_stream_neither_repeats_nor_loses_a_token(tmp_path):
     options = json.dumps({"snug": {"guard": "recompute", "scrub_seconds": 0.1}})
     with serve(tmp_path, SMOL, *FAULTY, "--additional-config", options) as client:

@@ -11,14 +11,14 @@ from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT
 from engine_ext.drill.damage import set_table_entry
 
 from checkpoints import random_tokens
-from engines import Traffic, generate, greedy, scheduler_of, start
+from engines import Traffic, generate, greedy, scheduler_of, slow, start
 from sound_traffic import mixed_traffic
 
 OFFLOAD = {"kv_connector": "HostOffloadConnector", "kv_connector_module_path": "offloading", "kv_role": "kv_both"}
 OFFLOAD |= {"kv_connector_extra_config": {"num_cpu_blocks": 32}}
 
 
-@pytest.mark.parametrize("asynchronous", [False, True], ids=["sync", "async"])
+@pytest.mark.parametrize("asynchronous", [*slow(False), True], ids=["sync", "async"])
 @pytest.mark.parametrize(("family", "pages"), [("moe", 18), ("windowed_moe", 14), ("hybrid", 28)])
 def test_mixed_traffic_raises_no_alarm(tiny, log, family, pages, asynchronous):
     limits = {"num_gpu_blocks_override": pages, "max_model_len": 144, "max_num_batched_tokens": 40}
@@ -46,6 +46,7 @@ def test_speculation_with_rejections_raises_no_alarm(tiny, log):
     assert not log.messages
 
 
+@pytest.mark.slow
 def test_step_made_up_by_fault_recovery_is_passed_on(tiny):
     with start(tiny()) as llm:
         assert Traffic(llm).scheduler.update_from_output(SchedulerOutput.make_empty(), EMPTY_MODEL_RUNNER_OUTPUT) == {}
@@ -69,6 +70,7 @@ def test_offloaded_page_is_verified_when_it_comes_back(tiny, log):
         assert ask() == (False, "length")  # The store has been reset.
 
 
+@pytest.mark.slow
 def test_store_among_several_connectors_is_reset_after_a_fault(tiny, log):
     """Otherwise it would finish storing a page whose hash has been evicted, which vLLM asserts against."""
     connector = KVTransferConfig(
@@ -84,6 +86,7 @@ def test_store_among_several_connectors_is_reset_after_a_fault(tiny, log):
     assert "clear it" not in log.text
 
 
+@pytest.mark.slow
 def test_pages_that_a_connector_loads_raise_no_alarm(tiny, log, tmp_path):
     connector = KVTransferConfig(
         kv_connector="ExampleConnector",

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.two_ranks
 WRONG_PAGES = ("neighbour", "own", "null")
 
 
+@pytest.mark.slow
 def test_unguarded_fault_on_rank_1_changes_the_victims_logits(tiny):
     with start(tiny(), {"guard": "off"}, tensor_parallel_size=2) as llm:
         for whose in WRONG_PAGES:

@@ -27,6 +27,10 @@ TINY = {
 }
 
 
+def slow(*values):
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
 @contextlib.contextmanager
 def start(checkpoint, options=None, defaults=TINY, **arguments):
     arguments = {"quantization": "snug", **defaults, **arguments}
