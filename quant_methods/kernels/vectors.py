@@ -11,6 +11,7 @@ numpy lacks the narrow floats, so `flat` gives each an integer dtype, from which
 import itertools
 import operator
 from collections.abc import Callable, Iterator
+from functools import reduce
 from typing import Any
 
 import numba
@@ -199,6 +200,20 @@ def sums(_: Any, values: Any) -> Emitter:
         return cgutils.pack_array(builder, [total(register) for register in cgutils.unpack_tuple(builder, args[0])])
 
     return types.UniTuple(values.element, values.count)(values), emit
+
+
+@intrinsic
+def halves_added(_: Any, values: Any) -> Emitter:
+    """Each float register as one of `LANES` lanes, with the same sum."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def narrowed(register: Any) -> Any:
+            firsts = range(0, values.lanes, LANES)
+            return reduce(builder.fadd, [op.shuffle(builder, register, register, range(i, i + LANES)) for i in firsts])
+
+        return cgutils.pack_array(builder, [*map(narrowed, cgutils.unpack_tuple(builder, args[0]))])
+
+    return Vectors(types.float32, values.count, LANES)(values), emit
 
 
 @intrinsic

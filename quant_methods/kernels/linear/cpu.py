@@ -10,10 +10,11 @@ import torch
 from quant_methods.kernels import vectors as v
 from quant_methods.kernels.launches import launch
 from quant_methods.kernels.linear import cpu_bf16
-from quant_methods.kernels.vectors import LANES, Array, Offsets
+from quant_methods.kernels.vectors import LANES, WIDE, Array, Offsets
 
 TASK_COLUMNS = 48  # Their weights stay in L2 while every row passes over them.
 _PREFETCH_ELEMENTS = 3072
+_LINES = tuple(range(0, 3 * WIDE, 32))
 
 
 @v.inlined
@@ -23,12 +24,14 @@ def _tile(x: Array, rows: Offsets, weight: Array, first: int, count: int, depth:
         # Past the last column, the tile repeats it.
         columns = (column, min(column + 1, count - 1), min(column + 2, count - 1))
         starts = (columns[0] * depth, columns[1] * depth, columns[2] * depth)
-        total = v.zeros(rows, columns)
-        for k in range(0, depth, LANES):
-            v.prefetch(weight, first + starts[0] + 3 * k + _PREFETCH_ELEMENTS, v.ONE)
-            w = v.load(weight, first + k, starts)
-            total += v.spread(v.load(x, k, rows), w) * w
-        sums = v.sums(total)
+        total, rest = v.wide_zeros(rows, columns), v.zeros(rows, columns)
+        for k in range(0, depth - depth % WIDE, WIDE):
+            v.prefetch(weight, first + starts[0] + 3 * k + _PREFETCH_ELEMENTS, _LINES)
+            w = v.wide_load(weight, first + k, starts)
+            total += v.spread(v.wide_load(x, k, rows), w) * w
+        if depth % WIDE:
+            rest += v.spread(v.load(x, depth - LANES, rows), columns) * v.load(weight, first + depth - LANES, starts)
+        sums = v.sums(v.halves_added(total) + rest)
         for i in range(len(rows)):
             for j in range(3):
                 out[to[i] + columns[j]] = sums[3 * i + j]
