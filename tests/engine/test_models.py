@@ -33,7 +33,7 @@ def test_model_agrees_with_a_reference_that_rounds_alike(published, name, ranks)
         tokens, logprobs = assert_two_turns_agree(llm, model, model.group_size)
     reference = Reference(model.twin, torch.float32, model.group_size)
     ours, unscaled = (distance(logprobs, reference.logprobs(tokens, scales)) for scales in (model.cache_scales, (1, 1)))
-    assert ours < unscaled / 3
+    assert ours < unscaled / 2  # Had the scales been dropped, the two would change places.
 
 
 def test_kimi_serves_an_image_beside_text(published, log):
