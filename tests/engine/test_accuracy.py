@@ -23,7 +23,7 @@ def test_without_rounding_logprobs_agree_to_bf16_noise(tiny, family):
     ("family", "dtype", "options"),
     [
         ("moe", torch.bfloat16, None),
-        ("moe", torch.float16, {"group_size": 64}),
+        *slow(("moe", torch.float16, {"group_size": 64})),
         ("windowed_moe", torch.bfloat16, {"group_size": 128}),
     ],
 )

@@ -128,6 +128,7 @@ def test_calibration_that_cannot_apply_is_refused(skewed, tiny):
             own_calibration(configured(checkpoint, options, **arguments))
 
 
+@pytest.mark.slow
 def test_commands_overwrite_nothing_and_ignore_no_argument(skewed, tmp_path):
     (model, option, out), data = skewed, ["--data", save_text(tmp_path).path]
     refusals = {

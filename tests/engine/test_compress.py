@@ -17,7 +17,7 @@ from engine_ext.cli.configs import read_config
 from quant_methods.compression.job import compress
 
 from checkpoints import GRANITE, Reference, random_tokens, round_to_int4, save_tiny, tiny_config
-from engines import score, slow, start
+from engines import score, start
 from pools import answer, pair
 from processes import run_python
 from published import MODELS
@@ -47,7 +47,8 @@ def assert_serves_as_its_source(source, output, **arguments):
     assert torch.equal(*scores)
 
 
-@pytest.mark.parametrize("name", [*slow("glm_fp8", "qwen_fp8"), "mixtral"])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["glm_fp8", "qwen_fp8", "mixtral"])
 def test_output_has_the_codes_that_loading_makes(published, tmp_path, name):
     source = published(**SOURCES[name]).path
     assert_serves_as_its_source(source, compressed(source, tmp_path))

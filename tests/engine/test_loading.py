@@ -80,6 +80,7 @@ class MeasuredWorker(StockWorker):
         self.peak_bytes = memory.peak
 
 
+@pytest.mark.slow
 def test_loading_holds_at_most_the_final_model_and_two_source_layers(tmp_path):
     checkpoint, source_layer = save_tiny(tmp_path, num_hidden_layers=8, num_local_experts=16), 16 * 3 * 128 * 256 * 2
 

@@ -95,6 +95,7 @@ def metrics_of(client):
     return {" ".join(filter(None, [sample.name, sample.labels.get("rule")])): sample.value for sample in samples}
 
 
+@pytest.mark.slow
 def test_stopped_request_gets_a_503_or_an_error_event_and_the_server_serves_on(tmp_path):
     with serve(tmp_path, SMOL, *FAULTY) as client, ThreadPoolExecutor() as pool:
         before = metrics_of(client)

@@ -19,7 +19,7 @@ OFFLOAD |= {"kv_connector_extra_config": {"num_cpu_blocks": 32}}
 
 
 @pytest.mark.parametrize("asynchronous", [*slow(False), True], ids=["sync", "async"])
-@pytest.mark.parametrize(("family", "pages"), [("moe", 18), ("windowed_moe", 14), ("hybrid", 28)])
+@pytest.mark.parametrize(("family", "pages"), [*slow(("moe", 18), ("windowed_moe", 14)), ("hybrid", 28)])
 def test_mixed_traffic_raises_no_alarm(tiny, log, family, pages, asynchronous):
     limits = {"num_gpu_blocks_override": pages, "max_model_len": 144, "max_num_batched_tokens": 40}
     with start(tiny(family), async_scheduling=asynchronous, **limits) as llm:
@@ -52,6 +52,7 @@ def test_step_made_up_by_fault_recovery_is_passed_on(tiny):
         assert Traffic(llm).scheduler.update_from_output(SchedulerOutput.make_empty(), EMPTY_MODEL_RUNNER_OUTPUT) == {}
 
 
+@pytest.mark.slow
 def test_offloaded_page_is_verified_when_it_comes_back(tiny, log):
     def ask():
         traffic = Traffic(llm)

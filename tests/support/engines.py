@@ -28,7 +28,8 @@ TINY = {
 
 
 def slow(*values):
-    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
+    """For `parametrize`. A tuple is the arguments of one case."""
+    return [pytest.param(*case if isinstance(case, tuple) else [case], marks=pytest.mark.slow) for case in values]
 
 
 @contextlib.contextmanager
