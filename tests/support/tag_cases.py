@@ -78,8 +78,9 @@ def inject(fault, rng, geometry, records, step):
 
 
 def launch(kernels, records, geometry, step, verdicts):
+    arguments = records, geometry, step, verdicts
     for kernel in (kernels.check_states,) if geometry.states else (kernels.stamp, kernels.check):
-        kernel(records, geometry, step, verdicts)
+        kernel(*(arguments if kernels is reference else kernels.operands(*arguments)))
 
 
 def inspect(kernels, records, geometry, step):
@@ -140,11 +141,12 @@ def assert_sees_changes_after_a_pass(kernels):
     while step.seq_lens[0] - step.query_start_loc[1] < 600:
         records, step = sound_batch(rng, geometry, 1300)
     verdicts, page = torch.empty(len(step.rows), 3, dtype=torch.int64), int(step.block_table[0, 2])
-    kernels.stamp(records, geometry, step, verdicts)
+    operands = kernels.operands(records, geometry, step, verdicts)
+    kernels.stamp(*operands)
 
     def verdict():
         verdicts[:, 0] = CLEAN
-        kernels.check(records, geometry, step, verdicts)
+        kernels.check(*operands)
         return None if verdicts[0, 0] == CLEAN else decode(int(verdicts[0, 0]))[:2]
 
     assert verdict() is None

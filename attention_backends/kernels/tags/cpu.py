@@ -118,23 +118,19 @@ def _check_states(records: Arrays, block_size: int, states: int, step: Arrays, v
 
 
 def operands(records: Records, geometry: Geometry, step: Step, verdicts: torch.Tensor) -> tuple[Any, ...]:
-    """The same arguments as arrays, so that the calls below need nothing of torch."""
+    """What the calls below take: plain tuples of arrays, which numba dispatches on fastest."""
     view = torch.Tensor.numpy
-    return Records._make(map(view, records)), geometry, Step._make(map(view, step)), view(verdicts)
+    return tuple(map(view, records[:4])), geometry, tuple(map(view, step)), view(verdicts)
 
 
-def _arrays(parts: tuple[torch.Tensor, ...]) -> Arrays:
-    return tuple(map(np.asarray, parts))
+def stamp(records: Arrays, geometry: Geometry, step: Arrays, verdicts: Array) -> None:
+    _stamp(records, tuple(geometry), step, verdicts)
 
 
-def stamp(records: Records, geometry: Geometry, step: Step, verdicts: torch.Tensor) -> None:
-    _stamp(_arrays(records[:4]), tuple(geometry), _arrays(step), np.asarray(verdicts))
+def check(records: Arrays, geometry: Geometry, step: Arrays, verdicts: Array) -> None:
+    rows, query_start_loc, _, input_ids, tokens, block_table, slots = step
+    _check(records, tuple(geometry), rows, query_start_loc, input_ids, tokens, block_table, slots, verdicts)
 
 
-def check(records: Records, geometry: Geometry, step: Step, verdicts: torch.Tensor) -> None:
-    read = (step.rows, step.query_start_loc, step.input_ids, step.tokens, step.block_table, step.slots, verdicts)
-    _check(_arrays(records[:4]), tuple(geometry), *_arrays(read))
-
-
-def check_states(records: Records, geometry: Geometry, step: Step, verdicts: torch.Tensor) -> None:
-    _check_states(_arrays(records[:4]), geometry.block_size, geometry.states, _arrays(step), np.asarray(verdicts))
+def check_states(records: Arrays, geometry: Geometry, step: Arrays, verdicts: Array) -> None:
+    _check_states(records, geometry.block_size, geometry.states, step, verdicts)
