@@ -8,6 +8,7 @@ from typing import Any
 from engine_ext.cli.configs import read_config
 from engine_ext.cli.sampling import add_sampling, sampling_of
 from quant_methods.calibration.data import CACHE_TOKENS, read_rows
+from quant_methods.compression.output import flush
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,6 +32,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         output.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=output.parent, prefix=".snug-") as scratch:
             (calibration := calibrator.run(model)).write(partial := Path(scratch) / output.name)
+            flush(partial)
             partial.replace(output)
     except OSError as error:
         raise ValueError(f"Cannot write {output} ({error}); give another --output.") from None

@@ -10,7 +10,7 @@ from pathlib import Path
 UNFINISHED = ".snug-unfinished"
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     os.fsync(descriptor)
     os.close(descriptor)
@@ -25,10 +25,10 @@ class Output:
         if not (path := self.folder / name).exists():
             save(partial := self.scratch / "partial")
             partial.chmod(self.scratch.stat().st_mode & 0o666)  # safetensors would let only its owner read it.
-            _flush(partial)
+            flush(partial)
             path.parent.mkdir(parents=True, exist_ok=True)
             partial.replace(path)
-            _flush(path.parent)
+            flush(path.parent)
 
     @contextlib.contextmanager
     def taken(self, job: str) -> Iterator[None]:
@@ -48,7 +48,7 @@ class Output:
             for leftover in set(self.scratch.iterdir()) - {mark}:
                 leftover.unlink()
             mark.touch()
-            _flush(self.scratch)
+            flush(self.scratch)
             yield
             shutil.rmtree(self.scratch)
         finally:

@@ -57,7 +57,7 @@ def tensors_in(folder):
 
 @pytest.mark.parametrize("has_data", [False, True])
 def test_run_that_dies_at_any_write_resumes_to_the_same_bytes(source, tmp_path, monkeypatch, has_data):
-    sampling, before, flush = save_text(tmp_path, 256) if has_data else None, contents(source), output._flush
+    sampling, before, flush = save_text(tmp_path, 256) if has_data else None, contents(source), output.flush
     whole = run(source, tmp_path / "whole", 32, sampling)
     for stop in itertools.count():
         calls, out = itertools.count(), tmp_path / f"out-{stop}"
@@ -68,7 +68,7 @@ def test_run_that_dies_at_any_write_resumes_to_the_same_bytes(source, tmp_path, 
             flush(path)
 
         with monkeypatch.context() as patch:
-            patch.setattr(output, "_flush", dying)
+            patch.setattr(output, "flush", dying)
             try:
                 run(source, out, 32, sampling)
                 break
