@@ -8,6 +8,7 @@ from typing import Any
 from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 
 from engine_ext.guard.messages import Verdict
+from engine_ext.outputs import WrappedOutput
 
 _stock_fields = attrgetter(*(stock.name for stock in fields(ModelRunnerOutput)))
 
@@ -17,7 +18,7 @@ class CheckedOutput(ModelRunnerOutput):
     verdicts: list[Verdict] = field(default_factory=list)
 
 
-class PendingCheckedOutput(AsyncModelRunnerOutput):
+class PendingCheckedOutput(WrappedOutput):
     """Reads the verdict where vLLM reads the tokens, so the worker goes on to its next step."""
 
     def __init__(self, output: ModelRunnerOutput | AsyncModelRunnerOutput, verdict: Callable[[], Verdict]) -> None:
@@ -26,11 +27,6 @@ class PendingCheckedOutput(AsyncModelRunnerOutput):
     def get_output(self) -> CheckedOutput:
         output = self.output.get_output() if isinstance(self.output, AsyncModelRunnerOutput) else self.output
         return CheckedOutput(*_stock_fields(output), [self.verdict()])
-
-    def get_kv_connector_output(self) -> Any:
-        if isinstance(self.output, AsyncModelRunnerOutput):
-            return self.output.get_kv_connector_output()
-        return self.output.kv_connector_output
 
 
 class _VerdictAggregator:

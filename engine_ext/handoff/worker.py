@@ -17,13 +17,14 @@ from vllm.v1.worker.worker_base import WorkerBase
 from engine_ext.handoff.digests import Pending, Reports
 from engine_ext.handoff.layers import describe_layer
 from engine_ext.handoff.staging import Order, Staging
+from engine_ext.outputs import WrappedOutput
 from quant_methods.formats import HANDOFF_FORMATS
 from quant_methods.options import read_options
 
 _STEPS = 16  # By default the pool holds the tokens of this many full steps, or the longest prompt if that is more.
 
 
-class PendingStagedOutput(AsyncModelRunnerOutput):
+class PendingStagedOutput(WrappedOutput):
     """Holds a step's tokens back until its pages are staged, since the decode pool may read them at once."""
 
     def __init__(self, output: ModelRunnerOutput | AsyncModelRunnerOutput, staged: Sequence[Pending]) -> None:
@@ -35,11 +36,6 @@ class PendingStagedOutput(AsyncModelRunnerOutput):
         digests = [found for pending in self.staged for found in pending.read()]
         output.kv_connector_output.kv_connector_worker_meta = Reports(digests)
         return output
-
-    def get_kv_connector_output(self) -> Any:
-        if isinstance(self.output, AsyncModelRunnerOutput):
-            return self.output.get_kv_connector_output()
-        return self.output.kv_connector_output
 
 
 class PrefillWorker(WorkerBase):

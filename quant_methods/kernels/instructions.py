@@ -47,6 +47,13 @@ def larger(builder: Any, a: Any, b: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
 
+def halve(builder: Any, register: Any) -> Any:
+    """A float register as `LANES` lanes with the same sum."""
+    if register.type.count == LANES:
+        return register
+    return builder.fadd(*(shuffle(builder, register, register, range(i, i + LANES)) for i in (0, LANES)))
+
+
 def widen(builder: Any, stored: Any, dtype: Any) -> Any:
     lanes = stored.type.count
     words, shorts, wide = integers(lanes), integers(lanes, 16), floats(lanes)

@@ -11,7 +11,6 @@ numpy lacks the narrow floats, so `flat` gives each an integer dtype, from which
 import itertools
 import operator
 from collections.abc import Callable, Iterator
-from functools import reduce
 from typing import Any
 
 import numba
@@ -207,11 +206,7 @@ def halves_added(_: Any, values: Any) -> Emitter:
     """Each float register as one of `LANES` lanes, with the same sum."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        def narrowed(register: Any) -> Any:
-            firsts = range(0, values.lanes, LANES)
-            return reduce(builder.fadd, [op.shuffle(builder, register, register, range(i, i + LANES)) for i in firsts])
-
-        return cgutils.pack_array(builder, [*map(narrowed, cgutils.unpack_tuple(builder, args[0]))])
+        return cgutils.pack_array(builder, [op.halve(builder, r) for r in cgutils.unpack_tuple(builder, args[0])])
 
     return Vectors(types.float32, values.count, LANES)(values), emit
 
@@ -232,8 +227,7 @@ def fold(_: Any, values: Any) -> Emitter:
         width = values.lanes
         neighbours = [first + lane for first in range(0, width, 4) for lane in (0, 2, width, width + 2)]
         registers = in_pairs(in_pairs(cgutils.unpack_tuple(builder, args[0]), neighbours, 1), neighbours, 1)
-        if width > LANES:
-            registers = [add(register, register, list(range(LANES)), LANES) for register in registers]
+        registers = [op.halve(builder, register) for register in registers]
         return cgutils.pack_array(builder, in_pairs(registers, [0, 1, 2, 3, 8, 9, 10, 11], 4))
 
     return Vectors(types.float32, values.count // 8, LANES)(values), emit
