@@ -19,7 +19,7 @@ from cpu_benchmark import random_prompt
 from quant_methods.kernels import launches
 from quant_methods.kernels import vectors as v
 
-_STEPS = 24
+_STEPS, _PROMPTS = 24, 4
 _KERNELS = {"cpu_int4._products": "experts", "cpu_bf16._products": "dense", "cpu._products": "dense"}
 _KERNELS |= {"cpu_fp8._products": "dense", "cpu._attend": "attention"}
 
@@ -66,19 +66,19 @@ class Meter:
 
         return run
 
-    def report(self, title: str, step: Callable[[], object], memory: v.Array) -> None:
+    def report(self, title: str, step: Callable[[], object], steps: int, memory: v.Array) -> None:
         self.seconds.clear()
         self.bytes.clear()
         total, speeds = 0.0, []
-        for _ in range(_STEPS):
+        for _ in range(steps):
             total += _seconds(step)
             speeds.append(memory.nbytes / _seconds(partial(_read, memory, np.empty(torch.get_num_threads()))))
         total -= self.seconds.pop("meter")
-        speed, read = statistics.median(speeds), self.bytes.total() / _STEPS
-        print(f"{title}: {1e3 * total / _STEPS:.1f} ms and {read / 1e6:.0f} MB; memory gives {speed / 1e9:.1f} GB/s")
+        speed, read = statistics.median(speeds), self.bytes.total() / steps
+        print(f"{title}: {1e3 * total / steps:.1f} ms and {read / 1e6:.0f} MB; memory gives {speed / 1e9:.1f} GB/s")
         for kind, seconds in [*self.seconds.most_common(), ("the rest", total - self.seconds.total())]:
             share = f", at {self.bytes[kind] / seconds / speed:.0%} of that" if kind in self.bytes else ""
-            print(f"  {kind:14}{1e3 * seconds / _STEPS:7.1f} ms{share}")
+            print(f"  {kind:14}{1e3 * seconds / steps:7.1f} ms{share}")
 
 
 def main() -> None:
@@ -90,7 +90,8 @@ def main() -> None:
     llm, meter, memory = LLM(args.model, quantization="snug"), Meter(), torch.ones(1 << 26).numpy()
     launches.partial = meter.call  # type: ignore[assignment, misc]
     engine, once = llm.llm_engine, SamplingParams(temperature=0, max_tokens=1)
-    meter.report("Prefill of 512", lambda: llm.generate(random_prompt(llm, 512), once, use_tqdm=False), memory)
+    generate = partial(llm.generate, use_tqdm=False)
+    meter.report("Prefill of 512", lambda: generate(random_prompt(llm, 512), once), _PROMPTS, memory)
     for requests, context in (map(int, shape.split("x")) for shape in args.decode):
         params = SamplingParams(temperature=0, max_tokens=_STEPS + 8 + requests, ignore_eos=True)
         names = [engine.add_request(str(name), random_prompt(llm, context), params) for name in range(requests)]
@@ -99,7 +100,7 @@ def main() -> None:
                 sys.exit(f"The engine cannot run {requests} requests of {context} tokens at once; ask for fewer.")
         engine.step()
         engine.step()
-        meter.report(f"Decode of {requests} at {context}", engine.step, memory)
+        meter.report(f"Decode of {requests} at {context}", engine.step, _STEPS, memory)
         engine.abort_request(names, internal=True)
 
 
