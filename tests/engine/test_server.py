@@ -90,7 +90,7 @@ SECRET, LONG = "My password is swordfish. Count to twenty.", {"model": SMOL, "ex
 
 def metrics_of(client):
     """Each of the guard's series, by its name and its rule."""
-    samples = [sample for sample in samples_of(str(client.base_url)) if "snug" in sample.name]
+    samples = [sample for sample in samples_of(client.base_url) if "snug" in sample.name]
     assert {(sample.labels["model_name"], sample.labels["engine"]) for sample in samples} == {(SMOL, "0")}
     return {" ".join(filter(None, [sample.name, sample.labels.get("rule")])): sample.value for sample in samples}
 

@@ -40,7 +40,7 @@ def serve_pools(folder, model, *flags):
 
 def samples_of(url):
     """Of the server that `url` is on."""
-    families = text_string_to_metric_families(httpx.get(httpx.URL(url).join("/metrics")).text)
+    families = text_string_to_metric_families(httpx.get(httpx.URL(str(url)).join("/metrics")).text)
     return [sample for family in families for sample in family.samples]
 
 
