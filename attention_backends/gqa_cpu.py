@@ -3,6 +3,7 @@
 from typing import Any, ClassVar
 
 import torch
+from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from attention_backends.gqa import GqaBackend, GqaImpl, GqaMetadata, GqaMetadataBuilder
 from attention_backends.kernels.gqa import cpu
@@ -46,6 +47,11 @@ class CpuGqaBackend(GqaBackend):
     @staticmethod
     def get_builder_cls() -> type[GqaMetadataBuilder]:
         return GqaMetadataBuilder
+
+    @classmethod
+    def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
+        """Any, but a task reads one head, and is quickest where that head's part of a page is one run of bytes."""
+        return tuple(sorted(KVCacheLayout, key=lambda layout: layout is not KVCacheLayout.LBHNC))
 
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:

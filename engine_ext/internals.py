@@ -46,6 +46,7 @@ CALLABLES: dict[str, str] = {
     "vllm.v1.attention.backends.triton_attn:TritonAttentionImpl.do_kv_cache_update": (
         "self layer key value kv_cache slot_mapping"
     ),
+    "vllm.v1.attention.backend:AttentionBackend.supported_kv_cache_layouts": "",
     "vllm.v1.attention.backend:MLAAttentionImpl.do_kv_cache_update": (
         "self kv_c_normed k_pe kv_cache slot_mapping kv_cache_dtype k_scale skip_scale"
     ),
