@@ -13,6 +13,7 @@ _FEATURES = (get_host_cpu_features() if numba.config.CPU_FEATURES is None else n
 LANES = 8
 WIDE = 16 if "+avx512bw" in _FEATURES else LANES  # With 16 lanes come 32 registers, and so larger tiles.
 HAS_BF16_DOT = WIDE > LANES and "+avx512bf16" in _FEATURES
+HAS_AMX = HAS_BF16_DOT and "+amx-bf16" in _FEATURES
 
 _BF16, _FP16, _FP8 = types.uint16, types.int16, types.uint8  # As `vectors.flat` gives them.
 
