@@ -22,6 +22,7 @@ from quant_methods.kernels import vectors as v
 _STEPS, _PROMPTS = 24, 4
 _KERNELS = {"cpu_int4._products": "experts", "cpu_bf16._products": "dense", "cpu._products": "dense"}
 _KERNELS |= {"cpu_fp8._products": "dense", "cpu._attend": "attention"}
+_KERNELS |= {"cpu_amx._int4_products": "experts", "cpu_amx._bf16_products": "dense"}
 
 
 @v.threaded
@@ -66,13 +67,6 @@ class Meter:
 
         return run
 
-    def linear(self, product: Callable[..., torch.Tensor], x: torch.Tensor, weight: torch.Tensor, *bias: Any) -> Any:
-        """For the dense layers that torch multiplies."""
-        started, result = perf_counter(), product(x, weight, *bias)
-        self.seconds["dense"] += perf_counter() - started  # type: ignore[assignment]
-        self.bytes["dense"] += weight.nbytes
-        return result
-
     def report(self, title: str, step: Callable[[], object], steps: int, memory: v.Array) -> None:
         self.seconds.clear()
         self.bytes.clear()
@@ -96,7 +90,6 @@ def main() -> None:
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     llm, meter, memory = LLM(args.model, quantization="snug"), Meter(), torch.ones(1 << 26).numpy()
     launches.partial = meter.call  # type: ignore[assignment, misc]
-    torch.nn.functional.linear = partial(meter.linear, torch.nn.functional.linear)
     engine, once = llm.llm_engine, SamplingParams(temperature=0, max_tokens=1)
     generate = partial(llm.generate, use_tqdm=False)
     meter.report("Prefill of 512", lambda: generate(random_prompt(llm, 512), once), _PROMPTS, memory)

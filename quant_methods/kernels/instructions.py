@@ -1,4 +1,4 @@
-"""LLVM code for single registers: the only module that knows which instructions this processor has."""
+"""LLVM code for single registers: the only module that finds out which instructions this processor has."""
 
 from typing import Any
 
@@ -126,3 +126,9 @@ class _Bfloat(ir.Type):
 def add_bf16_pairs(builder: Any, total: Any, a: Any, b: Any) -> Any:
     sides = (builder.bitcast(side, ir.VectorType(_Bfloat(), 2 * WIDE)) for side in (a, b))
     return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", total.type, total, *sides)
+
+
+def to_bf16_pairs(builder: Any, low: Any, high: Any) -> Any:
+    both = call(builder, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", ir.VectorType(_Bfloat(), 2 * WIDE), high, low)
+    both = builder.bitcast(both, integers(2 * WIDE, 16))
+    return shuffle(builder, both, both, [lane + half for lane in range(WIDE) for half in (0, WIDE)])

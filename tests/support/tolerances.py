@@ -2,7 +2,7 @@ import torch
 
 # Relative error against float64: the output's own rounding, and for float32 the kernels' 16-bit activations.
 RELATIVE = {torch.bfloat16: 4e-3, torch.float16: 5e-4, torch.float32: 1e-4}
-# The Triton kernels also round to 16 bits the weights, the activations between two products, and the probabilities.
+# Matrix units also want 16 bits for the weights, the activations between two products, and the probabilities.
 TENSOR_CORES = 2.5
 DTYPES = list(RELATIVE)
 

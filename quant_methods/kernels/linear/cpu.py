@@ -8,13 +8,11 @@ import numpy as np
 import torch
 
 from quant_methods.kernels import vectors as v
-from quant_methods.kernels.instructions import HAS_AMX
 from quant_methods.kernels.launches import launch
-from quant_methods.kernels.linear import cpu_bf16
+from quant_methods.kernels.linear import cpu_amx, cpu_bf16
 from quant_methods.kernels.vectors import LANES, WIDE, Array, Offsets
 
 TASK_COLUMNS = 48  # Their weights stay in L2 while every row passes over them.
-_AMX_ROWS = 17  # From here on, torch is the faster on a processor with matrix units.
 _PREFETCH_ELEMENTS = 3072
 _LINES = tuple(range(0, 3 * WIDE, 32))
 
@@ -76,6 +74,8 @@ def grouped_linear(x: torch.Tensor, rows: Array, starts: Array, weight: torch.Te
 
     `out` is float32; weight is [matrices, width, depth], and depth is a multiple of 8.
     """
+    if cpu_amx.serves_bf16(x.dtype, len(rows), weight):
+        return cpu_amx.bf16_linear(x, rows, starts, weight, out)
     if cpu_bf16.serves(x.dtype, weight):
         return cpu_bf16.grouped_linear(x, rows, starts, weight, out)
     launch(_products, x.float().contiguous(), rows, starts, weight, *weight.shape[-2:], out, torch.get_num_threads())
@@ -92,8 +92,7 @@ def as_one_group(
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     width, depth = weight.shape
-    suits_amx = HAS_AMX and x.dtype == weight.dtype == torch.bfloat16 and x.numel() >= _AMX_ROWS * depth
-    if suits_amx or depth % LANES or not weight.is_contiguous():
+    if depth % LANES or not weight.is_contiguous():
         return torch.nn.functional.linear(x, weight, bias)
     dtype = x.dtype if bias is None and cpu_bf16.serves(x.dtype, weight) else torch.float32
     return as_one_group(grouped_linear, x, weight, x.new_empty(*x.shape[:-1], width, dtype=dtype), bias)

@@ -13,6 +13,7 @@ import torch
 from quant_methods.kernels import vectors as v
 from quant_methods.kernels.int4 import CODES_PER_WORD, Int4
 from quant_methods.kernels.launches import launch, scratch
+from quant_methods.kernels.linear import cpu_amx
 from quant_methods.kernels.vectors import LANES, ONE, WIDE, Array, Offsets
 
 _PANEL = 2 * WIDE
@@ -129,6 +130,8 @@ def _products(
 
 def grouped_linear(x: torch.Tensor, rows: Array, starts: Array, weight: Panels, out: torch.Tensor) -> None:
     """As `cpu.grouped_linear`."""
+    if cpu_amx.serves_int4(len(rows), weight.scales):
+        return cpu_amx.int4_linear(x, rows, starts, *weight, out)
     _, panels, groups, _ = weight.scales.shape
     words = weight.packed.shape[2] // groups
     group_size = words * CODES_PER_WORD

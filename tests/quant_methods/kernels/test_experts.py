@@ -3,11 +3,12 @@ import random
 import pytest
 import torch
 
+from quant_methods.kernels import amx
 from quant_methods.kernels.experts import cpu, reference
 from quant_methods.kernels.int4 import quantize
 from quant_methods.kernels.linear.cpu_int4 import to_panels
 
-from tolerances import assert_close
+from tolerances import TENSOR_CORES, assert_close
 
 
 def case(seed, dtype, tokens, group_size):
@@ -33,7 +34,8 @@ def case(seed, dtype, tokens, group_size):
 @pytest.mark.parametrize("group_size", [None, 32, 64, 128])
 @pytest.mark.parametrize(("seed", "tokens"), list(enumerate([4, 1, 2, 7, 33, 600])))
 def test_experts_match_the_reference(seed, dtype, tokens, group_size):
-    assert_close(*case(seed, dtype, tokens, group_size))
+    rounds_weights = amx.USABLE and dtype == torch.bfloat16 and group_size and tokens > 7
+    assert_close(*case(seed, dtype, tokens, group_size), slack=TENSOR_CORES if rounds_weights else 1)
 
 
 def test_tokens_with_no_expert_on_this_rank_get_zeros():

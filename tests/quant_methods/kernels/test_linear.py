@@ -9,7 +9,7 @@ from tolerances import DTYPES, assert_close
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("rows", "width", "depth"),
-    [(1, 1, 8), (2, 50, 64), (3, 97, 200), (9, 48, 24), (5, 7, 13), (1, 8, 32), (200, 72, 96)],
+    [(1, 1, 8), (2, 50, 64), (3, 97, 200), (9, 48, 24), (5, 7, 13), (1, 8, 32), (200, 72, 96), (37, 64, 96)],
 )
 def test_linear_matches_the_reference(dtype, rows, width, depth):
     torch.manual_seed(rows)
