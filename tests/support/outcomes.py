@@ -6,10 +6,12 @@ import torch
 
 from engine_ext.drill.faults import answer_of, prompt_of
 from engine_ext.drill.trial import run
+from quant_methods.kernels import amx
 
 from engines import chosen_logprobs, generate
 
-NOISE = 0.02  # In a logprob, between batches of different shapes.
+# In a logprob, between batches of different shapes. With AMX, the shape decides whether INT4 weights round to BF16.
+NOISE = 0.04 if amx.USABLE else 0.02
 
 
 def same_start(output, clean, noise=NOISE, count=None):
