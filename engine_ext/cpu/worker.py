@@ -58,7 +58,9 @@ class SnugCpuWorker(CPUWorker):
         finally:
             self.scheduler_config.max_num_seqs = limit
             if can_replay(self.vllm_config):
-                self.graphs = self.get_model().forward = DecodeGraphs(self.get_model().forward)
+                self.graphs = DecodeGraphs(self.get_model().forward)
+                # A bound method: vLLM would keep any other callable in a cache, and the model with it.
+                self.get_model().forward = self.graphs.__call__
 
     def reload_weights(self, *args: Any, **kwargs: Any) -> None:
         if self.graphs is not None:

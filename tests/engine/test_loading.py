@@ -1,5 +1,8 @@
 """What loading makes, what it costs in memory, and what it refuses."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -8,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 
 from checkpoints import save_tiny
-from engines import BLOCK_SIZE, TINY, on_the_cpu, scheduler_of, start
+from engines import BLOCK_SIZE, TINY, on_the_cpu, scheduler_of, score, start
 from faults import StockWorker
 
 
@@ -112,6 +115,19 @@ def test_nan_in_the_weights_names_the_layer_and_the_fix(tmp_path, name, message)
     checkpoint = save_tiny(tmp_path, edit=lambda tensors: tensors[f"model.layers.1.{name}"][3, 5].fill_(torch.nan))
     with pytest.raises(ValueError, match=f"{message}.*; download or export the checkpoint again"), start(checkpoint):
         pass
+
+
+@on_the_cpu
+def test_stopped_engine_frees_its_model(tiny):
+    """vLLM itself keeps any layer that it quantized at load, so this one has none."""
+    with start(tiny(), {"experts": "keep"}) as llm:
+        score(llm, list(range(40)), 4)
+        (layers,) = llm.apply_model(lambda model: weakref.WeakSet(model.modules()))
+        assert any(isinstance(layer, RoutedExperts) for layer in layers)
+    del llm
+    gc.unfreeze()
+    gc.collect()
+    assert not list(layers)
 
 
 def test_group_size_that_does_not_divide_is_refused(tiny):
