@@ -20,6 +20,8 @@ COMPUTED, RECEIVED = (
     f"vllm:prompt_tokens_by_source_total {name}" for name in ("local_compute", "external_kv_transfer")
 )
 VERIFIED = "vllm:snug_handoff_pages_verified_total"
+# Tiny pools start while Granite's still run, and by default each would take 2 GiB more.
+SMALL = ("--tokenizer", SMOL, "--kv-cache-memory-bytes", str(64 << 20))
 
 
 def counts(url):
@@ -99,7 +101,7 @@ def test_router_drops_a_clients_parameters_and_the_pool_refuses_another_prompts(
 
 def test_script_stops_when_a_pool_does(tiny):
     command = [sys.executable, POOLS_SCRIPT, tiny(), "--port", free_port(5), "--decode", "--block-size 8"]
-    result = subprocess.run([*command, "--tokenizer", SMOL], capture_output=True, text=True)
+    result = subprocess.run([*command, *SMALL], capture_output=True, text=True)
     assert result.returncode == 1
     assert "A decode pool does not support --block-size 8" in result.stdout + result.stderr
     assert result.stderr.count("The decode pool has stopped") == 1
@@ -107,6 +109,6 @@ def test_script_stops_when_a_pool_does(tiny):
 
 def test_script_gives_each_pool_only_the_options_that_it_can_use(tiny, tmp_path):
     options = '{"snug": {"group_size": 64, "staging_tokens": 1024}}'
-    with serve_pools(tmp_path, model := tiny(), "--tokenizer", SMOL, "--additional-config", options) as (client, *_):
+    with serve_pools(tmp_path, model := tiny(), *SMALL, "--additional-config", options) as (client, *_):
         assert client.completions.create(model=model, prompt=[5, 6, 7], max_tokens=1).usage.completion_tokens == 1
     assert "INT4 in groups of 64" in (tmp_path / "pools.log").read_text()
