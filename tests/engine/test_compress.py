@@ -102,10 +102,11 @@ def test_granites_stacked_experts_decompress_in_the_library_and_serve(tmp_path):
     assert_serves_as_its_source(GRANITE, str(tmp_path), max_model_len=64)
 
 
-def peak_bytes(*arguments):
+def peak_bytes(*arguments, **environment):
     """Of the command, with the pages of the files that it has mapped."""
     script = "from engine_ext.cli.main import main; main(); print(open('/proc/self/status').read())"
-    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", run_python("-c", script, *map(str, arguments)).stdout)[1])
+    status = run_python("-c", script, *map(str, arguments), **environment).stdout
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])
 
 
 def save_layers(folder, count):
@@ -123,9 +124,10 @@ def save_layers(folder, count):
 @pytest.mark.parametrize("has_data", [False, True])
 def test_peak_memory_does_not_grow_with_the_checkpoint(tmp_path, has_data):
     data, peaks = ["--data", save_text(tmp_path).path, "--tokens", 512] * has_data, []
+    steady = {"MALLOC_MMAP_THRESHOLD_": "131072"}  # Left to adapt, glibc moves the peak by a shard between runs.
     for count in (2, 20):
         shard = save_layers(source := tmp_path / f"source-{count}", count)
-        peaks.append(peak_bytes("compress", source, tmp_path / f"out-{count}", *data))
+        peaks.append(peak_bytes("compress", source, tmp_path / f"out-{count}", *data, **steady))
     print(f"shards of {shard >> 20} MiB; peaks of {peaks[0] >> 20} and {peaks[1] >> 20} MiB")
-    assert has_data or peaks[1] < 2 * shard + 2**30
+    assert has_data or peak_bytes("compress", source, tmp_path / "out") < 2 * shard + 2**30
     assert peaks[1] < peaks[0] + (4 if has_data else 1) * shard  # The larger one has eighteen shards more.
