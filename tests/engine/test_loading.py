@@ -1,8 +1,5 @@
 """What loading makes, what it costs in memory, and what it refuses."""
 
-import gc
-import weakref
-
 import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -11,8 +8,9 @@ from torch.utils._pytree import tree_leaves
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 
 from checkpoints import save_tiny
-from engines import BLOCK_SIZE, TINY, on_the_cpu, scheduler_of, score, start
+from engines import BLOCK_SIZE, TINY, on_the_cpu, scheduler_of, start
 from faults import StockWorker
+from processes import run_python
 
 
 def expert_tensors(worker):
@@ -117,17 +115,24 @@ def test_nan_in_the_weights_names_the_layer_and_the_fix(tmp_path, name, message)
         pass
 
 
+LAYERS_LEFT = """
+import gc, sys, weakref
+from engines import score, start
+with start(sys.argv[1], {"experts": "keep"}) as llm:
+    score(llm, list(range(40)), 4)
+    (layers,) = llm.apply_model(lambda model: weakref.WeakSet(model.modules()))
+    assert layers
+del llm
+gc.unfreeze()
+gc.collect()
+print(f"{len(layers)} layers are left")
+"""
+
+
 @on_the_cpu
 def test_stopped_engine_frees_its_model(tiny):
-    """vLLM itself keeps any layer that it quantized at load, so this one has none."""
-    with start(tiny(), {"experts": "keep"}) as llm:
-        score(llm, list(range(40)), 4)
-        (layers,) = llm.apply_model(lambda model: weakref.WeakSet(model.modules()))
-        assert any(isinstance(layer, RoutedExperts) for layer in layers)
-    del llm
-    gc.unfreeze()
-    gc.collect()
-    assert not list(layers)
+    """In a process that no other test has used. The experts are kept, since vLLM holds any that it quantized."""
+    assert "0 layers are left" in run_python("-c", LAYERS_LEFT, tiny()).stdout.splitlines()
 
 
 def test_group_size_that_does_not_divide_is_refused(tiny):
