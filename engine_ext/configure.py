@@ -9,6 +9,7 @@ from typing import Any
 from vllm.config import ModelConfig, VllmConfig
 from vllm.platforms import current_platform
 
+from engine_ext.cache_format import choose_cache_format
 from engine_ext.calibration import choose_calibration
 from engine_ext.handoff.configure import join_pool
 from engine_ext.subclasses import extended, extended_name, is_extended
@@ -64,9 +65,7 @@ def choose_formats(config: VllmConfig) -> None:
         config.additional_config[f"{NAME}_wins"] = wins
     if options.role != "both":
         join_pool(config, options)
-    has_fp8_cache = options.role != "prefill" and model.attn_type != "encoder_only"  # An encoder has no cache.
-    if config.cache_config.cache_dtype == "auto" and has_fp8_cache:
-        config.cache_config.cache_dtype = "fp8_e4m3"
+    choose_cache_format(config, options)
     choose_calibration(config, has_flag)
     if (speculation := config.speculative_config) is not None and speculation.draft_model_config is not None:
         _settle_method(speculation.draft_model_config, options)  # An MTP drafter has inherited the flag.
