@@ -31,6 +31,11 @@ def is_guarded(config: VllmConfig) -> bool:
     return is_requested(config) and read_options(config.additional_config).guard != "off"
 
 
+def can_stop_requests(config: VllmConfig) -> bool:
+    """A pool refuses a handoff from a pool that differs, even with the guard off."""
+    return is_guarded(config) or read_options(config.additional_config).role != "both"
+
+
 def _is_drafter(config: VllmConfig) -> bool:
     """A drafter's configuration is made from its target's, which is finished."""
     speculation = config.speculative_config

@@ -4,6 +4,8 @@ Each entry gives the parameters that snug passes or receives, in order. The cont
 upgrade of vLLM fails by name.
 """
 
+from engine_ext.releases import CALLABLES_BY_RELEASE, SUPPORTED, installed_release
+
 _NIXL = "vllm.distributed.kv_transfer.kv_connector.v1.nixl"
 _CONNECTOR = f"{_NIXL}.connector:NixlPullConnector"
 _SIDE, _RANK = f"{_NIXL}.pull_scheduler:NixlPullConnectorScheduler", f"{_NIXL}.pull_worker:NixlPullConnectorWorker"
@@ -65,12 +67,6 @@ CALLABLES: dict[str, str] = {
     "vllm.v1.core.block_pool:BlockPool.reset_prefix_cache": "self",
     "vllm.v1.core.block_pool:BlockHashToBlockMap.pop": "self key block_id",
     "vllm.v1.core.block_pool:BlockPool.get_new_blocks": "self num_blocks",
-    "vllm.v1.core.block_pool:BlockPool.cache_full_blocks": (
-        "self request blocks num_cached_blocks num_full_blocks block_size kv_cache_group_id block_mask"
-    ),
-    "vllm.v1.core.block_pool:BlockPool.cache_partial_block": (
-        "self request block num_tokens kv_cache_group_id block_size replace_existing_hashes"
-    ),
     "vllm.v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager.add_local_computed_blocks": (
         "self request_id new_computed_blocks num_local_computed_tokens num_external_computed_tokens"
     ),
@@ -145,6 +141,8 @@ CALLABLES: dict[str, str] = {
     ),
     "vllm.model_executor.layers.quantization.base_config:QuantizationConfig.get_cache_scale_mapper": "",
 }
+# A release that snug does not know yet is held against the newest that it does.
+CALLABLES |= CALLABLES_BY_RELEASE.get(installed_release(), CALLABLES_BY_RELEASE[SUPPORTED[-1]])
 
 # Attributes that exist only on instances, under the definition whose source sets or reads them.
 ATTRIBUTES: dict[str, str] = {

@@ -2,19 +2,9 @@
 
 import contextlib
 import functools
-from importlib.metadata import version
 from typing import Any
 
-SUPPORTED_VLLM = "0.35"
-
-
-def require_supported_vllm() -> None:
-    installed = version("vllm")
-    if not installed.startswith(f"{SUPPORTED_VLLM}."):
-        raise ValueError(
-            f"snug relies on internals of vLLM {SUPPORTED_VLLM}, but vLLM {installed} is installed; "
-            f"run: pip install 'vllm=={SUPPORTED_VLLM}.*'"
-        )
+from engine_ext.releases import require_supported_vllm
 
 
 @functools.cache
@@ -43,6 +33,10 @@ def register() -> None:
         configure.choose_formats(config)
         stock(config, *args, **kwargs)
         configure.choose_classes(config)
+        if configure.can_stop_requests(config):
+            from engine_ext.guard import front_end
+
+            front_end.install(config)
 
     VllmConfig.__post_init__ = post_init
 

@@ -13,6 +13,7 @@ _TYPES = {
     np.ndarray: "Tensor",
     np.ndarray | None: "Tensor?",
     torch.Tensor: "Tensor",
+    torch.Tensor | None: "Tensor?",
     int: "int",
     bool: "bool",
     list[int]: "int[]",

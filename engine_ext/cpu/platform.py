@@ -69,7 +69,7 @@ class SnugCpuPlatform(CpuPlatform):
         from vllm.config import CompilationMode
 
         compilation = vllm_config.compilation_config
-        if compilation.mode not in (None, CompilationMode.NONE):
+        if compilation.mode:  # An unset mode is false, as is NONE.
             raise ValueError("snug's CPU kernels run in eager mode only; remove the mode from --compilation-config.")
         compilation.mode = CompilationMode.NONE
 

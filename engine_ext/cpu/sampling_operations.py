@@ -1,7 +1,8 @@
-"""The sampler's two operations. `rows` gives each row of logits its request's row in the option tables."""
+"""The sampler's operations. `rows` gives each row of logits its request's row in the option tables."""
 
 import numpy as np
 import torch
+from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
 from engine_ext.cpu.operations import operation
 
@@ -54,3 +55,24 @@ def apply_logit_bias_cpu(
             before, scores[stops] = scores[stops], -np.inf
             if restoring and may_restore[row] and scores.max() == -np.inf:  # A grammar has left nothing but to stop.
                 scores[stops] = np.where(np.isfinite(before), before, -np.inf)
+
+
+@operation
+def cpu_topk_topp_exact(logits: torch.Tensor, k: torch.Tensor | None, p: torch.Tensor | None) -> None:
+    """Masks the logits in place. vLLM calls this on x86-64, and the next three on Arm."""
+    logits.copy_(apply_top_k_top_p_pytorch(logits, k, p, allow_cpu_sync=True))
+
+
+@operation
+def cpu_topk_sampling(logits: torch.Tensor, k: torch.Tensor) -> None:
+    cpu_topk_topp_exact(logits, k, None)
+
+
+@operation
+def cpu_topp_sampling(logits: torch.Tensor, p: torch.Tensor) -> None:
+    cpu_topk_topp_exact(logits, None, p)
+
+
+@operation
+def cpu_topk_topp_sampling(logits: torch.Tensor, k: torch.Tensor, p: torch.Tensor) -> None:
+    cpu_topk_topp_exact(logits, k, p)

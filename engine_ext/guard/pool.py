@@ -56,6 +56,7 @@ class TaggingPool(BlockPool):
         block_size: int,
         kv_cache_group_id: int,
         block_mask: list[bool] | None = None,
+        **kwargs: Any,
     ) -> None:
         if kv_cache_group_id in self.stamped_groups:
             holding = self.ledger.holding(request.request_id, kv_cache_group_id, blocks)
@@ -65,7 +66,7 @@ class TaggingPool(BlockPool):
                     block_mask = list(block_mask or [True] * (num_full_blocks - num_cached_blocks))
                     block_mask[index - num_cached_blocks] = False
         super().cache_full_blocks(
-            request, blocks, num_cached_blocks, num_full_blocks, block_size, kv_cache_group_id, block_mask
+            request, blocks, num_cached_blocks, num_full_blocks, block_size, kv_cache_group_id, block_mask, **kwargs
         )
 
     def cache_partial_block(
@@ -75,15 +76,13 @@ class TaggingPool(BlockPool):
         num_tokens: int,
         kv_cache_group_id: int,
         block_size: int,
-        replace_existing_hashes: bool = False,
+        **kwargs: Any,
     ) -> BlockHashWithGroupId | None:
         if kv_cache_group_id in self.stamped_groups:
             blocks = self.stamped_groups[kv_cache_group_id][request.request_id]
             holding = self.ledger.holding(request.request_id, kv_cache_group_id, blocks)
             self.ledger.publish_part(holding, (num_tokens - 1) // block_size, self.own_hash(request, num_tokens))
-        return super().cache_partial_block(
-            request, block, num_tokens, kv_cache_group_id, block_size, replace_existing_hashes
-        )
+        return super().cache_partial_block(request, block, num_tokens, kv_cache_group_id, block_size, **kwargs)
 
     def reset_prefix_cache(self) -> bool:
         if (done := super().reset_prefix_cache()) and self.ledger.seals:

@@ -183,10 +183,10 @@ def test_cpu_cache_is_modest_unless_sized(configure):
 
 def test_unsupported_vllm_names_the_version_to_install(configure, tmp_path, monkeypatch):
     configure()
-    (tmp_path / "vllm-0.36.0.dist-info").mkdir()
-    (tmp_path / "vllm-0.36.0.dist-info" / "METADATA").write_text("Name: vllm\nVersion: 0.36.0\n")
+    (tmp_path / "vllm-0.37.0.dist-info").mkdir()
+    (tmp_path / "vllm-0.37.0.dist-info" / "METADATA").write_text("Name: vllm\nVersion: 0.37.0\n")
     monkeypatch.syspath_prepend(tmp_path)
-    with pytest.raises(ValueError, match=r"vLLM 0.36.0 is installed; run: pip install 'vllm==0.35.\*'"):
+    with pytest.raises(ValueError, match=r"vLLM 0.37.0 is installed; run: pip install 'vllm==0.36.\*'"):
         configure()
     assert configure(quantization=None).quant_config is None
 
