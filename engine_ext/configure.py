@@ -12,10 +12,14 @@ from vllm.platforms import current_platform
 from engine_ext.cache_format import choose_cache_format
 from engine_ext.calibration import choose_calibration
 from engine_ext.handoff.configure import join_pool
+from engine_ext.stores import refuse_calibration_by_tokens
 from engine_ext.subclasses import extended, extended_name, is_extended
 from quant_methods.formats import source_of
 from quant_methods.kernels.tuning import all_wins
-from quant_methods.options import GUARD_OFF, NAME, Options, given_options, read_options
+from quant_methods.options import GUARD_ALONE, GUARD_OFF, NAME, Options, given_options, read_options
+
+# In `additional_config`: the value of --quantization, which the model's own configuration does not keep.
+_ASKED_FOR = f"{NAME}_quantization"
 
 
 def is_requested(config: VllmConfig) -> bool:
@@ -24,7 +28,12 @@ def is_requested(config: VllmConfig) -> bool:
         return False
     if config.speculative_config is not None and _is_drafter(config):
         return False
-    return model.quantization == NAME or given_options(config.additional_config) is not None
+    return model.quantization in (NAME, GUARD_ALONE) or given_options(config.additional_config) is not None
+
+
+def has_flag(config: VllmConfig) -> bool:
+    """Whether a finished configuration asked for more than the guard."""
+    return config.additional_config[_ASKED_FOR] == NAME
 
 
 def is_guarded(config: VllmConfig) -> bool:
@@ -54,37 +63,57 @@ def choose_formats(config: VllmConfig) -> None:
     if is_extended(config.parallel_config.worker_cls):  # A copy of a finished configuration.
         return
 
-    has_flag = model.quantization == NAME
+    asked_for = config.additional_config.get(_ASKED_FOR, model.quantization)
+    if asked_for not in (NAME, GUARD_ALONE):
+        raise ValueError(
+            f'The "snug" key of --additional-config needs --quantization {NAME}, or --quantization {GUARD_ALONE} for '
+            "the guard alone. With the key by itself, a vLLM that lacks the plugin would serve unguarded."
+        )
     _settle_method(model, options)
-    _refuse_idle_options(model, options, given, has_flag)
-    # The key keeps snug on where a quantized checkpoint has taken the flag back.
-    config.additional_config = {**config.additional_config, NAME: dict(given)}
-    if not has_flag:
-        if options.role != "both":
-            raise ValueError('The snug option "role" cannot apply: only the guard is on; add --quantization snug.')
-        if options.attention_kernels == "auto" and not current_platform.is_cpu():  # The guard alone is on.
-            config.additional_config[NAME]["attention_kernels"] = "stock"
-        choose_calibration(config, has_flag)
-        return
+    _refuse_idle_options(model, options, given, asked_for == NAME)
+    # The keys keep snug on where the model has gone back to its own method.
+    config.additional_config = {**config.additional_config, NAME: dict(given), _ASKED_FOR: asked_for}
+    if asked_for == GUARD_ALONE:
+        _choose_for_the_guard_alone(config, options)
+    else:
+        _choose_for_the_flag(config, options)
+    if (speculation := config.speculative_config) is not None and speculation.draft_model_config is not None:
+        _settle_method(speculation.draft_model_config, options)  # An MTP drafter has inherited the flag.
+        if speculation.quantization in (NAME, GUARD_ALONE):
+            speculation.quantization = speculation.draft_model_config.quantization
+
+
+def _choose_for_the_guard_alone(config: VllmConfig, options: Options) -> None:
+    if options.role != "both":
+        raise ValueError('The snug option "role" cannot apply: only the guard is on; use --quantization snug.')
+    if options.attention_kernels == "auto" and not current_platform.is_cpu():
+        config.additional_config[NAME]["attention_kernels"] = "stock"
+    choose_calibration(config, has_flag=False)
+
+
+def _choose_for_the_flag(config: VllmConfig, options: Options) -> None:
     if wins := all_wins():  # They change what torch.compile traces, and this dictionary is in its cache's key.
         config.additional_config[f"{NAME}_wins"] = wins
     if options.role != "both":
         join_pool(config, options)
     choose_cache_format(config, options)
-    choose_calibration(config, has_flag)
-    if (speculation := config.speculative_config) is not None and speculation.draft_model_config is not None:
-        _settle_method(speculation.draft_model_config, options)  # An MTP drafter has inherited the flag.
-        if speculation.quantization == NAME:
-            speculation.quantization = speculation.draft_model_config.quantization
+    choose_calibration(config, has_flag=True)
+    refuse_calibration_by_tokens(config)
+
+
+def _take_own_method(model: ModelConfig) -> None:
+    model.quantization = None
+    model._verify_quantization()
 
 
 def _settle_method(model: ModelConfig, options: Options) -> None:
     """A quantized checkpoint goes back to its own method unless snug has work in it: vLLM branches on that name."""
     checkpoint = model.model_arch_config.quantization_config
+    if model.quantization == GUARD_ALONE:
+        _take_own_method(model)
     if model.quantization != NAME or checkpoint is None:
         return
-    model.quantization = None
-    model._verify_quantization()
+    _take_own_method(model)
     kind = source_of(checkpoint).kind
     has_experts = model.is_moe and (kind == "int4" or options.experts != "keep")
     has_work = has_experts or current_platform.is_cpu() or options.role != "both"  # Pools must load the same scales.
@@ -98,7 +127,7 @@ def _obstacle_to_int4(model: ModelConfig, options: Options, has_flag: bool) -> s
     if not model.is_moe:
         return "the model has no routed experts; remove the option"
     if not has_flag:
-        return "only the guard is on; add --quantization snug"
+        return "only the guard is on; use --quantization snug"
     if model.quantization != NAME:
         return (
             f"snug does not convert this {model.quantization} checkpoint; remove the option, or serve one in BF16, "

@@ -6,18 +6,35 @@ upgrade of vLLM fails by name.
 
 from engine_ext.releases import CALLABLES_BY_RELEASE, SUPPORTED, installed_release
 
+_LOADER = "vllm.model_executor.model_loader:BaseModelLoader"
+_CORE = "vllm.v1.engine.core:EngineCore"
 _NIXL = "vllm.distributed.kv_transfer.kv_connector.v1.nixl"
 _CONNECTOR = f"{_NIXL}.connector:NixlPullConnector"
 _SIDE, _RANK = f"{_NIXL}.pull_scheduler:NixlPullConnectorScheduler", f"{_NIXL}.pull_worker:NixlPullConnectorWorker"
 
 CALLABLES: dict[str, str] = {
-    # Wrapped once, in plugin.py.
+    # Wrapped once, in wrappers.py.
     "vllm.config:VllmConfig.__post_init__": "self",
     "vllm.v1.executor.abstract:Executor.get_class": "vllm_config",
     "vllm.v1.attention.selector:_cached_get_attn_backend": "backend attn_selector_config num_heads _run_kv_cache_dtype",
     "vllm.v1.metrics.loggers:StatLoggerManager.__init__": (
         "self vllm_config engine_idxs custom_stat_loggers enable_default_loggers aggregate_engine_logging client_count"
     ),
+    f"{_LOADER}.load_model": "self vllm_config model_config prefix",
+    f"{_LOADER}.reload_model": "self vllm_config model_config model is_checkpoint_format",
+    f"{_CORE}._initialize_kv_caches": "self vllm_config",
+    f"{_CORE}.preprocess_add_request": "self request",
+    f"{_CORE}.add_lora": "self lora_request",
+    f"{_CORE}.remove_lora": "self lora_id",
+    # Missing tensors, which vLLM looks for only in an unquantized model.
+    f"{_LOADER}.load_weights": "self model model_config",
+    "vllm.model_executor.layers.fused_moe:RoutedExperts.weight_loader": (
+        "self param loaded_weight weight_name shard_id expert_id return_success"
+    ),
+    "vllm.model_executor.layers.fused_moe:RoutedExperts._map_global_expert_id_to_local_expert_id": "self expert_id",
+    "vllm.model_executor.layers.linear:StackedColumnParallelLinear.pop_missing_shards": "self",
+    # A checkpoint's files.
+    "vllm.model_executor.model_loader:RunaiModelStreamerLoader._prepare_weights": "self model_name_or_path revision",
     # Configuration.
     "vllm.config:ModelConfig._verify_quantization": "self",
     "vllm.config:SchedulerConfig.get_scheduler_cls": "self",
@@ -159,6 +176,9 @@ ATTRIBUTES: dict[str, str] = {
     "vllm.model_executor.layers.fused_moe.experts.lora_experts_mixin": "_lora_context",
     "vllm.config:ModelConfig": "is_submodel_config original_max_model_len model_arch_config",
     "vllm.v1.core.sched.scheduler:Scheduler": "defer_block_free _pause_state failed_recving_kv_req_ids",
+    "vllm.model_executor.model_loader.default_loader": "_CONFIG_BUILT_PARAMS enable_weights_track",
+    _CORE: "request_block_hasher",
+    "vllm.v1.engine:EngineCoreRequest": "block_hashes cache_salt",
     "vllm.v1.request:Request": "prefix_cache_hit_limit drop_stale_output num_in_flight_tokens",
     "vllm.v1.metrics.stats:SchedulerStats": "num_kv_fetch_reqs_by_stage",
     "vllm.v1.metrics.loggers:StatLoggerManager": "stat_loggers engine_indexes",

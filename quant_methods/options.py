@@ -7,6 +7,7 @@ from typing import Any, Literal, get_args
 import msgspec
 
 NAME = "snug"
+GUARD_ALONE = "snug_guard"  # The other value of --quantization.
 GUARD_OFF = """--additional-config '{"snug": {"guard": "off"}}'"""
 CALIBRATION_OFF = """--additional-config '{"snug": {"calibration": "off"}}'"""
 

@@ -15,9 +15,10 @@ from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
 from vllm.platforms import current_platform
 
-from quant_methods.config import SnugBase
+from quant_methods.config import SnugBase, SnugConfig
 from quant_methods.experts import int4_method
-from quant_methods.options import read_options
+from quant_methods.formats import source_of
+from quant_methods.options import Options, read_options
 
 Own = Callable[[], QuantizeMethodBase | None]
 _MLA_PATHS = {"MLAAttention": "self_attn.mla_attn.mla_attn", "DeepseekV32Attention": "self_attn"}
@@ -30,12 +31,21 @@ def _loader(own: Own) -> Any:
     return None if isinstance(method, UnquantizedLinearMethod | UnquantizedFusedMoEMethod) else method
 
 
-def _experts_method(layer: RoutedExperts, own: Own) -> QuantizeMethodBase | None:
+def _is_rounded(config: SnugBase, source: Any, options: Options) -> bool:
+    """Experts that a quantized checkpoint's author left in a wider format were left so for a reason."""
+    if options.experts != "auto":
+        return options.experts == "int4"
+    if isinstance(config, SnugCompressedTensorsConfig) and config.has_int4:
+        return False
+    return source is not None or isinstance(config, SnugConfig)
+
+
+def _experts_method(config: SnugBase, layer: RoutedExperts, own: Own) -> QuantizeMethodBase | None:
     options, source = read_options(get_current_vllm_config().additional_config), _loader(own)
     if getattr(source, "num_bits", None) == 4:
         method = int4_method(layer.moe_config, source.group_size, is_int4=True)
         return method.loading_as_is(source) or own()
-    if options.experts != "keep":
+    if _is_rounded(config, source, options):
         method = int4_method(layer.moe_config, options.group_size)
         if source is not None:
             method.set_requantization_source(source)
@@ -49,7 +59,7 @@ def _experts_method(layer: RoutedExperts, own: Own) -> QuantizeMethodBase | None
 
 def method_for(config: SnugBase, layer: torch.nn.Module, own: Own) -> QuantizeMethodBase | None:
     if isinstance(layer, RoutedExperts):
-        return _experts_method(layer, own)
+        return _experts_method(config, layer, own)
     config.mla_path = _MLA_PATHS.get(type(layer).__name__, config.mla_path)
     if isinstance(layer, Attention | MLAAttention) and layer.kv_cache_dtype != "fp8_e5m2":
         # Loads the checkpoint's cache scales, which e5m2 does not take. compressed-tensors' own method keeps them in
@@ -69,7 +79,13 @@ class SnugFp8Config(SnugBase, Fp8Config):
 
 
 class SnugCompressedTensorsConfig(SnugBase, CompressedTensorsConfig):
-    pass
+    has_int4: bool
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "SnugCompressedTensorsConfig":
+        made = super().from_config(config)
+        made.has_int4 = source_of(config).kind == "int4"
+        return made
 
 
 CONFIGS = {"fp8": SnugFp8Config, "compressed-tensors": SnugCompressedTensorsConfig}

@@ -84,21 +84,38 @@ class SnugCpuPlatform(CpuPlatform):
         if (model := vllm_config.model_config) is None:
             return
         logger.warning_once("No GPU was found, so snug is running vLLM on the CPU. Expect a fraction of a GPU's speed.")
-        _refuse_unsupported(model)
+        _refuse_unsupported(vllm_config)
         _size_cache(vllm_config.cache_config, model)
 
 
-def _refuse_unsupported(model: Any) -> None:
-    quantized = model.quantization not in (None, "snug")
-    if quantized and source_of(model.model_arch_config.quantization_config).kind in ("fp8", "int4"):
-        raise ValueError("Without a GPU, only snug's kernels run this checkpoint; add --quantization snug.")
+def _gpu_backend(vllm_config: Any) -> str | None:
+    backend = vllm_config.attention_config.backend
+    return None if backend is None or backend.name.startswith("CPU_") else backend.name
+
+
+def refuse_users_backend(vllm_config: Any) -> None:
+    """Call it before vLLM's own checks, in which a model may name a backend too."""
+    if backend := _gpu_backend(vllm_config):
+        raise ValueError(f"{backend} cannot run without a GPU; remove --attention-backend.")
+
+
+def _refuse_unsupported(vllm_config: Any) -> None:
+    model = vllm_config.model_config
+    checkpoint = model.model_arch_config.quantization_config
+    is_quantized = model.quantization not in (None, "snug")
+    # Some models, such as DeepSeek V4, take their checkpoint to a method of their own, which snug does not convert.
+    is_convertible = source_of(checkpoint).kind in ("fp8", "int4") and model.quantization == checkpoint["quant_method"]
+    backend = _gpu_backend(vllm_config)
     unsupported = {
-        f"this {model.quantization} checkpoint": quantized,
-        "Mamba layers": model.is_hybrid or model.is_attention_free,
+        f"this {model.quantization} checkpoint": is_quantized and not is_convertible,
+        "Mamba or linear-attention layers": model.is_hybrid or model.is_attention_free,
+        f"{model.architecture}, which vLLM runs only on {backend}": backend is not None,
     }
     for feature, present in unsupported.items():
         if present:
             raise ValueError(f"snug's CPU platform does not support {feature}; serve this model on a GPU.")
+    if is_quantized:
+        raise ValueError("Without a GPU, only snug's kernels run this checkpoint; use --quantization snug.")
 
 
 def _size_cache(cache: Any, model: Any) -> None:

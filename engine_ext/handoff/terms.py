@@ -1,17 +1,18 @@
 """What two pools must agree on, and how a difference is named."""
 
-import hashlib
 from collections.abc import Mapping
 from importlib.metadata import version
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 from vllm.config import VllmConfig
 
-from engine_ext.calibration import digest_of, source_fingerprint
+from engine_ext.calibration import digest_of
 from engine_ext.handoff.layers import Layer
+from engine_ext.identity import hashed, name_of_weights, settings_of, source_of_weights
+from quant_methods.checkpoint.identity import Identity
 
-PROTOCOL = 1  # Of the digests and the transfer parameters.
+PROTOCOL = 2  # Of the digests and the transfer parameters.
 
 Text = Annotated[str, msgspec.Meta(max_length=256)]
 
@@ -25,25 +26,27 @@ class Terms(msgspec.Struct, frozen=True):
     calibration: Text = ""
     layers: Text = ""
     scales: Text = ""
+    weights_digest: Text = ""
+    settings: Text = ""
 
-
-def hashed(value: Any) -> str:
-    return hashlib.sha256(msgspec.msgpack.encode(value, order="sorted")).hexdigest()[:32]
-
-
-def _identity(config: VllmConfig) -> str:
-    """Weights that do not come from safetensors files go by their name, as in vLLM's own handshake."""
-    model = config.model_config
-    weights = source_fingerprint(config) or (model.model_weights or model.model, model.revision)
-    return hashed([weights, str(model.dtype), getattr(model.hf_text_config, "rope_parameters", None)])
+    @property
+    def weights(self) -> Identity:
+        return Identity(self.model, self.weights_digest)
 
 
 def terms_of(config: VllmConfig, cache_format: str) -> Terms:
     """Without the layers, of which a rank may know only some."""
-    model = config.model_config
-    release = f"{PROTOCOL} on vLLM {version('vllm')}"
-    name, block_size = model.model[-256:], config.cache_config.block_size
-    return Terms(release, name, _identity(config), cache_format, block_size, digest_of(config))
+    weights = source_of_weights(config) or Identity(hashed(name_of_weights(config)))
+    return Terms(
+        version=f"{PROTOCOL} on vLLM {version('vllm')}",
+        name=config.model_config.model[-256:],
+        model=weights.fingerprint,
+        cache=cache_format,
+        block_size=config.cache_config.block_size,
+        calibration=digest_of(config),
+        weights_digest=weights.digest,
+        settings=settings_of(config),
+    )
 
 
 def with_layers(terms: Terms, layers: Mapping[str, Layer], groups: Mapping[str, int]) -> Terms:
@@ -56,9 +59,13 @@ def difference(theirs: Terms, ours: Terms, same_model: bool) -> str | None:
     """From a decode pool's side, with the fix."""
     differences = {
         "version": f"speaks protocol {theirs.version!r}, and this pool {ours.version!r}; install the same releases",
-        "model": (
-            f"serves another model, {theirs.name!r} (fingerprint {theirs.model[:8]!r}), than this pool's {ours.name!r} "
-            f"({ours.model[:8]!r}); give both the same weights, --dtype and RoPE settings"
+        "weights": (
+            f"serves another model, {theirs.name!r} (weights {str(theirs.weights)!r}), than this pool's {ours.name!r} "
+            f"({str(ours.weights)!r}); give both the same weights"
+        ),
+        "settings": (
+            f"serves another model, {theirs.name!r}, with the weights of this pool's but not its settings; "
+            "give both the same config.json, --hf-overrides and --dtype"
         ),
         "cache": (
             f"sends {theirs.cache!r} pages, and this pool's cache is {ours.cache!r}; "
@@ -72,7 +79,10 @@ def difference(theirs: Terms, ours: Terms, same_model: bool) -> str | None:
         "layers": "caches other layers than this pool; give both the same --speculative-config",
         "scales": "has other cache scales than this pool; give both checkpoints with the same k_scale and v_scale",
     }
+    agreed = set() if same_model else {"weights", "settings"}
+    if theirs.weights.matches(ours.weights):
+        agreed.add("weights")
     for field, text in differences.items():
-        if getattr(theirs, field) != getattr(ours, field) and (same_model or field != "model"):
+        if field not in agreed and getattr(theirs, field) != getattr(ours, field):
             return f"The prefill pool {text}."
     return None

@@ -9,6 +9,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
+from quant_methods.checkpoint.identity import Identity
 from quant_methods.options import NAME
 
 VERSION = 1
@@ -32,12 +33,19 @@ class _Header(msgspec.Struct):
     version: int
     model: str = ""  # For messages only.
     fingerprint: str = ""
+    weights_digest: str = ""
 
 
 class Calibration(NamedTuple):
     model: str
     fingerprint: str
     layers: dict[int, LayerCalibration]
+    weights_digest: str = ""
+
+    @property
+    def weights(self) -> Identity:
+        """Those that it was made for."""
+        return Identity(self.fingerprint, self.weights_digest)
 
     def _tensors(self) -> dict[str, torch.Tensor]:
         return {
@@ -53,7 +61,7 @@ class Calibration(NamedTuple):
         return hashlib.sha256(b"".join(parts)).hexdigest()[:32]
 
     def write(self, path: Path) -> None:
-        header = msgspec.json.encode(_Header(VERSION, self.model, self.fingerprint)).decode()
+        header = msgspec.json.encode(_Header(VERSION, self.model, self.fingerprint, self.weights_digest)).decode()
         path.write_bytes(save(self._tensors(), {NAME: header}))  # One key: safetensors orders several at random.
 
 
@@ -82,7 +90,8 @@ def read_calibration(path: str | Path) -> Calibration:
                 for name in file.offset_keys():
                     _, index, part = name.split(".")
                     layers.setdefault(int(index), {})[part] = file.get_tensor(name).clone()
-                return Calibration(header.model, header.fingerprint, {at: _checked(layers[at]) for at in layers})
+                checked = {index: _checked(parts) for index, parts in layers.items()}
+                return Calibration(header.model, header.fingerprint, checked, header.weights_digest)
     except (OSError, SafetensorError, TypeError, ValueError) as error:
         raise ValueError(f"Cannot read the calibration {path} ({error}); make one with snug calibrate.") from None
     raise ValueError(f"The calibration {path} has version {header.version}, and this snug reads {VERSION}; upgrade it.")

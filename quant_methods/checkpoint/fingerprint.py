@@ -1,4 +1,4 @@
-"""What tells one model's weights from another's. Compressed checkpoints store it, so it must never change."""
+"""A hash of a sample of a checkpoint's tensors. Stored files record it, so it must never change."""
 
 import hashlib
 import re

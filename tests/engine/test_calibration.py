@@ -120,7 +120,7 @@ def test_calibration_that_cannot_apply_is_refused(skewed, tiny):
         "made for another model, 'model'": (tiny(), option, {}),
         "Cannot read the calibration absent": (model, {"calibration": "absent"}, {}),
         "for an FP8 e4m3 cache, and this one is bfloat16": (model, option, {"kv_cache_dtype": "bfloat16"}),
-        "only the guard is on": (model, option, {"quantization": None}),
+        "only the guard is on": (model, option, {"quantization": "snug_guard"}),
         "remove --load-format": (model, option, {"load_format": "dummy"}),
     }
     for message, (checkpoint, options, arguments) in refusals.items():

@@ -86,7 +86,7 @@ def test_int4_experts_are_not_rounded_again(published, log):
 @pytest.mark.parametrize("family", ["glm", "deepseek"])
 def test_in_float32_sparse_attention_differs_only_by_the_rounding_of_the_indexers_keys(tiny, family, monkeypatch):
     """That rounding moves a token across the top-k now and then, which changes a logprob far more than noise does."""
-    with start(tiny(family), {}, dtype="float32", quantization=None) as llm:
+    with start(tiny(family), dtype="float32", quantization="snug_guard") as llm:
         tokens, logprobs = score(llm, random_tokens(0, 200), 20)
     reference = Reference(tiny(family), torch.float32)
     monkeypatch.delattr(Fp8Cache, "update")

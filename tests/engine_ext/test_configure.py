@@ -4,7 +4,7 @@ import pickle
 import sys
 
 import pytest
-from transformers import BertConfig, NemotronHConfig
+from transformers import BertConfig, DeepseekV4Config, Gemma4TextConfig, NemotronHConfig
 from vllm.config import KVTransferConfig
 from vllm.config.utils import replace
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
@@ -75,10 +75,21 @@ def test_guard_off_installs_only_the_message(configure):
     assert extended_parts(config) == ["ReportingWorker"]
 
 
-def test_key_without_the_flag_turns_on_the_guard_alone(configure):
-    config = configure({}, quantization=None)
-    assert (config.cache_config.cache_dtype, config.quant_config) == ("auto", None)
-    assert extended_parts(config) == ["GuardedWorker", "GuardedScheduler"]
+def test_guard_alone_rounds_nothing(configure):
+    config = configure(quantization="snug_guard")
+    for copy in (config, replace(config)):
+        assert (copy.cache_config.cache_dtype, copy.quant_config, copy.model_config.quantization) == (
+            "auto",
+            None,
+            None,
+        )
+        assert extended_parts(copy) == ["GuardedWorker", "GuardedScheduler"]
+
+
+@pytest.mark.parametrize("options", [{}, {"guard": "log"}])
+def test_key_by_itself_is_refused_with_the_spelling_that_fails_closed(configure, options):
+    with pytest.raises(ValueError, match="or --quantization snug_guard for the guard alone"):
+        configure(options, quantization=None)
 
 
 def test_neither_changes_nothing(configure):
@@ -101,7 +112,7 @@ STATIC_FP8 = {"quantization_config": {"quant_method": "fp8", "activation_scheme"
     ("options", "model", "arguments", "message"),
     [
         ({"guard": "retry"}, {}, {}, "'guard' cannot be 'retry'"),
-        ({"experts": "int4"}, {}, {"quantization": None}, "only the guard is on; add --quantization snug"),
+        ({"experts": "int4"}, {}, {"quantization": "snug_guard"}, "only the guard is on; use --quantization snug"),
         ({"experts": "keep", "group_size": 64}, {}, {}, '"group_size" cannot apply: "experts" is "keep"'),
         ({"experts": "int4"}, {"family": "hybrid"}, {}, "no routed experts; remove the option"),
         (
@@ -159,7 +170,9 @@ def test_executor_that_cannot_gather_verdicts_is_refused(configure):
     ("model", "arguments", "message"),
     [
         (STATIC_FP8, {}, "does not support this fp8 checkpoint; serve this model on a GPU"),
-        (FP8_CHECKPOINT, {"quantization": None}, "only snug's kernels run this checkpoint; add --quantization snug"),
+        (FP8_CHECKPOINT, {"quantization": None}, "only snug's kernels run this checkpoint; use --quantization snug"),
+        (FP8_CHECKPOINT, {"quantization": "snug_guard"}, "only snug's kernels run this checkpoint; use --quantization"),
+        ({}, {"attention_backend": "TRITON_ATTN"}, "TRITON_ATTN cannot run without a GPU; remove --attention-backend"),
         ({}, {"compilation_config": {"mode": 3}}, "eager mode only; remove the mode"),
     ],
 )
@@ -170,8 +183,31 @@ def test_cpu_refuses_what_it_cannot_run(configure, model, arguments, message):
 
 @on_the_cpu
 def test_cpu_refuses_mamba(configure):
-    with pytest.raises(ValueError, match="does not support Mamba layers; serve this model on a GPU"):
+    with pytest.raises(
+        ValueError, match="does not support Mamba or linear-attention layers; serve this model on a GPU"
+    ):
         configure(model=NemotronHConfig(architectures=["NemotronHForCausalLM"]))
+
+
+@on_the_cpu
+@pytest.mark.parametrize("quantization", ["snug", None])
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (
+            DeepseekV4Config(architectures=["DeepseekV4ForCausalLM"], **FP8_CHECKPOINT),
+            "this deepseek_v4_fp8 checkpoint",
+        ),
+        (
+            Gemma4TextConfig(architectures=["Gemma4ForCausalLM"]),
+            "Gemma4ForCausalLM, which vLLM runs only on TRITON_ATTN",
+        ),
+    ],
+    ids=["deepseek_v4", "gemma_4"],
+)
+def test_cpu_gives_no_advice_that_cannot_help(configure, model, message, quantization):
+    with pytest.raises(ValueError, match=f"does not support {message}; serve this model on a GPU"):
+        configure(model=model, quantization=quantization)
 
 
 @on_the_cpu
@@ -233,7 +269,7 @@ def test_users_settings_carry_over_to_a_pool(configure):
         ({"block_size": 8}, "--block-size 8"),
         ({"kv_offloading_size": 1}, "--kv-offloading-size"),
         ({"runner": "pooling"}, "generates no text"),
-        ({"quantization": None}, "only the guard is on; add --quantization snug"),
+        ({"quantization": "snug_guard"}, "only the guard is on; use --quantization snug"),
     ],
 )
 def test_pool_refuses_what_it_cannot_hand_over(configure, arguments, message):

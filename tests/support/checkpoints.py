@@ -63,6 +63,7 @@ FAMILIES = {
         | {"mamba_n_heads": 2, "mamba_d_head": 64, "mamba_expand": 1, "mamba_d_state": 4, "mamba_chunk_size": 16},
     ),
     "moe": ("mixtral", _EXPERTS),
+    "gpt_oss": ("gpt_oss", _EXPERTS | {"sliding_window": 32, "max_position_embeddings": 131072}),
     "granite": ("granitemoe", _EXPERTS | {"head_dim": 32, "attention_multiplier": 0.125}),
     "windowed_moe": ("mixtral", _EXPERTS | {"sliding_window": 24}),
     "hybrid": ("gemma2", {"sliding_window": 24, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 64}),

@@ -1,0 +1,120 @@
+"""A page is never a hit for a request that would have computed other bytes."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from vllm import TokensPrompt
+from vllm.config import KVTransferConfig
+from vllm.engine.arg_utils import EngineArgs
+from vllm.lora.request import LoRARequest
+
+from adapters import save_adapter
+from checkpoints import random_tokens
+from engines import Traffic, greedy, on_the_cpu, start
+
+pytestmark = on_the_cpu
+
+PROMPT = random_tokens(0, 70)
+STORED = Path(__file__).parents[1] / "stored" / "version_1" / "gqa"
+# snug does not know this connector, so it must take it for one whose store outlives the engine.
+STORE = {"kv_connector": "HostOffloadConnector", "kv_connector_module_path": "offloading", "kv_role": "kv_both"}
+STORE |= {"kv_connector_extra_config": {"num_cpu_blocks": 32}}
+
+
+def hashes_of(checkpoint, options=None):
+    """The first is of the prompt, and the second of a block that fills only during decode."""
+    with start(str(checkpoint), options, kv_transfer_config=KVTransferConfig(**STORE)) as llm:
+        traffic = Traffic(llm)
+        requests = [
+            traffic.add("long", PROMPT, greedy(1)),
+            traffic.add("short", PROMPT[:15], greedy(3, logit_bias={7: 100})),
+        ]
+        traffic.finish()
+        assert [request.cache_salt for request in requests] == [None, None]  # KV events show it to routers.
+        return [request.block_hashes[0] for request in requests]
+
+
+def test_store_keeps_apart_the_pages_of_each_calibration_and_each_rounding(tmp_path):
+    source, calibration = STORED / "source", {"calibration": str(STORED / "calibration.safetensors")}
+    plain = hashes_of(source)
+    assert hashes_of(shutil.copytree(source, tmp_path / "replica")) == plain
+    others = [
+        hashes_of(source, calibration),
+        hashes_of(source, {"experts": "keep"}),
+        hashes_of(STORED / "compressed", {"calibration": "off"}),
+    ]
+    assert len({block for hashes in [plain, *others] for block in hashes}) == 8
+
+
+def test_store_that_goes_by_tokens_alone_is_refused_with_a_calibration():
+    def configure(**options):
+        transfer = KVTransferConfig(kv_connector="ExampleConnector", kv_role="kv_both")
+        arguments = {"quantization": "snug", "kv_transfer_config": transfer, "additional_config": {"snug": options}}
+        return EngineArgs(str(STORED / "compressed"), skip_tokenizer_init=True, **arguments).create_engine_config()
+
+    with pytest.raises(ValueError, match="ExampleConnector finds pages by their tokens alone"):
+        configure()
+    assert configure(calibration="off").kv_transfer_config.kv_connector == "ExampleConnector"
+
+
+def rewrite(adapter):
+    file = Path(adapter, "adapter_model.safetensors")
+    save_file(
+        {name: -value if "lora_B" in name else value for name, value in load_file(file).items()},
+        file.with_suffix(".new"),
+    )
+    file.with_suffix(".new").replace(file)
+
+
+class TestAdapterRewrittenInItsFolder:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def llm(cls, tiny):
+        with start(tiny("qwen"), enable_lora=True, max_lora_rank=8, max_loras=1, enforce_eager=True) as llm:
+            yield llm
+
+    @pytest.fixture
+    def path(self, llm, tiny, tmp_path):
+        for adapter_id in (1, 2):
+            llm.llm_engine.remove_lora(adapter_id)
+        llm.llm_engine._lora_adapters.clear()  # vLLM would keep the id of one that the workers have evicted.
+        return save_adapter(tmp_path, tiny("qwen"))[0]
+
+    @staticmethod
+    def ask(llm, adapter, **salt):
+        """The tokens that came from the cache, and the answer's logprob."""
+        prompt = TokensPrompt(prompt_token_ids=PROMPT, **salt)
+        (result,) = llm.generate(prompt, greedy(4), lora_request=adapter, use_tqdm=False)
+        return result.num_cached_tokens, torch.tensor(result.outputs[0].cumulative_logprob)
+
+    @pytest.mark.parametrize("way", ["in_place", "in_place_by_a_request", "new_id", "removed", "evicted"])
+    def test_misses_once_loaded_again(self, llm, path, way):
+        adapter = LoRARequest("adapter", 1, path)
+        assert [self.ask(llm, adapter)[0] for _ in range(2)] == [0, 64]
+        rewrite(path)
+        self.ask(llm, adapter)  # The workers still hold the old weights, so these pages are the old adapter's too.
+        if way == "in_place":
+            llm.llm_engine.add_lora(LoRARequest("adapter", 1, path, load_inplace=True))
+        elif way == "in_place_by_a_request":
+            adapter = LoRARequest("adapter", 1, path, load_inplace=True)
+        elif way == "new_id":
+            adapter = LoRARequest("adapter", 2, path)
+        elif way == "removed":
+            llm.llm_engine.remove_lora(1)
+        else:
+            self.ask(llm, LoRARequest("other", 2, path))
+        cached, logprob = self.ask(llm, adapter)
+        assert cached == 0
+        assert logprob == self.ask(llm, adapter, cache_salt="fresh")[1]
+        assert self.ask(llm, adapter)[0] == (0 if way == "evicted" else 64)
+
+    def test_hits_if_it_is_loaded_again_unchanged_or_its_folder_is_gone(self, llm, path):
+        adapter = LoRARequest("adapter", 1, path)
+        self.ask(llm, adapter)
+        Path(path, "adapter_config.json").touch()
+        llm.llm_engine.add_lora(LoRARequest("adapter", 1, path, load_inplace=True))
+        shutil.rmtree(path)
+        assert self.ask(llm, adapter)[0] == 64
