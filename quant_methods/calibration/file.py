@@ -29,7 +29,7 @@ class LayerCalibration(NamedTuple):
     query_matrix: torch.Tensor | None = None
 
 
-class _Header(msgspec.Struct):
+class _Header(msgspec.Struct, omit_defaults=True):
     version: int
     model: str = ""  # For messages only.
     fingerprint: str = ""
