@@ -12,7 +12,7 @@ setup(
     python_requires=">=3.11,<3.14",
     packages=find_packages(include=["quant_methods*", "attention_backends*", "engine_ext*"]),
     package_data={"quant_methods.kernels": ["tables/*.json"]},
-    install_requires=["vllm>=0.35,<0.37"],
+    install_requires=["vllm>=0.35,<0.37", "pyarrow>=20"],
     extras_require={"pools": ["nixl>=1.5", "vllm-router>=0.1.17"]},
     entry_points={
         "console_scripts": ["snug = engine_ext.cli.main:main"],

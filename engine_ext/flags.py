@@ -4,11 +4,15 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from quant_methods.nesting import TOO_DEEP
+
 
 def parse_flags(command: str, model: str, flags: list[str]) -> EngineArgs:
     """The server's own parser, so that a whole command line can be pasted."""
-
-    parsed = make_arg_parser(FlexibleArgumentParser(prog=command)).parse_args([model, *flags])
+    try:
+        parsed = make_arg_parser(FlexibleArgumentParser(prog=command)).parse_args([model, *flags])
+    except RecursionError:
+        raise ValueError(f"An argument is not JSON that vLLM can read: {TOO_DEEP}.") from None
     parsed.model = model
     arguments = EngineArgs.from_cli_args(parsed)
     # No page of an experiment may reach a store, or a router, that real traffic uses.

@@ -1,14 +1,17 @@
 """Writes a file that makes the FP8 cache more accurate, for the option "calibration"."""
 
 import argparse
+import json
+import shlex
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from engine_ext.cli.configs import read_config
 from engine_ext.cli.sampling import add_sampling, sampling_of
-from quant_methods.calibration.data import CACHE_TOKENS, read_rows
+from quant_methods.calibration.data import CACHE_TOKENS, Drawn
 from quant_methods.compression.output import flush
+from quant_methods.options import NAME
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     from quant_methods.calibration.job import Calibrator
+    from quant_methods.checkpoint.completeness import require_whole
     from quant_methods.checkpoint.shards import Shards
     from quant_methods.checkpoint.weights import Weights
 
@@ -26,8 +30,12 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         raise ValueError(f"{output} exists; remove it, or give another --output.")
     if output.suffix == ".safetensors" and output.with_name("config.json").exists():
         raise ValueError(f"vLLM would take {output} for weights; put it in {output.parent / 'snug'}, or elsewhere.")
-    config, rows = read_config(model), read_rows(model, sampling)
-    calibrator = Calibrator(Weights(Shards(model), config), rows, sampling.tokens)
+    config = read_config(model, arguments.revision)
+    drawn = Drawn(sampling)  # Before the weights, which may take hours to download.
+    weights = Weights(Shards(model, arguments.revision), config)
+    require_whole(weights)
+    rows = drawn.rows(model, arguments.revision)
+    calibrator = Calibrator(weights, rows, sampling.tokens)
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=output.parent, prefix=".snug-") as scratch:
@@ -41,7 +49,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def render(result: dict[str, Any]) -> str:
+    options = json.dumps({NAME: {"calibration": result["output"]}}, ensure_ascii=False)
     return (
         f"Wrote {result['output']}: {result['layers']} layers, from {result['tokens']:,} tokens. To use it, pass\n"
-        f"""  --quantization snug --additional-config '{{"snug": {{"calibration": "{result["output"]}"}}}}'"""
+        f"  --quantization snug --additional-config {shlex.quote(options)}"
     )

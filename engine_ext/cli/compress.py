@@ -30,7 +30,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     if not arguments.data and (arguments.tokens or arguments.sample_length):
         raise ValueError("--tokens and --sample-length apply only to --data; add it, or remove them.")
     model, sampling = arguments.model, sampling_of(arguments) if arguments.data else None
-    return compress(model, read_config(model), arguments.output, arguments.group_size, sampling)
+    config = read_config(model, arguments.revision)
+    return compress(model, config, arguments.output, arguments.group_size, sampling, arguments.revision)
 
 
 def render(result: dict[str, Any]) -> str:

@@ -1,8 +1,13 @@
 """A checkpoint's config.json."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
+
+from quant_methods.formats import source_of
+from quant_methods.nesting import TOO_DEEP, is_too_deep
+from quant_methods.options import NAME
 
 
 class Config(dict[str, Any]):
@@ -17,19 +22,52 @@ class Config(dict[str, Any]):
         return self[name]
 
 
-def read_config(model: str) -> Config:
-    from huggingface_hub import hf_hub_download
+def _find(model: str, revision: str | None) -> Path:
+    from huggingface_hub import constants, hf_hub_download
 
-    path = Path(model) / "config.json" if Path(model).is_dir() else Path(model)
+    if os.path.isdir(model):
+        return Path(model) / "config.json"
+    if os.path.exists(model):
+        return Path(model)
     try:
-        content = (path if Path(model).exists() else Path(hf_hub_download(model, "config.json"))).read_bytes()
+        return Path(hf_hub_download(model, "config.json", revision=revision))
     except Exception as error:  # The hub's errors have no common class.
-        cause = str(error).strip().partition("\n")[0]
-        raise ValueError(f"Cannot read the config.json of {model} ({cause}); give a folder or a hub name.") from error
+        name = f"{model} at the revision {revision}" if revision else model
+        if constants.HF_HUB_OFFLINE:
+            cause = "it is neither a folder nor in the cache, and HF_HUB_OFFLINE is set"
+        else:
+            cause = "it is not a folder, and the hub says: " + " ".join(str(error).split())[:400].rstrip(".")
+        raise ValueError(f"Cannot read the config.json of {name}: {cause}.") from error
+
+
+def _require_readable_parts(model: str, config: dict[str, Any]) -> None:
+    """Those that every command looks into."""
+    for name in ("text_config", "vision_config", "quantization_config", NAME):
+        if not isinstance(config.get(name), dict | None):
+            raise ValueError(f"In the config.json of {model}, {name} is malformed: it is not an object; mend it.")
+    for part in (config, config.get("text_config") or {}):
+        try:
+            source_of(part.get("quantization_config"))
+        except (AttributeError, TypeError) as error:
+            raise ValueError(
+                f"In the config.json of {model}, quantization_config is malformed ({error!r}); mend it."
+            ) from None
+
+
+def read_config(model: str, revision: str | None = None) -> Config:
+    path = _find(model, revision)
+    too_deep = f"The config.json of {model} is no model's: {TOO_DEEP}; replace it."
     try:
-        config = json.loads(content)
+        config = json.loads(path.read_bytes())
+    except OSError as error:
+        raise ValueError(f"Cannot read the config.json of {model} ({error.strerror}: {path}).") from error
+    except RecursionError:
+        raise ValueError(too_deep) from None
     except ValueError as error:
-        raise ValueError(f"The config.json of {model} is not JSON ({error}); download it again.") from error
+        raise ValueError(f"The config.json of {model} is not JSON ({error}); mend or replace it.") from error
     if not isinstance(config, dict):
-        raise ValueError(f"The config.json of {model} is not a JSON object; download it again.")
+        raise ValueError(f"The config.json of {model} is not a JSON object; replace it.")
+    if is_too_deep(config):
+        raise ValueError(too_deep)
+    _require_readable_parts(model, config)
     return Config(config)

@@ -3,15 +3,15 @@
 import argparse
 from typing import Any
 
-from engine_ext.cli.engines import in_own_process
+from engine_ext.cli.engines import in_own_process, revision_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "snug drill MODEL [--json] [arguments of vllm serve]"
+    parser.usage = "snug drill MODEL [--revision REVISION] [--json] [arguments of vllm serve]"
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    session = "engine_ext.drill.session:run", arguments.model, arguments.engine_flags
+    session = "engine_ext.drill.session:run", arguments.model, arguments.engine_flags + revision_flags(arguments)
     results = {guarded: in_own_process(*session, guarded) for guarded in (True, False)}
     faults = {name: {"guard_off": results[False][name], "guard_on": on} for name, on in results[True].items()}
     missed = [name for name, on in results[True].items() if on.get("missed")]

@@ -1,5 +1,6 @@
 """Runs each engine of a command in a process of its own."""
 
+import argparse
 import multiprocessing
 import os
 import pkgutil
@@ -7,6 +8,11 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
+
+
+def revision_flags(arguments: argparse.Namespace) -> list[str]:
+    """vLLM takes the tokenizer from the same revision."""
+    return ["--revision", arguments.revision] if arguments.revision else []
 
 
 def _call(function: str, *arguments: Any) -> Any:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from engine_ext.cli.configs import Config, read_config
-from engine_ext.cli.engines import in_own_process
+from engine_ext.cli.engines import in_own_process, revision_flags
 from engine_ext.cli.sampling import add_sampling, sampling_of
 from quant_methods.calibration.data import Sampling, read_pieces
 from quant_methods.formats import source_of
@@ -29,19 +29,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--calibration", type=Path, help="also measure this output of snug calibrate")
 
 
-def _settings(model: str, compressed: str | None, calibration: Path | None) -> dict[str, _Setting]:
+def _settings(
+    model: str, revision: str | None, compressed: str | None, calibration: Path | None
+) -> dict[str, _Setting]:
     """Every file is checked here, before the first engine."""
     from quant_methods.calibration.file import IN_CHECKPOINT, read_calibration
+    from quant_methods.checkpoint.completeness import require_whole
     from quant_methods.checkpoint.shards import Shards
     from quant_methods.checkpoint.weights import Weights
 
-    weights = Weights(Shards(model), read_config(model))
+    config = read_config(model, revision)
+    weights = Weights(Shards(model, revision), config)
+    require_whole(weights)
     if NAME in weights.config:
         raise ValueError(f"{model} is compressed already; give its source, and --compressed {model}.")
     source, origins = weights.fingerprint(), {}
     if compressed:
-        origins[compressed] = read_config(compressed).get(NAME, {}).get("source")
-        if not calibration and (own := Shards(compressed).folder / IN_CHECKPOINT).exists():
+        output = Weights(Shards(compressed), read_config(compressed))
+        require_whole(output)
+        origins[compressed] = output.config.get(NAME, {}).get("source")
+        if not calibration and (own := output.shards.folder / IN_CHECKPOINT).exists():
             calibration = own
     if calibration:
         origins[str(calibration)] = read_calibration(calibration).fingerprint
@@ -60,8 +67,8 @@ def _settings(model: str, compressed: str | None, calibration: Path | None) -> d
     return settings
 
 
-def _samples(model: str, sampling: Sampling) -> list[list[int]]:
-    pieces = [piece for piece in read_pieces(model, sampling) if len(piece) > 1]
+def _samples(model: str, revision: str | None, sampling: Sampling) -> list[list[int]]:
+    pieces = [piece for piece in read_pieces(model, sampling, revision) if len(piece) > 1]
     starts = itertools.accumulate(map(len, pieces), initial=0)
     samples = [piece for piece, start in zip(pieces, starts, strict=False) if start < sampling.tokens]
     if len(samples) < _FEWEST_SAMPLES:
@@ -76,13 +83,14 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     from engine_ext.evaluation.measures import compare, interval
 
     model, flags = arguments.model, arguments.engine_flags + ["--trust-remote-code"] * arguments.trust_remote_code
-    settings = _settings(model, arguments.compressed, arguments.calibration)
-    samples, measures, reference = _samples(model, sampling_of(arguments)), {}, None
+    settings = _settings(model, arguments.revision, arguments.compressed, arguments.calibration)
+    samples, measures, reference = _samples(model, arguments.revision, sampling_of(arguments)), {}, None
     compressed = read_config(arguments.compressed) if arguments.compressed else Config()
     group = source_of(compressed.get("quantization_config")).group_size
     for count, (name, setting) in enumerate(settings.items(), 1):
         label = f"{count}/{len(settings)} {name}"
-        found = in_own_process("engine_ext.evaluation.session:predict", label, flags, samples, group, *setting)
+        own = flags + revision_flags(arguments) if setting.model == model else flags  # --compressed has no revision.
+        found = in_own_process("engine_ext.evaluation.session:predict", label, own, samples, group, *setting)
         measures[name] = compare(reference := reference or found, found)
         if (plain := measures[name.removeprefix("calibrated_")]) is not measures[name]:
             measures[name]["kl_ratio"] = measures[name]["kl"] / plain["kl"]

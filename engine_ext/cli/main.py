@@ -1,6 +1,7 @@
 """The `snug` command. It imports neither torch nor vLLM until a subcommand needs them."""
 
 import argparse
+import contextlib
 import json
 import sys
 
@@ -15,6 +16,7 @@ def main() -> None:
     for name, module in _COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.add_argument("model", help="a hub name or a folder")
+        command.add_argument("--revision", help="a branch, tag or commit of a hub name (default: main)")
         command.add_argument("--json", action="store_true", help="print JSON, with sizes in bytes")
         module.add_arguments(command)
     arguments, flags = parser.parse_known_args()
@@ -23,7 +25,8 @@ def main() -> None:
         parser.error(f"unrecognized arguments: {' '.join(flags)}")
     module = _COMMANDS[arguments.command]
     try:
-        result = module.run(arguments)
+        with contextlib.redirect_stdout(sys.stderr):  # vLLM logs to stdout, which is for the result.
+            result = module.run(arguments)
     except ValueError as error:
         sys.exit(f"snug {arguments.command}: {error}")
     print(json.dumps(result, indent=2) if arguments.json else module.render(result))

@@ -76,7 +76,7 @@ def _weights(arguments: argparse.Namespace, whole: Config) -> tuple[Weights, dic
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    usable, config, ranks = _usable_bytes(arguments), read_config(arguments.model), arguments.tp
+    usable, config, ranks = _usable_bytes(arguments), read_config(arguments.model, arguments.revision), arguments.tp
     weights, valid = _weights(arguments, config)
     model, token_bytes = weights.model, _token_bytes(weights.model, ranks)
     context = arguments.context or min(model.context, 32768)
@@ -135,6 +135,7 @@ def _warning(name: str, pool: dict[str, Any], context: int) -> str | None:
 
 def _command(arguments: argparse.Namespace, tokens: int, context: int, has_code: bool) -> str | None:
     words = ["vllm", "serve", arguments.model, "--quantization", NAME]
+    words += ["--revision", arguments.revision] if arguments.revision else []
     words += ["--tensor-parallel-size", str(arguments.tp)] if arguments.tp > 1 else []
     words += ["--trust-remote-code"] if has_code else []
     words += ["--language-model-only"] if arguments.language_model_only else []

@@ -17,7 +17,10 @@ def _count(text: str) -> int:
 def add_sampling(parser: argparse.ArgumentParser, tokens: int, required: bool = True) -> None:
     parser.set_defaults(default_tokens=tokens)
     parser.add_argument(
-        "--data", type=Path, required=required, help='plain text, or .jsonl with "text" or "messages" on each line'
+        "--data",
+        type=Path,
+        required=required,
+        help='plain text; or JSON, CSV or Parquet with "text" or "messages"; or a file of vllm run-batch',
     )
     parser.add_argument("--tokens", type=_count, help=f"how many to draw from the data (default: {tokens})")
     parser.add_argument("--sample-length", type=_count, help=f"tokens in one sample (default: {_LENGTH})")

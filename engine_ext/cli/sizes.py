@@ -73,7 +73,7 @@ def quantization_of(config: Mapping[str, Any], model: Model) -> Mapping[str, Any
                     "snug's start-up message gives the sizes."
                 )
     except (AttributeError, KeyError, TypeError, re.error) as error:
-        raise ValueError(f"The quantization_config is malformed ({error!r}); download config.json again.") from error
+        raise ValueError(f"The quantization_config is malformed ({error!r}); mend config.json.") from error
     return quantization
 
 

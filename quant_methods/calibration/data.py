@@ -1,22 +1,30 @@
-"""The text that `--data` names, as sequences of tokens."""
+"""The samples that `--data` gives.
 
+One pass over the file draws a bounded set of its documents, each as likely as any other. Only those are tokenized and
+cut into pieces, and the samples are drawn from the pieces in the same way.
+"""
+
+import hashlib
+import heapq
+import json
+import math
 import random
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-import jinja2
-import msgspec
+from quant_methods.calibration.documents import Document, read_documents
+from quant_methods.nesting import TOO_DEEP, is_too_deep
 
 CACHE_TOKENS = 16_384  # Enough for the cache's statistics.
+MAX_REQUEST = 4_000_000  # Characters. A request is tokenized whole, at about 150 bytes for each.
 
-Document = str | list[dict[str, Any]]
-_JSON_LINES = (".jsonl", ".ndjson", ".json")
-_ONE_LINE = 'write one object on each line, with either "text" or "messages"'
+# Several times what a token takes, so that the samples come from many documents.
+_CHARACTERS_PER_TOKEN = 32
+_SHORTEST_PASSAGE = 16_384
+_FEWEST_DOCUMENTS = 32  # Or a few long chats would be all that is drawn.
 
-
-class _Record(msgspec.Struct):
-    text: str | None = None
-    messages: list[dict[str, Any]] | None = None
+_Item = TypeVar("_Item")
 
 
 class Sampling(NamedTuple):
@@ -26,84 +34,101 @@ class Sampling(NamedTuple):
     trust_remote_code: bool
 
 
-def _lines(path: Path) -> dict[int, str]:
-    """Those that are not blank, by number."""
-    try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
-    except OSError as error:
-        raise ValueError(f"Cannot read {path} ({error.strerror}); give --data a text or JSON Lines file.") from None
-    except UnicodeDecodeError as error:
-        number = error.object.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path}, line {number}, is not UTF-8; save the file as UTF-8.") from None
-    if number := next((number for number, line in enumerate(lines, 1) if "\0" in line), 0):
-        raise ValueError(f"{path}, line {number}, has a NUL byte; save the file as UTF-8.")
-    return {number: line.rstrip() for number, line in enumerate(lines, 1) if line.strip()}
+def _draw(items: Iterable[_Item], size_of: Callable[[_Item], int], total: int, fewest: int = 1) -> list[_Item]:
+    """The start of a seeded shuffle, as far as it takes for the sizes to reach `total`. No more is ever held."""
+    generator = random.Random(0)
+    heap: list[tuple[float, int, int, _Item]] = []  # Its top is the last in the shuffle.
+    held = 0
+    for index, item in enumerate(items):
+        priority = generator.random()
+        if held >= total and len(heap) >= fewest and priority < heap[0][0]:
+            continue
+        size = size_of(item)
+        heapq.heappush(heap, (priority, index, size, item))
+        held += size
+        while len(heap) > fewest and held - heap[0][2] >= total:
+            held -= heapq.heappop(heap)[2]
+    return [item for *_, item in sorted(heap, reverse=True)]
 
 
-def _record(line: str) -> Document:
-    record = msgspec.json.decode(line, type=_Record)
-    if (record.text is None) == (record.messages is None):
-        raise ValueError(f'it has {"neither" if record.text is None else "both"} of "text" and "messages"')
-    for message in record.messages or ():
-        if not isinstance(message.get("role"), str) or not (message.keys() & {"content", "tool_calls"}):
-            raise ValueError('a message lacks "role" or "content"')
-    return record.text or record.messages or ""
+def _characters(value: Any) -> int:
+    """Of the strings alone, which no file format changes."""
+    if isinstance(value, dict):
+        return sum(map(_characters, value.values()))
+    if isinstance(value, list):
+        return len(value) + sum(map(_characters, value))
+    return len(value) if isinstance(value, str) else 0
 
 
-def read_documents(path: Path) -> dict[int, Document]:
-    """By the line on which each begins. Plain text is one document."""
-    lines, documents = _lines(path), {}
-    is_plain = path.suffix.lower() not in _JSON_LINES
-    for number, line in lines.items():
-        try:
-            documents[number] = _record(line)
-        except ValueError as error:
-            if is_plain:
-                return {min(lines): "\n".join(lines.values())}
-            raise ValueError(f"{path}, line {number}: {error}; {_ONE_LINE}.") from None
-        if is_plain:
-            raise ValueError(f"{path}, line {number}, is JSON, but the file's name says plain text; end it in .jsonl.")
-    if not any(documents.values()):
-        raise ValueError(f"{path} holds no text; give --data a file like your traffic.")
-    return documents
+class Drawn:
+    """The documents that the samples will come from."""
+
+    def __init__(self, sampling: Sampling) -> None:
+        self.sampling = sampling
+        passage_length = max(_CHARACTERS_PER_TOKEN * sampling.length, _SHORTEST_PASSAGE)
+        documents = read_documents(sampling.path, passage_length)
+        self.documents = _draw(documents, self._size, _CHARACTERS_PER_TOKEN * sampling.tokens, _FEWEST_DOCUMENTS)
+        if not self.documents:
+            raise ValueError(f"{sampling.path} holds no text; give --data a file like your traffic.")
+
+    def _size(self, document: Document) -> int:
+        if is_too_deep(document.content):
+            raise self._refusal(document, f"{TOO_DEEP}; remove the record")
+        size = _characters(document.content)
+        if isinstance(document.content, dict) and size > MAX_REQUEST:
+            raise self._refusal(document, f"the request has more than {MAX_REQUEST:,} characters; shorten it")
+        return max(size, _CHARACTERS_PER_TOKEN // 2)  # The shortest still gives a token.
+
+    def _refusal(self, document: Document, cause: object) -> ValueError:
+        return ValueError(f"{self.sampling.path}, {document.place}: {cause}.")
+
+    def digest(self) -> str:
+        """Of all that the data and the arguments add to the samples."""
+        digest = hashlib.sha256(f"{self.sampling.tokens} {self.sampling.length}".encode())
+        for document in self.documents:
+            digest.update(json.dumps(document.content).encode())
+        return digest.hexdigest()
+
+    def _all_pieces(self, model: str, revision: str | None) -> Iterator[list[int]]:
+        from quant_methods.calibration.prompts import Prompter, Refused
+
+        prompter = Prompter(model, revision, self.sampling.trust_remote_code)
+        length, opening = self.sampling.length, prompter.opening
+        step = length - len(opening)
+        for document in self.documents:
+            try:
+                prompts = prompter.prompts(document.content)
+            except Refused as error:
+                raise self._refusal(document, error) from None
+            for tokens in prompts:
+                yield tokens[:length]
+                for start in range(length, len(tokens), step):
+                    yield opening + tokens[start : start + step]
+
+    def pieces(self, model: str, revision: str | None = None) -> list[list[int]]:
+        """In a seeded order, and more than enough if the file has them. Each begins as a prompt would."""
+        # Filling a row may waste most of a piece.
+        enough = 2 * (self.sampling.tokens + self.sampling.length)
+        return _draw(self._all_pieces(model, revision), len, enough)
+
+    def rows(self, model: str, revision: str | None = None) -> list[list[int]]:
+        """Sequences of one length. A short piece is followed by the next."""
+        path, length = self.sampling.path, self.sampling.length
+        rows: list[list[int]] = []
+        row: list[int] = []
+        for piece in self.pieces(model, revision):
+            row += piece[: length - len(row)]
+            if len(row) == length:
+                rows.append(row)
+                row = []
+        if not rows:
+            raise ValueError(f"{path} holds only {len(row)} tokens; give more, or lower --sample-length.")
+        return rows[: math.ceil(self.sampling.tokens / length)]
 
 
-def _tokenizer(model: str, trust_remote_code: bool) -> Any:
-    from transformers import AutoTokenizer
-
-    try:
-        return AutoTokenizer.from_pretrained(model, trust_remote_code=trust_remote_code)
-    except (OSError, ValueError) as error:
-        if "trust_remote_code" in str(error):
-            raise ValueError(f"{model} has code of its own; if you trust it, pass --trust-remote-code.") from None
-        raise ValueError(f"Cannot load the tokenizer of {model} ({error}); download it again.") from None
+def read_pieces(model: str, sampling: Sampling, revision: str | None = None) -> list[list[int]]:
+    return Drawn(sampling).pieces(model, revision)
 
 
-def read_pieces(model: str, sampling: Sampling) -> list[list[int]]:
-    """Every document, cut to the length, in a seeded order. Each piece begins as a prompt would."""
-    documents, tokenizer = read_documents(sampling.path), _tokenizer(model, sampling.trust_remote_code)
-    opening = [token for token in tokenizer.encode("a")[:1] if token == tokenizer.bos_token_id]
-    pieces, step = [], sampling.length - len(opening)
-    for number, document in documents.items():
-        try:
-            text = document if isinstance(document, str) else tokenizer.apply_chat_template(document, tokenize=False)
-        except (ValueError, TypeError, jinja2.TemplateError) as error:
-            cause = f"the model's chat template does not take these messages ({error})"
-            raise ValueError(f'{sampling.path}, line {number}: {cause}; mend them, or use "text".') from None
-        tokens = tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        first = len(opening) if tokens[:1] == opening else 0
-        pieces += [opening + tokens[start : start + step] for start in range(first, len(tokens), step)]
-    random.Random(0).shuffle(pieces)
-    return pieces
-
-
-def read_rows(model: str, sampling: Sampling) -> list[list[int]]:
-    """Sequences of one length. A short piece is followed by the next."""
-    rows: list[list[int]] = [[]]
-    for piece in read_pieces(model, sampling):
-        rows[-1] += piece[: sampling.length - len(rows[-1])]
-        if len(rows[-1]) == sampling.length:
-            rows.append([])
-    if len(rows) == 1:
-        raise ValueError(f"{sampling.path} holds only {len(rows[0])} tokens; give more, or lower --sample-length.")
-    return rows[:-1][: -(-sampling.tokens // sampling.length)]
+def read_rows(model: str, sampling: Sampling, revision: str | None = None) -> list[list[int]]:
+    return Drawn(sampling).rows(model, revision)

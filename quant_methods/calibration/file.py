@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
 from quant_methods.checkpoint.identity import Identity
+from quant_methods.nesting import TOO_DEEP
 from quant_methods.options import NAME
 
 VERSION = 1
@@ -82,6 +83,7 @@ def _checked(parts: dict[str, torch.Tensor]) -> LayerCalibration:
 def read_calibration(path: str | Path) -> Calibration:
     layers: dict[int, dict[str, torch.Tensor]] = {}
     try:
+        Path(path).open("rb").close()  # safetensors says that any file it cannot open does not exist.
         with safe_open(path, "pt") as file:
             if NAME not in (metadata := file.metadata() or {}):
                 raise ValueError("it is some other safetensors file")
@@ -92,6 +94,10 @@ def read_calibration(path: str | Path) -> Calibration:
                     layers.setdefault(int(index), {})[part] = file.get_tensor(name).clone()
                 checked = {index: _checked(parts) for index, parts in layers.items()}
                 return Calibration(header.model, header.fingerprint, checked, header.weights_digest)
+    except PermissionError as error:
+        raise ValueError(f"Cannot read the calibration {path} ({error.strerror}); let this user read it.") from None
+    except RecursionError:
+        raise ValueError(f"Cannot read the calibration {path}: in its header, {TOO_DEEP}.") from None
     except (OSError, SafetensorError, TypeError, ValueError) as error:
         raise ValueError(f"Cannot read the calibration {path} ({error}); make one with snug calibrate.") from None
     raise ValueError(f"The calibration {path} has version {header.version}, and this snug reads {VERSION}; upgrade it.")

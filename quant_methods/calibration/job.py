@@ -28,7 +28,10 @@ class Calibrator:
         self.weights, self.rows, self.layerwise = weights, torch.tensor(rows), Layerwise(weights, experts)
         config, length = self.layerwise.model.config, len(rows[0])
         if self.rows.max() >= config.vocab_size:
-            raise ValueError("The tokenizer has tokens that the model lacks; download both again.")
+            raise ValueError(
+                f"The data has the token {int(self.rows.max())}, and the model only {config.vocab_size:,} tokens; "
+                "use the model's own tokenizer."
+            )
         if length > (context := config.max_position_embeddings):
             raise ValueError(f"The model's context is {context} tokens; lower --sample-length to that.")
         self.observer = CacheObserver(self.layerwise.model, observed := -(-cache_tokens // length))

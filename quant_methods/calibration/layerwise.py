@@ -1,22 +1,21 @@
 """Runs all the samples through transformers' own model at once, with one layer's weights in memory at a time."""
 
-import json
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
+import transformers
 from torch.utils._pytree import tree_map
 from tqdm import tqdm
-from transformers import CONFIG_MAPPING, AutoModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from quant_methods.calibration.experts import StreamedExperts
+from quant_methods.checkpoint.architecture import blaming_the_config, is_implemented, transformers_config
 from quant_methods.checkpoint.weights import Weights
 
 _EMBEDDING = "embed_tokens.weight"
-_SAME_AS = {"kimi_k2": "deepseek_v3"}
 
 
 def _by_sequence(forward: Callable[..., Any], count: int, *args: Any, **kwargs: Any) -> Any:
@@ -35,19 +34,29 @@ def _on_meta(module: torch.nn.Module, name: str, weight: torch.Tensor) -> Any:
     return torch.nn.Parameter(weight.to("meta"), requires_grad=False)
 
 
+def _unsupported(weights: Weights, cause: str) -> ValueError:
+    return ValueError(
+        f"snug cannot run data through a {weights.text_config.get('model_type')} model: {cause}. "
+        "Use the model without a calibration."
+    )
+
+
 def _without_weights(weights: Weights) -> Any:
-    text = json.dumps(weights.config.get("text_config") or weights.config)
-    # transformers writes infinity as {"__float__": "Infinity"}.
-    given = json.loads(text, object_hook=lambda part: float(part["__float__"]) if "__float__" in part else part)
-    given.pop("quantization_config", None)
-    kind = str(given.pop("model_type", None))
-    if (kind := _SAME_AS.get(kind, kind)) not in CONFIG_MAPPING:
-        raise ValueError(f"--data needs a model that transformers implements, and it has no {kind!r}; upgrade it.")
+    if not is_implemented(weights.text_config):
+        raise _unsupported(weights, f"transformers {transformers.__version__} does not implement it")
     # Without instructions for 16-bit products, torch takes many times longer over them than over float32's.
     is_native = weights.dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("avx512_bf16")
     dtype = weights.dtype if is_native or weights.device.type == "cuda" else torch.float32
-    with torch.nn.modules.module.register_module_parameter_registration_hook(_on_meta):
-        return AutoModel.from_config(CONFIG_MAPPING[kind](**given), dtype=dtype, trust_remote_code=False).eval()
+    with blaming_the_config(), torch.nn.modules.module.register_module_parameter_registration_hook(_on_meta):
+        config = transformers_config(weights.text_config)
+        return transformers.AutoModel.from_config(config, dtype=dtype, trust_remote_code=False).eval()
+
+
+def _is_plain_gated(experts: Any) -> bool:
+    """transformers gives each class of experts a gate, which the class replaces if it does more, such as clamping."""
+    has_own_gate = "_apply_gate" in vars(type(experts)) and experts._apply_gate.__module__ == type(experts).__module__
+    parts = experts.state_dict().keys()
+    return hasattr(experts, "act_fn") and parts == {"gate_up_proj", "down_proj"} and not has_own_gate
 
 
 class Layerwise:
@@ -57,7 +66,7 @@ class Layerwise:
         self.weights, self.model = weights, _without_weights(weights)
         embeddings = [name for name in weights.shards.tensors if name.endswith(_EMBEDDING)]
         if not (embeddings and hasattr(self.model, "layers")):
-            raise ValueError(f"--data needs a plain stack of decoder layers, which {type(self.model).__name__} lacks.")
+            raise _unsupported(weights, f"it is not laid out as {_EMBEDDING} and a stack of layers")
         prefix = min(embeddings, key=len).removesuffix(_EMBEDDING)
         renamings = [rule for rule in get_model_conversion_mapping(self.model) if isinstance(rule, WeightRenaming)]
         self.names = {
@@ -67,12 +76,13 @@ class Layerwise:
         }
         for name, module in list(self.model.named_modules()):
             if name.endswith(".experts"):
-                if not hasattr(module, "act_fn") or any("bias" in part for part in module.state_dict()):
-                    raise ValueError(f"--data needs plain gated experts, and {type(module).__name__} has more to it.")
+                if not _is_plain_gated(module):
+                    raise _unsupported(weights, "its experts are not plain gated ones")
                 layer = prefix + ".".join(name.split(".")[:2]) + "."
                 self.model.set_submodule(name, experts(weights, layer, module.act_fn))
         if lost := self.model.state_dict().keys() - self.names.keys():
-            raise ValueError(f"The checkpoint lacks {prefix}{min(lost)}, which transformers needs; download it again.")
+            # A tensor that is really missing has been refused by `require_whole`.
+            raise _unsupported(weights, f"transformers needs {prefix}{min(lost)}, which is not stored in that form")
 
     def _load(self, path: str, module: torch.nn.Module, _: Any) -> None:
         empty = module.state_dict()

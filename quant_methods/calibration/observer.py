@@ -27,8 +27,9 @@ def spread_positions(sequences: int, length: int, observed: int, context: int) -
     return positions
 
 
-def _observed_attention(module: Any, query: Any, key: Any, value: Any, mask: Any, **more: Any) -> Any:
+def _observed_attention(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **more: Any) -> Any:
     """For one sequence. Plain attention has neither sinks nor a soft cap, both of which notice if all scores move."""
+    mask = attention_mask  # Some models pass it by that name.
     is_plain = more.get("s_aux") is None and not more.get("softcap")
     seen = query.new_ones(key.shape[2], key.shape[2], dtype=torch.bool).tril() if mask is None else mask[0, 0]
     if hasattr(module, "observe"):
@@ -56,7 +57,7 @@ class CacheObserver:
         for index, layer in enumerate(model.layers):
             attention: Any = getattr(layer, "self_attn", None)
             if hasattr(attention, "kv_a_layernorm"):
-                size = model.config.kv_lora_rank
+                size = len(attention.kv_a_layernorm.weight)
                 attention.kv_a_layernorm.register_forward_hook(partial(self._add_latent, 0))
                 attention.kv_a_proj_with_mqa.register_forward_hook(partial(self._add_latent, size))
             elif attention is not None:

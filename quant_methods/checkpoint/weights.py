@@ -22,17 +22,23 @@ _STACKED = {"input_linear": ("gate_proj", "up_proj"), "output_linear": ("down_pr
 
 def require_finite(*tensors: torch.Tensor) -> None:
     if not all(tensor.isfinite().all() for tensor in tensors):
-        raise ValueError("The model computes NaN or infinity on this data; download or export it again.")
+        raise ValueError(
+            "The model computes NaN or infinity on this data: a weight is damaged, or its dtype overflows."
+        )
 
 
 class Weights:
     def __init__(self, shards: Shards, config: Mapping[str, Any]) -> None:
         self.shards, self.config, text = shards, config, config.get("text_config") or {}
+        self.text_config = text or config
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self.quantization = config.get("quantization_config") or text.get("quantization_config")
         own = self.quantization or {}
         if source_of(self.quantization).kind == "other":
-            raise ValueError(f"snug cannot read this {own.get('quant_method')} checkpoint; give a BF16 or FP8 one.")
+            raise ValueError(
+                f"snug cannot read this {own.get('quant_method')} checkpoint. It reads 16 bits, FP8 with dynamic "
+                "activation scales and symmetric compressed-tensors INT4; give the model in one of those."
+            )
         groups = [group.get("weights") or {} for group in own.get("config_groups", {}).values()]
         blocks = own.get("weight_block_size"), *(group.get("block_structure") for group in groups)
         self.block = next(filter(None, blocks), None)
@@ -61,7 +67,10 @@ class Weights:
         parts, count = _PARTS[part in _PARTS[1]], sum(module.startswith(layer) for module in self._homes) // 3
         experts = [[f"{stem.rpartition('.')[0]}.{expert}.{part}" for part in parts] for expert in range(count)]
         if not experts or not all(module in self._homes for modules in experts for module in modules):
-            raise ValueError(f"snug does not find a gate, an up and a down matrix for each expert in {layer}*.")
+            raise ValueError(
+                f"snug cannot run data through a {self.text_config.get('model_type')} model: {layer}* does not have a "
+                "separate gate, up and down matrix for each expert. Use the model without a calibration."
+            )
         return experts
 
     def expert_matrix(self, module: str) -> torch.Tensor:

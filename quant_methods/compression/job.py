@@ -13,12 +13,13 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from tqdm import tqdm
 
-from quant_methods.calibration.data import CACHE_TOKENS, Sampling, read_rows
+from quant_methods.calibration.data import CACHE_TOKENS, Drawn, Sampling
 from quant_methods.calibration.file import IN_CHECKPOINT
-from quant_methods.checkpoint.shards import INDEX, Shards
+from quant_methods.checkpoint.completeness import require_whole
+from quant_methods.checkpoint.shards import INDEX, Shards, read_start, shards_in
 from quant_methods.checkpoint.weights import FP8_SCALE, Weights
 from quant_methods.compression.output import Output
-from quant_methods.compression.scheme import quantization_config, refuse_unsupported, stored
+from quant_methods.compression.scheme import quantization_config, refuse_other_models, refuse_unsupported, stored
 from quant_methods.kernels.int4 import round_to_codes
 from quant_methods.options import NAME
 
@@ -38,7 +39,7 @@ def _convert_shard(weights: Weights, group_size: int, names: Collection[str], fi
 
 def _places(output: Output) -> dict[str, str]:
     places: dict[str, str] = {}
-    for file in sorted(output.folder.glob("*.safetensors")):
+    for file in shards_in(output.folder):
         with safe_open(file, "pt") as shard:
             places |= dict.fromkeys(shard.keys(), file.name)
     return places
@@ -66,37 +67,66 @@ def _finish(source: Shards, config: dict[str, Any], output: Output) -> int:
         output.write(path, partial(shutil.copyfile, source.folder / path))
     if (source.folder / IN_CHECKPOINT).exists():
         output.write(IN_CHECKPOINT, partial(shutil.copyfile, source.folder / IN_CHECKPOINT))
-    size = sum(file.stat().st_size for file in output.folder.glob("*.safetensors"))
+    size = sum(file.stat().st_size for file in shards_in(output.folder))
     _write_json(output, INDEX, {"metadata": {"total_size": size}, "weight_map": _places(output)})
     _write_json(output, "config.json", config)  # Last, because nothing loads without it.
     return size
 
 
-def compress(
-    model: str, config: Mapping[str, Any], folder: Path, group_size: int, sampling: Sampling | None = None
-) -> dict[str, Any]:
-    source, output = Shards(model), Output(folder)
-    refuse_unsupported(weights := Weights(source, config), group_size)
-    if folder.resolve().is_relative_to(source.folder):
-        raise ValueError(f"{folder} is within the source; give a folder outside it.")
+def _output_config(weights: Weights, group_size: int) -> dict[str, Any]:
     record, described = {"version": VERSION, "source": weights.fingerprint()}, quantization_config(weights, group_size)
-    config = {**config, "quantization_config": described, NAME: record}
+    config = {**weights.config, "quantization_config": described, NAME: record}
     if "quantization_config" in (config.get("text_config") or ()):
         config["text_config"] = config["text_config"] | {"quantization_config": described}
-    if rows := read_rows(model, sampling) if sampling else []:
-        from quant_methods.calibration.job import Calibrator
-        from quant_methods.compression.experts import RoundedExperts
+    return config
 
-        calibrator = Calibrator(weights, rows, CACHE_TOKENS, partial(RoundedExperts, output, group_size))
-    # The fingerprint is only a sample, so a run is resumed only from files that nobody has touched.
-    states = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in source.files]
+
+def _states(files: list[Path]) -> list[tuple[str, int, int]]:
+    return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+
+
+def _job(source: Shards, config: dict[str, Any], drawn: Drawn | None) -> str:
+    """A run is resumed only from files that nobody has touched. The tokenizer's count if there is data."""
+    data = [drawn.digest(), _states([source.folder / path for path in source.companions()])] if drawn else []
+    return hashlib.sha256(json.dumps([config, _states(source.files), data]).encode()).hexdigest()
+
+
+def compress(
+    model: str,
+    config: Mapping[str, Any],
+    folder: Path,
+    group_size: int,
+    sampling: Sampling | None = None,
+    revision: str | None = None,
+) -> dict[str, Any]:
+    refuse_other_models(config)
+    drawn = Drawn(sampling) if sampling else None  # Before the weights, which may take hours to download.
+    source, output = Shards(model, revision), Output(folder)
+    weights = Weights(source, config)
+    require_whole(weights)
+    refuse_unsupported(weights, group_size)
+    if folder.resolve().is_relative_to(source.folder):
+        raise ValueError(f"{folder} is within the source; give a folder outside it.")
+    for path in source.companions():
+        read_start(source.folder / path)  # They are copied last, which may be hours from now.
+    config = _output_config(weights, group_size)
+    job = _job(source, config, drawn)
+    rows: list[list[int]] = []
     try:
-        with output.taken(hashlib.sha256(json.dumps([config, states, rows]).encode()).hexdigest()):
+        if drawn:
+            from quant_methods.calibration.job import Calibrator
+            from quant_methods.compression.experts import RoundedExperts
+
+            # A chat template may print today's date, so a resumed run takes the tokens of the run that began the job.
+            notes = output.notes_of(job)
+            rows = json.loads(notes) if notes else drawn.rows(model, revision)
+            calibrator = Calibrator(weights, rows, CACHE_TOKENS, partial(RoundedExperts, output, group_size))
+        with output.taken(job, json.dumps(rows).encode()):
             if rows and not (folder / IN_CHECKPOINT).exists():
                 output.write(IN_CHECKPOINT, calibrator.run(model).write)
             _write_shards(weights, group_size, output)
             size = _finish(source, config, output)
     except (OSError, SafetensorError) as error:
         raise ValueError(f"Cannot write {folder} ({error}); mend that, and run this again to resume.") from None
-    sizes = {"source_bytes": sum(size for _, size, _ in states), "output_bytes": size}
+    sizes = {"source_bytes": sum(file.stat().st_size for file in source.files), "output_bytes": size}
     return {"model": model, "output": str(folder), "group_size": group_size, "tokens": sum(map(len, rows)), **sizes}

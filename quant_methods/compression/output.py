@@ -30,9 +30,14 @@ class Output:
             partial.replace(path)
             flush(path.parent)
 
+    def notes_of(self, job: str) -> bytes:
+        """What the run that began this job gave `taken`. Empty if none began it."""
+        mark = self.scratch / job
+        return mark.read_bytes() if mark.exists() else b""
+
     @contextlib.contextmanager
-    def taken(self, job: str) -> Iterator[None]:
-        """`job` stands for all that decides the files' bytes."""
+    def taken(self, job: str, notes: bytes = b"") -> Iterator[None]:
+        """`job` and `notes` stand for all that decides the files' bytes."""
         (folder := self.folder).mkdir(parents=True, exist_ok=True)
         lock = os.open(folder, os.O_RDONLY)
         try:
@@ -47,8 +52,7 @@ class Output:
             self.scratch.mkdir(exist_ok=True)
             for leftover in set(self.scratch.iterdir()) - {mark}:
                 leftover.unlink()
-            mark.touch()
-            flush(self.scratch)
+            self.write(Path(UNFINISHED, job), lambda path: path.write_bytes(notes))
             yield
             shutil.rmtree(self.scratch)
         finally:

@@ -1,16 +1,21 @@
 """What a run does to the files around it."""
 
+import datetime
 import itertools
 import json
+import os
 import resource
 import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers.utils import chat_template_utils
 
 from engine_ext.cli.configs import read_config
+from quant_methods.calibration.data import Sampling
 from quant_methods.calibration.file import IN_CHECKPOINT
 from quant_methods.checkpoint.shards import INDEX
 from quant_methods.compression import output
@@ -18,9 +23,10 @@ from quant_methods.compression.job import compress
 
 from checkpoints import add_mtp_layer, save_tiny
 from published import save_published
-from texts import add_tokenizer, save_text
+from texts import TEMPLATE, add_tokenizer, save_text
 
 SHARD = "part-0.safetensors"
+NESTED = "[" * 100_000 + "]" * 100_000
 
 
 def shard(folder, count=3):
@@ -81,6 +87,32 @@ def test_run_that_dies_at_any_write_resumes_to_the_same_bytes(source, tmp_path, 
     assert contents(source) == before
 
 
+def test_template_that_prints_the_date_resumes_after_midnight(source, tmp_path, monkeypatch):
+    def today_is(day):
+        clock = type("Clock", (), {"now": staticmethod(lambda: datetime.datetime(2026, 12, day))})
+        monkeypatch.setattr(chat_template_utils, "datetime", clock)
+
+    def dying(path):
+        if (tmp_path / "out" / "experts-00000.safetensors").exists():
+            raise KeyboardInterrupt
+
+    add_tokenizer(source, TEMPLATE + " w{{ strftime_now('%d') }}")
+    chats = [{"messages": [{"role": "user", "content": f"w{word} w{word + 1}"}]} for word in range(40, 80)]
+    (tmp_path / "chats.json").write_text(json.dumps(chats))
+    sampling = Sampling(tmp_path / "chats.json", 128, 32, False)
+    today_is(20)
+    whole = run(source, tmp_path / "whole", 32, sampling)
+    with monkeypatch.context() as patch:
+        patch.setattr(output, "flush", dying)
+        with pytest.raises(KeyboardInterrupt):
+            run(source, tmp_path / "out", 32, sampling)
+    today_is(21)
+    with pytest.raises(ValueError, match="an unfinished run of another source or settings"):
+        run(source, tmp_path / "out", 32, sampling._replace(tokens=64))
+    assert run(source, tmp_path / "out", 32, sampling) == whole
+    assert run(source, tmp_path / "next-day", 32, sampling) != whole
+
+
 def test_full_disk_is_named_and_a_rerun_finishes(source, tmp_path):
     whole, limits = run(source, tmp_path / "whole"), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (max(map(len, whole.values())) - 1, limits[1]))
@@ -118,14 +150,20 @@ def configured(**changes):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda folder: (folder / SHARD).unlink(), f"{SHARD} is missing or cut short"),
-        (lambda folder: (folder / SHARD).write_bytes((folder / SHARD).read_bytes()[:-1]), "missing or cut short"),
+        (lambda folder: (folder / SHARD).unlink(), f"{SHARD} is missing; download it"),
+        (lambda folder: (folder / SHARD).write_bytes((folder / SHARD).read_bytes()[:-1]), "cut short or damaged"),
+        (lambda folder: (folder / SHARD).write_text("version https://git-lfs.github.com/spec/v1"), "run git lfs pull"),
         (lambda folder: shutil.copy(folder / "part-1.safetensors", folder / SHARD), "is in both"),
         (lambda folder: (folder / INDEX).write_text("[]"), "is not an index of shards"),
         (renamed(f"../source/{SHARD}"), "names a shard outside its folder"),
         (renamed(f"/{SHARD}"), "names a shard outside its folder"),
         (configured(quantization_config={"quant_method": "gptq"}), "cannot read this gptq checkpoint"),
-        (configured(quantization_config={"quant_method": "fp8", "activation_scheme": "dynamic"}), "or a block-FP8 one"),
+        (configured(quantization_config={"quant_method": "fp8", "activation_scheme": "static"}), "dynamic activation"),
+        (lambda folder: (folder / INDEX).write_text(f'{{"metadata": {NESTED}}}'), "its brackets are nested"),
+        (lambda folder: (folder / "config.json").write_text(f'{{"a": {NESTED}}}'), "its brackets are nested"),
+        (configured(architectures=json.loads("[" * 200 + "]" * 200)), "its brackets are nested"),
+        (configured(quantization_config="fp8"), "quantization_config is malformed"),
+        (configured(hidden_size="wide"), "cannot build a model from config.json .*hidden_size"),
     ],
 )
 def test_unsound_source_is_refused_before_anything_is_written(source, tmp_path, damage, message):
@@ -133,6 +171,30 @@ def test_unsound_source_is_refused_before_anything_is_written(source, tmp_path, 
     with pytest.raises(ValueError, match=message):
         run(source, tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("name", [SHARD, INDEX, "tokenizer.json"])
+def test_file_that_may_not_be_read_is_named_as_such(source, name):
+    config, user = read_config(str(source)), os.geteuid()
+    with tempfile.TemporaryDirectory() as scratch:  # Another user may not enter pytest's own.
+        shutil.copytree(source, folder := Path(scratch, "source"))
+        run(folder, Path(scratch, "readable"))
+        for path in (Path(scratch), *folder.iterdir()):
+            path.chmod(0 if path.name == name else 0o777)
+        os.seteuid(user or 65534)  # Root may read any file.
+        try:
+            with pytest.raises(ValueError, match=rf"Cannot read .*{name} \(Permission denied\)"):
+                compress(str(folder), config, Path(scratch, "out"), 32)
+        finally:
+            os.seteuid(user)
+        assert not Path(scratch, "out").exists()
+
+
+def test_what_macos_puts_beside_a_shard_is_passed_over(tmp_path):
+    source = Path(save_tiny(tmp_path / "source"))
+    clean = run(source, tmp_path / "clean")
+    (source / "._model.safetensors").write_bytes(b"\0\5\26\7\0\2\0\0Mac OS X".ljust(4096))
+    assert run(source, tmp_path / "out") == clean
 
 
 def test_models_that_cannot_be_compressed_are_refused_by_name(source, tmp_path):
@@ -147,6 +209,10 @@ def test_models_that_cannot_be_compressed_are_refused_by_name(source, tmp_path):
         run(save_tiny(tmp_path / "dense", "hybrid"), tmp_path / "out")
     with pytest.raises(ValueError, match="64 does not divide the experts' 32 columns; use 32"):
         run(source, tmp_path / "out", 64)
+    with pytest.raises(ValueError, match=r"FP8 in another form .*or a block-FP8 one"):
+        run(save_published(tmp_path / "fp8", "qwen", "fp8_tensors").path, tmp_path / "out")
+    with pytest.raises(ValueError, match="INT4 already"):
+        run(save_published(tmp_path / "int4", "qwen", "compressed_int4").path, tmp_path / "out")
 
 
 def test_sharding_changes_no_tensor(tmp_path):
