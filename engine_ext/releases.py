@@ -4,6 +4,7 @@ Every vLLM process imports this module, so it imports nothing of vLLM's.
 """
 
 from importlib.metadata import version
+from typing import Any
 
 SUPPORTED = ("0.35", "0.36")  # setup.py and tox.ini name them too.
 
@@ -35,3 +36,21 @@ def require_supported_vllm() -> None:
             f"snug relies on internals of vLLM {' and '.join(SUPPORTED)}, but vLLM {version('vllm')} is installed; "
             f"run: pip install 'vllm=={SUPPORTED[-1]}.*'"
         )
+
+
+_IS_0_35 = installed_release() == "0.35"
+
+
+def has_kv_checksum(transfer_config: Any) -> bool:
+    """Whether vLLM's own checksums of transferred pages are on. They came with 0.36."""
+    return not _IS_0_35 and transfer_config.enable_kv_checksum
+
+
+def prefill_checkpoints(input_batch: Any) -> dict[int, dict[int, tuple[int, int]]]:
+    """The Mamba states that a step writes outside its block tables: by group and row, an offset and a page.
+
+    0.35 keeps such a state in the block table.
+    """
+    if _IS_0_35:
+        return {}
+    return input_batch.mamba_prefill_checkpoints or {}

@@ -13,7 +13,7 @@ import numpy as np
 
 from attention_backends.kernels.checksums.reference import GROUP_BITS
 from attention_backends.kernels.tags.reference import Geometry
-from engine_ext.guard.messages import Copy, Load, Update
+from engine_ext.guard.messages import Checkpoint, Copy, Load, Update
 from engine_ext.guard.seals import NOT_FULL, Seals
 
 NULL_PAGE = 0
@@ -39,6 +39,7 @@ class Holding:
     inherited: int = 0  # And those before this one came from a prefix hit.
     false_hits: list[tuple[bytes, int]] = field(default_factory=list)  # (block hash, page)
     copied: tuple[int, int] | None = None  # (logical page, the source's tag) of a copy-on-write
+    checkpoints: list[tuple[int, int]] = field(default_factory=list)  # (position, tag) of states left for others
 
 
 class Ledger:
@@ -123,6 +124,12 @@ class Ledger:
         holding.pages[index], holding.tags[index] = target, new if old > 0 else -new
         holding.copied, holding.sent = (index, abs(old)), min(holding.sent, index)
 
+    def checkpoint(self, holding: Holding, start: int, offset: int, page: int) -> None:
+        """In its step from position `start`, the request writes a state to a page that was granted just now."""
+        tag = self.tags[page]
+        holding.checkpoints.append((start + offset, tag))
+        self.update.checkpoints[holding.request_id, holding.group] = Checkpoint(offset, page, tag)
+
     def load(self, holding: Holding, start: int, tokens: Sequence[int]) -> None:
         self.update.loads.append(
             Load(holding.group, start, np.array(tokens, np.int32), np.array(holding.pages), np.array(holding.tags))
@@ -151,16 +158,31 @@ class Ledger:
             yield from live.values()
         yield from (holding for _, holding in self._retired)
 
+    def readers_of(self, page: int) -> Iterator[tuple[str, int]]:
+        """Each request that holds this page or a copy of it, or has just let it go, and the page's first position."""
+        for holding in self.holdings():
+            span = self.groups[holding.group].span
+            is_live = self.live[holding.group].get(holding.request_id) is holding
+            for index in range(holding.passed if is_live else 0, len(holding.pages)):
+                if holding.pages[index] == page and (self.still_holds(holding, index) or not is_live):
+                    yield holding.request_id, index * span
+            if holding.copied and holding.copied[1] == self.tags[page]:
+                yield holding.request_id, holding.copied[0] * span
+
+    def _written_from(self, holding: Holding, position: int) -> set[int]:
+        """The tags of the pages that depend on this position, or on a later one."""
+        tags = {abs(tag) for tag in holding.tags[position // self.groups[holding.group].span :]}
+        tags.update(tag for end, tag in holding.checkpoints if end > position)
+        return tags - {0}
+
     def spread(self, starts: Mapping[str, int]) -> dict[str, int]:
         """Given where requests began to write from bad reads, add all who hold such a page, and so on from them."""
         tainted = dict(starts)
         while tainted:
-            bad = {
-                abs(tag)
-                for holding in self.holdings()
-                if holding.request_id in tainted
-                for tag in holding.tags[tainted[holding.request_id] // self.groups[holding.group].span :]
-            } - {0}
+            bad: set[int] = set()
+            for holding in self.holdings():
+                if holding.request_id in tainted:
+                    bad |= self._written_from(holding, tainted[holding.request_id])
             reached: dict[str, int] = {}
             for holding in self.holdings():
                 held = [*enumerate(holding.tags), *([holding.copied] if holding.copied else [])]

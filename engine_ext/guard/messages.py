@@ -1,4 +1,4 @@
-"""What the scheduler and the workers tell each other. None of it is prompt text, but a `Load` has token ids."""
+"""What the scheduler, the workers and the front end tell each other. None is text, but a `Load` has token ids."""
 
 from array import array
 from collections.abc import Sequence
@@ -6,10 +6,18 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+from vllm.outputs import RequestError
 
 from attention_backends.kernels.tags.reference import Rule
 
 UPDATE_ATTRIBUTE = "snug_update"  # On a SchedulerOutput. vLLM's warm-up steps have none.
+
+STOP_REASON = "snug_cache_guard"
+PAGE_FAILED = RequestError(
+    code=STOP_REASON,
+    message="The cache guard stopped this request, because a cache page failed its check. It is safe to retry.",
+    retryable=True,
+)
 
 # A request, a cache group, a logical page, and the tags that its pages must carry from there to its last.
 Expectation = tuple[str, int, int, array]
@@ -40,6 +48,14 @@ class Copy(NamedTuple):
     tag_change: int
 
 
+class Checkpoint(NamedTuple):
+    """A page outside the block table, where a step of prefill leaves the Mamba state after `offset` of its tokens."""
+
+    offset: int
+    page: int
+    tag: int
+
+
 @dataclass(slots=True)
 class Update:
     """What changed since the previous step."""
@@ -50,6 +66,7 @@ class Update:
     loads: list[Load] = field(default_factory=list)
     loads_are_sync: bool = False  # Such a connector may also write over the pages of a local prefix hit.
     copies: list[Copy] = field(default_factory=list)
+    checkpoints: dict[tuple[str, int], Checkpoint] = field(default_factory=dict)  # By request and cache group.
     full_pages: Sequence[int] = ()  # The pages to seal or verify, and then their labels.
 
 

@@ -149,6 +149,16 @@ class TaggingManager(SingleTypeKVCacheManager):
         if not self.geometry.states:
             self.ledger.load(holding, start, self.requests[request_id].all_token_ids[start : start + count])
 
+    def prepare_prefill_checkpoint(
+        self, request: Request, total_computed_tokens: int, **kwargs: Any
+    ) -> tuple[int, KVCacheBlock] | None:
+        """Only a Mamba manager is asked."""
+        checkpoint = super().prepare_prefill_checkpoint(request, total_computed_tokens, **kwargs)
+        if checkpoint is not None:
+            offset, block = checkpoint
+            self.ledger.checkpoint(self._holding(request.request_id), total_computed_tokens, offset, block.block_id)
+        return checkpoint
+
     def _apply_cow(self, request_id: str, block_idx: int, source_block: KVCacheBlock, cow_block: KVCacheBlock) -> None:
         holding = self._holding(request_id)
         super()._apply_cow(request_id, block_idx, source_block, cow_block)

@@ -10,12 +10,12 @@ from vllm.logger import init_logger
 from vllm.v1.core.kv_cache_utils import make_block_hash_with_group_id
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request, RequestStatus
 
-from engine_ext.guard.ledger import Ledger
+from engine_ext.guard.ledger import NULL_PAGE, Ledger
 from engine_ext.guard.messages import Violation
 from engine_ext.guard.metrics import ABORTED, RECOMPUTED
+from engine_ext.guard.stops import StoppingScheduler
 from quant_methods.options import NAME, read_options
 
 logger = init_logger(f"vllm.{NAME}")
@@ -38,7 +38,7 @@ def _earliest(positions: Iterable[tuple[str, int]]) -> dict[str, int]:
     return dict(sorted(positions, reverse=True))
 
 
-class RecoveringScheduler(Scheduler):
+class RecoveringScheduler(StoppingScheduler):
     ledger: Ledger
     guard_mode: str
     guard_counts: Counter[str]
@@ -54,12 +54,14 @@ class RecoveringScheduler(Scheduler):
         # A page computed from a bad read passes every rule, so those who hold one are stopped from here.
         # The holders of a page that itself breaks a rule each get their own verdict.
         starts = _earliest((violation.request_id, violation.tainted_from) for violation in violations)
-        tainted = self.ledger.spread(starts)
+        overwritten = self._overwritten_by_states(violations)
+        readers = [reader for page in overwritten for reader in self.ledger.readers_of(page)]
+        tainted = self.ledger.spread(_earliest([*starts.items(), *readers]))
         # Nobody knows when a page's bytes changed, so its holders may have returned tokens from them already.
         changed = _earliest((found.request_id, found.position) for found in violations if found.rule == "checksum")
         late = self.ledger.spread(changed)
         tainted = _earliest([*tainted.items(), *((found.request_id, found.position) for found in violations)])
-        pages = self._suspect_pages(tainted)
+        pages = self._suspect_pages(tainted) | overwritten
 
         doomed = []
         for request_id in tainted:
@@ -85,6 +87,12 @@ class RecoveringScheduler(Scheduler):
             pages.update(block.block_id for block in blocks if (block.block_hash_num_tokens or 0) > depth)
         self._evict(pages, tainted)
         return stopped
+
+    def _overwritten_by_states(self, violations: list[Violation]) -> set[int]:
+        """A Mamba state has no slot mapping, so a write to the wrong page leaves no mark for that page's holders."""
+        states = [group for group, geometry in self.ledger.groups.items() if geometry.states]
+        pages = {found.page for found in violations if found.group in states}
+        return {page for page in pages if NULL_PAGE < page < len(self.ledger.tags)}
 
     def _recompute(self, request: Request) -> bool:
         """Once for each request: a fault that outlives new pages will not go away."""

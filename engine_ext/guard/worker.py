@@ -12,6 +12,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from attention_backends.kernels.tags.reference import CLEAN, Rule, Step, decode
+from engine_ext.guard.checkpoints import Stray, stray_checkpoints
 from engine_ext.guard.executor import PendingCheckedOutput
 from engine_ext.guard.groups import guarded_groups
 from engine_ext.guard.inspector import Inspection, Inspector
@@ -19,6 +20,7 @@ from engine_ext.guard.layers import has_checksums, layer_views
 from engine_ext.guard.messages import UPDATE_ATTRIBUTE, Update, Verdict, Violation
 from engine_ext.guard.offload import OffloadedDigests, offloaded_pages
 from engine_ext.guard.self_test import self_test
+from engine_ext.releases import prefill_checkpoints
 from engine_ext.report import ReportingWorker
 from engine_ext.subclasses import extend_instance
 from quant_methods.options import read_options
@@ -138,11 +140,13 @@ class GuardedWorker(ReportingWorker):
         if verdicts.is_cuda:
             verdicts, copied = verdicts.to("cpu", non_blocking=True), torch.cuda.Event(blocking=True)
             copied.record()
-        return partial(
-            self._read, update.step, self.model_runner.attention_inputs[0].req_ids, verdicts, copied, trusted
-        )
+        batch = self.model_runner.attention_inputs[0]
+        strays = stray_checkpoints(update, batch.req_ids, prefill_checkpoints(batch), inspector.groups)
+        return partial(self._read, update.step, batch.req_ids, verdicts, copied, trusted, strays)
 
-    def _read(self, step: int, request_ids: list[str], verdicts: torch.Tensor, copied: Any, trusted: int) -> Verdict:
+    def _read(
+        self, step: int, request_ids: list[str], verdicts: torch.Tensor, copied: Any, trusted: int, strays: list[Stray]
+    ) -> Verdict:
         if copied is not None:
             copied.synchronize()
         # Read as plain bytes: after a step's other work, each call into numpy or torch costs more than all of this.
@@ -159,4 +163,8 @@ class GuardedWorker(ReportingWorker):
             violations.append(
                 Violation(request_ids[request], self.rank, rule.name.lower(), group, page, position, start)
             )
+        for row, group, page in strays:
+            start = found[3 * row + 1]
+            rule_name = Rule.OWNER.name.lower()
+            violations.append(Violation(request_ids[row], self.rank, rule_name, group, page, start, start))
         return Verdict(step, self.rank, sum(found[2::3]), violations, trusted)

@@ -50,6 +50,7 @@ class Setting(NamedTuple):
     longest: int = 80
     requests: int = 4
     step_tokens: int = 24
+    checkpoints: bool = False  # A step of prefill also leaves a state from its middle, as under gated delta layers.
 
 
 def _layers(setting, config):
@@ -62,7 +63,11 @@ def _layers(setting, config):
         "window": managers.SlidingWindowManager.layer_config(spec, sliding_window=10),
         "chunk": managers.ChunkedLocalAttentionManager.layer_config(spec, attention_chunk_size=12),
         "state": managers.MambaManager.layer_config(
-            state, enable_prefix_caching=caching, num_speculative_blocks=setting.drafts
+            state,
+            enable_prefix_caching=caching,
+            num_speculative_blocks=setting.drafts,
+            num_prefill_checkpoint_blocks=int(setting.checkpoints),
+            prefill_checkpoint_alignment=1 if setting.checkpoints else None,
         ),
     }
     return {f"layers.{i}.{kind}": kinds[kind] for i, kind in enumerate(setting.layout.split("+") * 2)}
@@ -256,4 +261,5 @@ class Engine:
         )
         if self.setting.guard != "off":
             assert not list(self.scheduler.ledger.holdings())
-            assert not any(self.scheduler.ledger.seals.holders)
+            seals = self.scheduler.ledger.seals  # States alone have none.
+            assert seals is None or not any(seals.holders)

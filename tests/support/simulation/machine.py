@@ -27,6 +27,7 @@ def random_setting(rng, **fixed):
         "offload": caching and "full" in layout and rng.random() < 0.4,  # As vLLM requires.
         "pages": rng.choice((22, 22, 32)),
         "memory": rng.choice(("LBHNC", "BLHNC")),
+        "checkpoints": caching and "state" in layout and rng.random() < 0.5,
     }
     return Setting(**chosen | fixed)
 
@@ -116,6 +117,7 @@ class SoundTraffic(RuleBasedStateMachine):
                     "drafts rejected": engine.worker.drafts_rejected,
                     "pages copied": engine.worker.copies,
                     "runs in which vLLM copied a copy": int(engine.worker.copied_a_copy),
+                    "checkpoints": engine.worker.checkpoints,
                     "pages loaded": engine.worker.loads,
                     "prefix hits": engine.worker.hits,
                 }

@@ -17,7 +17,10 @@ from vllm.v1.worker.gpu.block_table import BlockTables
 from vllm.v1.worker.utils import allocate_kv_cache, copy_kv_cache_blocks_inplace
 from vllm.v1.worker.worker_base import WorkerBase
 
+from engine_ext.releases import installed_release
+
 VOCABULARY, WRONG = 5, 99
+HAS_DETACHED_CHECKPOINTS = installed_release() != "0.35"
 _CPU = torch.device("cpu")
 _KEYS = np.random.default_rng(0).integers(1, 2**40, 1 << 18)
 
@@ -70,7 +73,7 @@ class SimulatedWorker(WorkerBase):
     def __init__(self, vllm_config, salts):
         self.vllm_config, self.salts, self.rank, self.device = vllm_config, salts, 0, _CPU
         self.rng, self.requests, self.wrong_reads, self.output = random.Random(0), {}, 0, None
-        self.drafts_accepted = self.drafts_rejected = self.copies = self.loads = self.hits = 0
+        self.drafts_accepted = self.drafts_rejected = self.copies = self.loads = self.hits = self.checkpoints = 0
         self.copied_a_copy = False  # A fault of vLLM 0.35 itself: the second copy reads bytes that are not there yet.
 
     def initialize_from_config(self, kv_cache_config):
@@ -161,10 +164,19 @@ class SimulatedWorker(WorkerBase):
             input_ids=_tensor([token for request in requests for token in request.fed]),
             positions=_tensor([at for request in requests for at in range(request.start, request.end)], np.int64),
         )
+        batch.mamba_prefill_checkpoints = self.align_checkpoints(scheduled, names)
         tables, slots = self.model_runner.prepare_attn(batch)
         slots = slots.numpy()
         self.forward(requests, [table.numpy() for table in tables], [slots[:, a:b] for a, b in pairwise(bounds)])
         return [self._sample(request, computed) for request in requests]
+
+    def align_checkpoints(self, scheduled, names):
+        if not HAS_DETACHED_CHECKPOINTS:
+            return None
+        from vllm.model_executor.layers.mamba.checkpoint import align_mamba_prefill_checkpoints
+
+        self.checkpoints += bool(scheduled.mamba_prefill_checkpoints)
+        return align_mamba_prefill_checkpoints(scheduled.mamba_prefill_checkpoints, names)
 
     def forward(self, requests, tables, slots):
         """All write before any reads. One that read wrongly then spoils what it wrote, for all who hit it."""
