@@ -5,31 +5,21 @@ from itertools import compress
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import torch
-from vllm.outputs import RequestError
 from vllm.platforms import current_platform
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
+from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.outputs import ModelRunnerOutput
-from vllm.v1.request import Request
 
 from engine_ext.guard import metrics
 from engine_ext.guard.groups import guarded_groups
 from engine_ext.guard.ledger import Ledger
-from engine_ext.guard.messages import NO_VERDICT, UPDATE_ATTRIBUTE, Violation
+from engine_ext.guard.messages import NO_VERDICT, PAGE_FAILED, UPDATE_ATTRIBUTE, Violation
 from engine_ext.guard.peers import share_verdicts
 from engine_ext.guard.pool import watch
 from engine_ext.guard.races import Races
 from engine_ext.guard.recovery import RecoveringScheduler, logger
-from engine_ext.guard.seals import SCRUB_RATES, Seals
+from engine_ext.guard.seals import SCRUB_RATES, Seals, count_checksummed
 from quant_methods.options import read_options
-
-STOP_REASON = "snug_cache_guard"
-ERROR = RequestError(
-    code=STOP_REASON,
-    message="The cache guard stopped this request, because a cache page failed its check. It is safe to retry.",
-    retryable=True,
-)
 
 
 class GuardedScheduler(RecoveringScheduler):
@@ -72,15 +62,14 @@ class GuardedScheduler(RecoveringScheduler):
     ) -> dict[int, EngineCoreOutputs]:
         if not scheduler_output.num_scheduled_tokens and not hasattr(scheduler_output, UPDATE_ATTRIBUTE):
             return super().update_from_output(scheduler_output, model_runner_output)  # Made up by fault recovery.
-        update, stopped = getattr(scheduler_output, UPDATE_ATTRIBUTE), []
-        self.guard_counts[metrics.CHECKSUMMED] += len(update.full_pages) // 2
+        update = getattr(scheduler_output, UPDATE_ATTRIBUTE)
+        self.guard_counts[metrics.CHECKSUMMED] += count_checksummed(update.full_pages)
         if violations := self._violations(update.step, scheduler_output, model_runner_output):
             self._log(violations)
             if self.guard_mode != "log":  # First: vLLM drops the tokens of a request that has finished or is stale.
-                stopped = self._recover(update.step, violations)
+                for request in self._recover(update.step, violations):
+                    self.report_stop(request, PAGE_FAILED)
         outputs = super().update_from_output(scheduler_output, model_runner_output)
-        for request in stopped:
-            outputs.setdefault(request.client_index, EngineCoreOutputs()).outputs.append(error_output(request, ERROR))
         self.ledger.settle(update.step)
         self._is_idle = not self.get_num_unfinished_requests()
         return outputs
@@ -125,17 +114,3 @@ class GuardedScheduler(RecoveringScheduler):
                 )
         known = {*self.requests, *(violation.request_id for violation in violations)}
         self.reported = {key: rule for key, rule in self.reported.items() if key[0] in known}
-
-
-def error_output(request: Request, error: RequestError) -> EngineCoreOutput:
-    """A server raises `error`. An offline caller sees only the two reasons."""
-    return EngineCoreOutput(
-        request_id=request.request_id,
-        new_token_ids=[],
-        pooling_output=torch.empty(0) if request.pooling_params else None,
-        finish_reason=FinishReason.ERROR,
-        stop_reason=STOP_REASON,
-        events=request.take_events(),
-        trace_headers=request.trace_headers,
-        error=error,
-    )

@@ -2,6 +2,7 @@
 
 import math
 from array import array
+from collections.abc import Sequence
 from time import monotonic
 
 import numpy as np
@@ -10,6 +11,12 @@ NOT_FULL = -1
 
 # The scrub reads at most this many bytes for each second of steps: about 0.2% of what a core or a GPU can read.
 SCRUB_RATES = {"cpu": 16e6, "cuda": 4e9}
+
+
+def count_checksummed(full_pages: Sequence[int]) -> int:
+    """Of what `Seals.close_step` returns. The kernel skips a page that is no longer full."""
+    labels = full_pages[len(full_pages) // 2 :]
+    return len(labels) - labels.count(NOT_FULL)
 
 
 class Seals:

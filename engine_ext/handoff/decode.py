@@ -1,8 +1,10 @@
 """The decode pool's side of a handoff, in the scheduler: it screens the parameters, and compares the digests."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from time import monotonic
 from typing import Any
 
 import msgspec
@@ -24,6 +26,7 @@ from engine_ext.handoff.peer import Introduction, PeerScheduler, Refusal
 from engine_ext.handoff.terms import difference
 
 _REMEMBERED = 4096  # Handoffs.
+_LEASES_TO_STALL = 10  # Five minutes by default: a busy link is slow, and must not be taken for a dead one.
 
 
 @dataclass
@@ -31,6 +34,7 @@ class Arrival:
     pages: int
     expected: dict[str, np.ndarray]  # For each lane, [copies, the prompt's last pages].
     found: list[Digests] = field(default_factory=list)
+    deadline: float = math.inf  # Set when the read is ordered.
 
     def first_fault(self, ranks: int) -> str | None:
         if silent := set(range(ranks)) - {found.rank for found in self.found}:
@@ -105,6 +109,13 @@ class DecodeSide(PeerScheduler):
         super().update_state_after_alloc(request, blocks, num_external_tokens)
         if not num_external_tokens:
             self.arrivals.pop(request.request_id, None)
+        elif request.request_id in self.arrivals:
+            self.arrivals[request.request_id].deadline = monotonic() + _LEASES_TO_STALL * self._kv_lease_duration
+
+    def stalled(self) -> list[str]:
+        """NIXL waits for ever on a prefill pool that hangs with its connections open."""
+        now = monotonic()
+        return [request_id for request_id, arrival in self.arrivals.items() if arrival.deadline < now]
 
     def request_finished(self, request: Request, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
         self.arrivals.pop(request.request_id, None)

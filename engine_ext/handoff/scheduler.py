@@ -5,25 +5,37 @@ from typing import Any
 
 from vllm.outputs import RequestError
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.engine import EngineCoreOutputs
+from vllm.v1.engine import EngineCoreOutputs, FinishReason
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
 from engine_ext.guard import metrics
-from engine_ext.guard.messages import HANDOFF
+from engine_ext.guard.messages import HANDOFF, STOP_REASON
 from engine_ext.guard.recovery import logger
-from engine_ext.guard.scheduler import STOP_REASON, error_output
+from engine_ext.guard.stops import StoppingScheduler
 from engine_ext.handoff.peer import Refusal
 from quant_methods.options import read_options
 
+UNREAD = RequestError(
+    code=STOP_REASON,
+    message=(
+        "The handoff failed, because the prompt's pages could not be read from the prefill pool: it has stopped, "
+        "cannot be reached, or has let their lease run out. It is safe to retry."
+    ),
+    retryable=True,
+)
+STALLED = RequestError(
+    code=STOP_REASON,
+    message="The handoff failed, because the prefill pool did not send the pages in time. It is safe to retry.",
+    retryable=True,
+)
 
-class PoolScheduler(Scheduler):
+
+class PoolScheduler(StoppingScheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.guard_counts: Counter[str] = Counter()  # Nobody reads them if the guard is off.
         super().__init__(*args, **kwargs)
         self._options, self._side = read_options(self.vllm_config.additional_config), self.connector.connector_scheduler
-        self._refused: list[tuple[Request, RequestError]] = []
 
     def add_request(self, request: Request) -> None:
         refusal = self._side.screen(request)
@@ -38,13 +50,28 @@ class PoolScheduler(Scheduler):
     def update_from_output(
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> dict[int, EngineCoreOutputs]:
-        if self._options.role == "decode" and model_runner_output.kv_connector_output is not None:
+        if self._options.role == "prefill":
+            return super().update_from_output(scheduler_output, model_runner_output)
+        awaited = set(self._side.arrivals)
+        if model_runner_output.kv_connector_output is not None:
             self._verify(model_runner_output.kv_connector_output)  # First: vLLM publishes a finished load.
+        for request_id in self._side.stalled():  # It cannot be computed here, as the read may yet write its pages.
+            logger.error("The handoff of request %s has stalled; check the prefill pool, and the link.", request_id)
+            self._stop(self.requests[request_id], STALLED)
         outputs = super().update_from_output(scheduler_output, model_runner_output)
-        for request, error in self._refused:
-            outputs.setdefault(request.client_index, EngineCoreOutputs()).outputs.append(error_output(request, error))
-        self._refused.clear()
+        if ended := awaited - self._side.arrivals.keys():
+            self._explain_failed_reads(outputs, ended)
         return outputs
+
+    def _explain_failed_reads(self, outputs: dict[int, EngineCoreOutputs], request_ids: set[str]) -> None:
+        """vLLM itself ends a request whose read has failed, with no cause. Its log has NIXL's error."""
+        for batch in outputs.values():
+            for output in batch.outputs:
+                is_unexplained = output.finish_reason == FinishReason.ERROR and output.error is None
+                if is_unexplained and output.request_id in request_ids:
+                    output.stop_reason = STOP_REASON
+                    output.error = UNREAD
+                    self.guard_counts[metrics.ABORTED] += 1
 
     def _verify(self, output: KVConnectorOutput) -> None:
         arrived, mode = self._side.take_arrived(output), self._options.guard
@@ -63,7 +90,10 @@ class PoolScheduler(Scheduler):
         logger.error("Cache guard (%s): request %s broke rule '%s'. %s", mode, request.request_id, HANDOFF, reason)
 
     def _abort(self, request: Request, refusal: Refusal) -> None:
+        message = f"The cache guard stopped this request at its handoff. {refusal.reason}"
+        self._stop(request, RequestError(STOP_REASON, message, retryable=not refusal.is_lasting))
+
+    def _stop(self, request: Request, error: RequestError) -> None:
         self.finish_requests(request.request_id, RequestStatus.FINISHED_ERROR)
         self.guard_counts[metrics.ABORTED] += 1
-        message = f"The cache guard stopped this request at its handoff. {refusal.reason}"
-        self._refused.append((request, RequestError(STOP_REASON, message, retryable=not refusal.is_lasting)))
+        self.report_stop(request, error)

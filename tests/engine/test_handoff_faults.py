@@ -11,6 +11,8 @@ from unittest import mock
 import pytest
 from transformers import AutoTokenizer
 from vllm import SamplingParams
+from vllm.v1.engine import FinishReason
+from vllm.v1.engine.output_processor import OutputProcessor
 from vllm.v1.request import RequestStatus
 
 from engine_ext.handoff.receiver import Receiver
@@ -128,6 +130,24 @@ def wait_for_the_read(traffic, name):
     assert traffic.scheduler.requests[traffic.ids[name]].status == RequestStatus.WAITING_FOR_REMOTE_KVS
 
 
+@pytest.fixture
+def errors(monkeypatch):
+    """What a server would raise for each request that ends with an error. Without a cause, that is a bare 500."""
+    found, stock = [], OutputProcessor.process_outputs
+
+    def process_outputs(processor, outputs, *arguments, **keywords):
+        found.extend(output.error for output in outputs if output.finish_reason == FinishReason.ERROR)
+        return stock(processor, outputs, *arguments, **keywords)
+
+    monkeypatch.setattr(OutputProcessor, "process_outputs", process_outputs)
+    return found
+
+
+def assert_retryable(errors, cause, count=1):
+    assert [error and error.to_exception().status_code for error in errors] == [503] * count
+    assert all(cause in error.message for error in errors)
+
+
 def mutations(parameters):
     """Each key left out or given a wrong value, at every depth."""
     wrong = [None, "x" * 5000, -1, 2**62, 0.5, [], [[]], [[None]], {}, {"a": [1]}, True, "", 0, 3]
@@ -160,10 +180,11 @@ class TestAbort:
         with pair(prefiller, tiny(), prefill={"options": {"staging_tokens": 512}}) as traffic:
             yield traffic
 
-    def test_false_size_in_the_first_handshake_does_not_spoil_the_next(self, prefiller, traffic):
+    def test_false_size_in_the_first_handshake_does_not_spoil_the_next(self, prefiller, traffic, errors):
         for lie in ({"tp_size": 2}, {"pp_size": 2}):
             prompt = fresh()
             assert answer(traffic, prompt, prefiller.prefill(prompt) | lie).finish_reason == "error"
+        assert_retryable(errors, "could not be read from the prefill pool", 2)
         prompt = fresh()
         assert answer(traffic, prompt, prefiller.prefill(prompt)).finish_reason == "length"
         prefiller.call(expire_leases)
@@ -228,6 +249,29 @@ class TestAbort:
             assert not {page.block_id for page in pages} & {page.block_id for page in traffic.blocks("next")}
         assert len(traffic.finish()["next"].token_ids) == 30
         assert not traffic.has_leaked()
+        assert prefiller.call(is_empty)
+
+    def test_read_that_stalls_ends_its_request_but_keeps_its_pages(self, prefiller, traffic, errors, monkeypatch):
+        parameters = prefiller.prefill(prompt := fresh(200))
+        with prefiller.frozen():
+            decode(traffic, "stalled", prompt, parameters)
+            wait_for_the_read(traffic, "stalled")
+            pages = traffic.blocks("stalled")
+            monkeypatch.setattr("engine_ext.handoff.decode.monotonic", lambda: time.monotonic() + 301, raising=False)
+            traffic.step(3)
+            assert "stalled" in traffic.outputs
+            assert_retryable(errors, "the prefill pool did not send the pages in time")
+            assert [page.ref_cnt for page in pages] == [1] * 13
+        traffic.finish()
+        assert not traffic.has_leaked()
+        assert prefiller.call(is_empty)
+
+    def test_lease_that_has_run_out_is_an_error_with_its_cause(self, prefiller, traffic, errors):
+        prompt = fresh()
+        result = answer(traffic, prompt, prefiller.prefill(prompt) | {"remote_blocks_expiry_time": 0.0})
+        assert (result.finish_reason, result.stop_reason) == ("error", "snug_cache_guard")
+        assert_retryable(errors, "could not be read from the prefill pool")
+        prefiller.call(expire_leases)
         assert prefiller.call(is_empty)
 
     def test_samples_of_one_request_share_one_read(self, prefiller, traffic):
@@ -354,7 +398,7 @@ def test_short_transfer_leaks_an_earlier_secret_only_without_the_guard(prefiller
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("guard", "end"), [("abort", "error"), ("recompute", "length")])
-def test_prefiller_that_is_killed_in_a_transfer_leaves_no_request_waiting(tiny, guard, end):
+def test_prefiller_that_is_killed_in_a_transfer_leaves_no_request_waiting(tiny, errors, guard, end):
     with contextlib.closing(Prefiller()) as prefiller, pair(prefiller, tiny(), {"guard": guard}) as traffic:
         prompts = {name: fresh(200) for name in ("before", "during", "after")}
         parameters = {name: prefiller.prefill(prompt) for name, prompt in prompts.items()}
@@ -371,4 +415,5 @@ def test_prefiller_that_is_killed_in_a_transfer_leaves_no_request_waiting(tiny, 
                 assert time.monotonic() < deadline
                 traffic.step()
             assert traffic.outputs[name].finish_reason == end
+        assert_retryable(errors, "could not be read from the prefill pool", 2 if end == "error" else 0)
         assert not traffic.has_leaked()

@@ -8,12 +8,14 @@ import pytest
 from vllm.v1.core.kv_cache_coordinator import KVCacheCoordinator
 from vllm.v1.engine import FinishReason
 
+from attention_backends.kernels.checksums import cpu as checksums
 from engine_ext.guard.metrics import CHECKSUMMED
 
 from engines import on_the_cpu
 from simulation import injections
 from simulation.engine import Engine, Setting
 from simulation.machine import FaultyTraffic, SoundTraffic, explore
+from simulation.worker import HAS_DETACHED_CHECKPOINTS
 
 pytestmark = on_the_cpu
 WRONG_TOKEN = "a wrong token got out"
@@ -43,6 +45,12 @@ def test_sound_traffic_raises_no_alarm():
     explore_until(SoundTraffic, ["pages copied"], fixed={"layout": "full+state"})
 
 
+def test_checkpoints_of_states_raise_no_alarm():
+    events = ["prefix hits", "preemptions"] + ["checkpoints"] * HAS_DETACHED_CHECKPOINTS
+    for layout in ("full+state", "state"):
+        explore_until(SoundTraffic, events, fixed={"layout": layout, "caching": True, "checkpoints": True})
+
+
 def test_no_fault_lets_a_wrong_token_out():
     rules = ("owner", "prefix", "stamp", "poison", "checksum")
     explore_until(FaultyTraffic, ("aborted", "recomputed", *(f"rule {rule}" for rule in rules)))
@@ -69,6 +77,23 @@ def test_changed_bytes_are_found_within_one_scrub_that_reads_each_page_once(page
         assert engine.scheduler.ledger.seals.last_scrub_seconds == 10
         held = sum(block.ref_cnt > 0 for block in engine.pool.blocks[1:])
         assert 6 <= engine.scheduler.guard_counts[CHECKSUMMED] - before <= held + 6  # With those that it sealed.
+
+
+def test_only_pages_that_were_read_count_as_checksummed(monkeypatch):
+    """A copy-on-write lists its source, which the kernel skips unless it is full."""
+    read, stock = [], checksums.attest
+
+    def attest(pieces, owners, digests, work):
+        read.extend(label >= 0 for label in work.view(4, -1)[1].tolist())
+        stock(pieces, owners, digests, work)
+
+    with Engine(Setting("full+state")) as engine:
+        monkeypatch.setattr(checksums, "attest", attest)
+        for seed in (1, 2, 3):
+            engine.add(prompt(0, 13) + prompt(seed, 2), 1)
+            engine.drain()
+        assert not all(read)
+        assert engine.scheduler.guard_counts[CHECKSUMMED] == sum(read)
 
 
 def test_cap_on_the_scrub_wins(monkeypatch):
