@@ -15,6 +15,7 @@ _MIXINS = {
     "GatheringExecutor": "engine_ext.guard.executor",
     "TaggingPool": "engine_ext.guard.pool",
     "TaggingManager": "engine_ext.guard.pool",
+    "FailingResponses": "engine_ext.guard.responses",
     "PrefillWorker": "engine_ext.handoff.worker",
     "PoolScheduler": "engine_ext.handoff.scheduler",
 }

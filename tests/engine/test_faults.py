@@ -10,7 +10,6 @@ import torch
 from engine_ext.drill.damage import set_table_entry
 from engine_ext.drill.faults import FAULTS, add, table_names
 
-from checkpoints import SMOL
 from engines import BLOCK_SIZE, Traffic, chosen_logprobs, generate, greedy, start
 from faults import PROMPTS
 from outcomes import assert_changes_the_victim, assert_recomputed, assert_stopped
@@ -142,14 +141,3 @@ def test_guard_works_without_the_quantization_flag(tiny, log):
         assert "cache:   bfloat16" in log.text
         log.clear()
         assert_stopped(llm, log, *FAULTS["page_freed_early"])
-
-
-def test_pooling_request_is_stopped_with_an_empty_output(tiny):
-    with start(tiny(), runner="pooling", convert="embed", skip_tokenizer_init=False, tokenizer=SMOL) as llm:
-        prompt = {"prompt_token_ids": PROMPTS["victim"]}
-        assert len(llm.encode(prompt, pooling_task="embed", use_tqdm=False)[0].outputs.data) == 128
-        pool = Traffic(llm).pool
-        first = next(block for block in pool.blocks if block.block_hash_num_tokens == BLOCK_SIZE)
-        pool.cached_block_hash_to_block.pop(first.block_hash, first.block_id)
-        pool.cached_block_hash_to_block.insert(first.block_hash, pool.blocks[-1])
-        assert len(llm.encode(prompt, pooling_task="embed", use_tqdm=False)[0].outputs.data) == 0

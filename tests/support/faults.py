@@ -25,6 +25,7 @@ def flip_a_bit_in(layer, traffic):
 
 
 FAULTY_SEED, LASTING_SEED = 666, 667
+FAULTY_TEXT, FAULTY_TOKEN = "<issue_closed>", 10  # In the tokenizer of SmolLM2.
 _STOCK_WORKER = (
     "engine_ext.cpu.worker.SnugCpuWorker" if current_platform.is_cpu() else "vllm.v1.worker.gpu_worker.Worker"
 )
@@ -34,11 +35,15 @@ StockWorker = resolve_obj_by_qualname(_STOCK_WORKER)
 class FaultyWorker(StockWorker):
     """For a server: a request with the faulty seed has its first page replaced by the null page after three tokens.
 
-    With the lasting seed, that happens in every step of decode from then on.
+    With the lasting seed, that happens in every step of decode from then on. For a route that takes no seed, it
+    happens at once to a prompt that holds the faulty token.
     """
 
     def execute_model(self, scheduler_output):
         new, cached = scheduler_output.scheduled_new_reqs, scheduler_output.scheduled_cached_reqs
+        for request in new:
+            if FAULTY_TOKEN in request.prompt_token_ids:
+                request.block_ids = tuple([0, *pages[1:]] for pages in request.block_ids)
         seeds = vars(self).setdefault("seeds", {})
         seeds |= {request.req_id: request.sampling_params.seed for request in new if request.sampling_params}
         for request_id, produced in zip(cached.req_ids, cached.num_output_tokens, strict=True):

@@ -21,12 +21,12 @@ POOLS_SCRIPT = Path(__file__).parents[2] / "scripts" / "serve_pools.py"
 
 
 @contextlib.contextmanager
-def serve(folder, model, *flags, programs=PROGRAMS):
+def serve(folder, model, *flags, programs=PROGRAMS, **variables):
     """Yields a client. The server's output is in `folder / "server.log"`."""
     port = free_port()
     command = [programs / "vllm", "serve", model, "--host", "127.0.0.1", "--port", port, *flags]
     client = _client(port)
-    with _running(command, folder / "server.log", lambda: _answers(client)):
+    with _running(command, folder / "server.log", lambda: _answers(client), **variables):
         yield client
 
 
