@@ -266,6 +266,12 @@ class TestAbort:
         assert not traffic.has_leaked()
         assert prefiller.call(is_empty)
 
+    def test_refusal_beside_a_request_with_logprobs_harms_neither(self, traffic):
+        traffic.add("scored", fresh(), greedy(8))
+        traffic.step(3)
+        assert answer(traffic, fresh(), {"do_remote_prefill": True}).finish_reason == "error"
+        assert len(traffic.outputs["scored"].logprobs) == 8
+
     def test_lease_that_has_run_out_is_an_error_with_its_cause(self, prefiller, traffic, errors):
         prompt = fresh()
         result = answer(traffic, prompt, prefiller.prefill(prompt) | {"remote_blocks_expiry_time": 0.0})

@@ -1,10 +1,15 @@
 """scripts/serve_pools.py: two servers behind the real vllm-router, through an OpenAI client."""
 
+import contextlib
+import json
 import random
+import re
 import subprocess
 import sys
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import pytest
@@ -12,7 +17,8 @@ from transformers import AutoConfig
 
 from checkpoints import GRANITE, SMOL
 from engines import on_the_cpu
-from servers import POOLS_SCRIPT, free_port, samples_of, serve_pools
+from faults import FAULTY_SEED, FAULTY_TOKEN
+from servers import POOLS_SCRIPT, free_port, route, samples_of, serve, serve_pools
 
 pytestmark = [pytest.mark.slow, on_the_cpu]  # The two pools would need a GPU each.
 PAGE = 64
@@ -112,3 +118,40 @@ def test_script_gives_each_pool_only_the_options_that_it_can_use(tiny, tmp_path)
     with serve_pools(tmp_path, model := tiny(), *SMALL, "--additional-config", options) as (client, *_):
         assert client.completions.create(model=model, prompt=[5, 6, 7], max_tokens=1).usage.completion_tokens == 1
     assert "INT4 in groups of 64" in (tmp_path / "pools.log").read_text()
+
+
+def serve_pool(folder, model, role):
+    (folder := folder / role).mkdir()
+    flags = ("--quantization", "snug", "--additional-config", json.dumps({"snug": {"role": role}}))
+    side_channel = {"VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1", "VLLM_NIXL_SIDE_CHANNEL_PORT": free_port()}
+    return serve(folder, model, *flags, *SMALL, "--worker-cls", "faults.FaultyWorker", **side_channel)
+
+
+def test_each_failure_of_a_pool_reaches_the_client_with_its_cause(tiny, tmp_path):
+    def complete(client, **fields):
+        request = {"model": tiny(), "prompt": [5, 6, 7], "max_tokens": 8, "ignore_eos": True} | fields
+        reply = httpx.post(f"{client.base_url}completions", json=request, timeout=60)
+        return reply.status_code, reply.text
+
+    def assert_gives(reply, status, cause):
+        assert (reply[0], cause in reply[1]) == (status, True), reply
+
+    manual = (Path(__file__).parents[2] / "docs" / "pools.md").read_text()
+    health_checks = re.search(r"--health-check-interval-secs \d+", manual)[0].split()
+    with serve_pool(tmp_path, tiny(), "decode") as decode, contextlib.ExitStack() as prefill_process:
+        prefill = prefill_process.enter_context(serve_pool(tmp_path, tiny(), "prefill"))
+        with route(tmp_path, prefill, decode, *health_checks) as router:
+            assert_gives(complete(router), 200, '"finish_reason":"length"')
+            assert_gives(complete(router, seed=FAULTY_SEED), 503, "The cache guard stopped")
+            assert_gives(complete(router, prompt=[5, FAULTY_TOKEN]), 500, "The cache guard stopped")
+
+            _, staged = complete(prefill, max_tokens=1, kv_transfer_params={"do_remote_decode": True})
+            prefill_process.close()
+            unread = complete(decode, kv_transfer_params=json.loads(staged)["kv_transfer_params"])
+            assert_gives(unread, 503, "could not be read from the prefill pool")
+
+            deadline = time.monotonic() + 60
+            while (reply := complete(router))[0] == 500 and time.monotonic() < deadline:
+                assert_gives(reply, 500, "Prefill request to http://127.0.0.1")
+                time.sleep(0.5)
+            assert_gives(reply, 503, "0 prefill")

@@ -38,6 +38,20 @@ def serve_pools(folder, model, *flags):
         yield client, *re.findall(r"pool is starting at (\S+)", log.read_text())
 
 
+@contextlib.contextmanager
+def route(folder, prefill, decode, *flags):
+    """Yields a client of a router in front of two pools, which are given by their own clients."""
+    port = free_port(2)
+    command = [PROGRAMS / "vllm-router", "--vllm-pd-disaggregation", "--host", "127.0.0.1", "--port", port, *flags]
+    command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(int(port) + 1)]
+    command += ["--worker-startup-check-interval", "1"]
+    for flag, pool in (("--prefill", prefill), ("--decode", decode)):
+        command += [flag, f"http://127.0.0.1:{pool.base_url.port}"]
+    client = _client(port)
+    with _running(command, folder / "router.log", lambda: _answers(client)):
+        yield client
+
+
 def samples_of(url):
     """Of the server that `url` is on."""
     families = text_string_to_metric_families(httpx.get(httpx.URL(str(url)).join("/metrics")).text)

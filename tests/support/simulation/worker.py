@@ -17,10 +17,8 @@ from vllm.v1.worker.gpu.block_table import BlockTables
 from vllm.v1.worker.utils import allocate_kv_cache, copy_kv_cache_blocks_inplace
 from vllm.v1.worker.worker_base import WorkerBase
 
-from engine_ext.releases import installed_release
-
 VOCABULARY, WRONG = 5, 99
-HAS_DETACHED_CHECKPOINTS = installed_release() != "0.35"
+HAS_DETACHED_CHECKPOINTS = hasattr(MambaManager, "prepare_prefill_checkpoint")  # From vLLM 0.36 on.
 _CPU = torch.device("cpu")
 _KEYS = np.random.default_rng(0).integers(1, 2**40, 1 << 18)
 
