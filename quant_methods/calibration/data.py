@@ -17,7 +17,7 @@ from quant_methods.calibration.documents import Document, read_documents
 from quant_methods.nesting import TOO_DEEP, is_too_deep
 
 CACHE_TOKENS = 16_384  # Enough for the cache's statistics.
-MAX_REQUEST = 4_000_000  # Characters. A request is tokenized whole, at about 150 bytes for each.
+MAX_REQUEST = 2_000_000  # Characters. A request is tokenized whole, at about 300 bytes for each.
 
 # Several times what a token takes, so that the samples come from many documents.
 _CHARACTERS_PER_TOKEN = 32

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from quant_methods.calibration.records import MAX_RECORD, Record, read_records
+from quant_methods.calibration.records import Record, read_records
 from quant_methods.nesting import TOO_DEEP
 
 # The fields of a request that decide its prompt. A data set may use any other name, such as "seed", in its own way.
@@ -28,8 +28,7 @@ def read_documents(path: Path, passage_length: int) -> Iterator[Document]:
     records = read_records(path, _FIELDS)
     for record in records:
         if isinstance(record, str):
-            blocks = itertools.chain([record], map(str, records))
-            for passage in _passages(_without_outer_newlines(blocks), passage_length):
+            for passage in _plain_text(record, map(str, records), passage_length):
                 yield Document("its text", passage)
             return
         content = _checked_content(path, record)
@@ -40,19 +39,11 @@ def read_documents(path: Path, passage_length: int) -> Iterator[Document]:
                 yield Document(record.place, passage)
 
 
-def _without_outer_newlines(blocks: Iterable[str]) -> Iterator[str]:
-    """Editors differ on those at a file's two ends."""
-    has_begun = False
-    newlines = 0
-    for block in blocks:
-        if not has_begun:
-            block = block.lstrip("\n")
-        text = block.rstrip("\n")
-        if text:
-            yield "\n" * min(newlines, MAX_RECORD) + text
-            has_begun = True
-            newlines = 0
-        newlines += len(block) - len(text)
+def _plain_text(start: str, rest: Iterable[str], length: int) -> Iterator[str]:
+    """Editors differ on the empty lines at a file's two ends, so those are left out."""
+    passages = _passages(itertools.chain([start.lstrip("\n")], rest), length)
+    for passage, following in itertools.pairwise(itertools.chain(passages, [""])):
+        yield passage if following else passage.rstrip()
 
 
 def _passages(blocks: Iterable[str], length: int) -> Iterator[str]:
@@ -105,6 +96,8 @@ def _content(record: Any) -> str | dict[str, Any]:
         raise ValueError('its "text" is not a string')
     if record.get("body") is not None and record.get("url") is not None:
         return _batch_request(record["url"], _parsed("body", record["body"]))
+    if "text" in record or "messages" in record:
+        return ""  # Null, which is how a table's empty cell is saved.
     raise ValueError('it has neither of "text" and "messages"')
 
 

@@ -68,6 +68,7 @@ class Prompter:
         arguments.model = self.model
         arguments.revision = self.revision
         arguments.trust_remote_code = self.trust_remote_code
+        arguments.renderer_num_workers = 1  # Each thread would keep the memory of the longest request that it saw.
         arguments.enable_auto_tool_choice = True
         # No weight is loaded, so it must not matter whether this machine could serve the model.
         arguments.hf_overrides = _without_quantization

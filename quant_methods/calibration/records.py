@@ -67,7 +67,7 @@ def _text_file(path: Path, fields: Collection[str]) -> Iterator[Record | str]:
         if suffix in _JSON_NAMES or _JSON_START.match(start):
             yield from _JsonStream(blocks).records()
         elif suffix in _CSV_NAMES or _begins_a_table(start):
-            yield from _csv(blocks, _delimiter(start), fields)
+            yield from _csv(blocks, start, fields)
         else:
             yield from blocks
 
@@ -161,9 +161,13 @@ def _column(name: str) -> str:
     return name.strip().lower()
 
 
+def _first_line(start: str) -> str:
+    return start.lstrip("\n").partition("\n")[0]
+
+
 def _header(start: str, delimiter: str) -> list[str]:
-    first_line = start.lstrip("\n").partition("\n")[0]
-    return [_column(name) for name in next(csv.reader([first_line], delimiter=delimiter))]
+    cells = next(csv.reader([_first_line(start)], delimiter=delimiter, skipinitialspace=True))
+    return [_column(name) for name in cells]
 
 
 def _delimiter(start: str) -> str:
@@ -179,7 +183,9 @@ def _begins_a_table(start: str) -> bool:
 def _require_main_column(columns: list[str]) -> None:
     if _MAIN_COLUMNS.isdisjoint(columns):
         found = ", ".join(map(repr, columns[:10]))[:200]
-        raise _Unreadable(f'in its header, has no column "text" or "messages", only {found}; name one so')
+        raise _Unreadable(
+            f'in its header, has no column "text" or "messages", only {found}; name one so, in the first row'
+        )
 
 
 def _lines(blocks: Iterator[str]) -> Iterator[str]:
@@ -195,9 +201,11 @@ def _lines(blocks: Iterator[str]) -> Iterator[str]:
     yield "".join(unfinished)
 
 
-def _csv(blocks: Iterator[str], delimiter: str, fields: Collection[str]) -> Iterator[Record]:
+def _csv(blocks: Iterator[str], start: str, fields: Collection[str]) -> Iterator[Record]:
+    delimiter = _delimiter(start)
+    is_spaced = f"{delimiter} " in _first_line(start)  # In any other file, a cell's first space is part of its text.
     csv.field_size_limit(MAX_RECORD)
-    reader = csv.reader(_lines(blocks), delimiter=delimiter, strict=True)
+    reader = csv.reader(_lines(blocks), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     columns: list[str] = []
     line = 1
     try:

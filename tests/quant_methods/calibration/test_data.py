@@ -85,6 +85,10 @@ SAVED_AS = {
     "from-jq.json": lambda records: "\n".join(json.dumps(record, indent=2) for record in records),
     "nulls.jsonl": lambda records: as_lines(dict.fromkeys(["text", "messages", "tools"]) | one for one in records),
     "metadata.jsonl": lambda records: as_lines(record | {"seed": "x", "prompt": "y"} for record in records),
+    "empty.jsonl": lambda records: as_lines([{"text": None}, {"text": ""}, {"messages": []}, *records]),
+    "reordered.jsonl": lambda records: as_lines(records).replace(
+        '{"role": "user", "content": "w8 w9"}', '{"content": "w8 w9", "remarks": "none", "role": "user"}'
+    ),
     "batch.jsonl": as_batch,
     "table.csv": as_csv,
     "excel.csv": lambda records: "\ufeff" + as_csv(records, delimiter=";").replace("id;text", "ID; Text") + ";;;\r\n",
@@ -106,7 +110,7 @@ def test_same_records_give_the_same_tokens_however_they_were_saved(letters, expe
     assert read_pieces(letters, saved(tmp_path, name, SAVED_AS[name](RECORDS), 10**6, 256)) == expected
 
 
-@pytest.mark.parametrize("form", ["{}\n\n \n{}", "\ufeff{}\r\n\r\n \r\n{}\r\n", "\n\n{}\r\r \r{}\n\n"])
+@pytest.mark.parametrize("form", ["{}\n\n \n{}", "\ufeff{}\r\n\r\n \r\n{}\r\n", "\n\n{}\r\r \r{}\n  \n"])
 @pytest.mark.parametrize("start", ["[1] é", "{{Infobox", "Text, as it is written, has commas."])
 def test_plain_text_keeps_its_blank_lines(letters, tmp_path, form, start):
     pieces = read_pieces(letters, saved(tmp_path, "a.txt", form.format(start, "  b"), length=100))
@@ -118,6 +122,14 @@ def test_long_text_loses_nothing_and_is_cut_alike_in_a_record(letters, tmp_path)
     plain = read_pieces(letters, saved(tmp_path, "a.txt", text, 10**6, 512))
     assert sorted("".join(verbatim(letters, plain))) == sorted(text)
     assert plain == read_pieces(letters, saved(tmp_path, "a.json", json.dumps({"text": text}), 10**6, 512))
+
+
+@pytest.mark.parametrize("table", ['id, text\n1, " a, b"\n2, c', 'id,text\n1," a, b"\n2,c', "text\tid\n a, b\t1\nc\t2"])
+def test_space_after_a_delimiter_is_text_unless_the_header_has_it_too(letters, tmp_path, table):
+    assert sorted(verbatim(letters, read_pieces(letters, saved(tmp_path, "a.csv", table, length=100)))) == [
+        " a, b",
+        "c",
+    ]
 
 
 def word_lines(count):
@@ -165,7 +177,7 @@ REFUSED = [
     ("a.jsonl", '{"url": "/v1/embeddings", "body": {"input": "a"}}', "line 1: it is a request to '/v1/embeddings'"),
     ("a.jsonl", json.dumps({"messages": [{"role": "user", "content": [IMAGE]}]}), "line 1: .* not text"),
     ("a.jsonl", '\n{"messages": [{"role": "user", "content": 5}]}', "line 2: vLLM does not take this request"),
-    ("a.jsonl", json.dumps({"messages": [CHAT[0] | {"content": "a" * 4_000_001}]}), "more than 4,000,000 characters"),
+    ("a.jsonl", json.dumps({"messages": [CHAT[0] | {"content": "a" * 2_000_001}]}), "more than 2,000,000 characters"),
     ("a.jsonl", f'{{"text": "a", "id": {NESTED}}}', "line 1: its brackets are nested"),
     ("a.jsonl", f'{{"messages": [{{"role": "user", "content": {"[" * 200}{"]" * 200}}}]}}', "brackets are nested"),
     ("a.txt", NESTED, "line 1: its brackets are nested"),

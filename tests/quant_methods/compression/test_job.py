@@ -98,8 +98,8 @@ def test_template_that_prints_the_date_resumes_after_midnight(source, tmp_path, 
 
     add_tokenizer(source, TEMPLATE + " w{{ strftime_now('%d') }}")
     chats = [{"messages": [{"role": "user", "content": f"w{word} w{word + 1}"}]} for word in range(40, 80)]
-    (tmp_path / "chats.json").write_text(json.dumps(chats))
-    sampling = Sampling(tmp_path / "chats.json", 128, 32, False)
+    (tmp_path / "chats.jsonl").write_text("\n".join(map(json.dumps, chats)))
+    sampling = Sampling(tmp_path / "chats.jsonl", 128, 32, False)
     today_is(20)
     whole = run(source, tmp_path / "whole", 32, sampling)
     with monkeypatch.context() as patch:
