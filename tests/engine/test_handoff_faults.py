@@ -11,6 +11,7 @@ from unittest import mock
 import pytest
 from transformers import AutoTokenizer
 from vllm import SamplingParams
+from vllm.config import KVTransferConfig
 from vllm.v1.engine import FinishReason
 from vllm.v1.engine.output_processor import OutputProcessor
 from vllm.v1.request import RequestStatus
@@ -29,6 +30,7 @@ from pools import (
     is_empty,
     pair,
     queue_prompts,
+    start_pool,
 )
 from published import MODELS
 
@@ -423,3 +425,10 @@ def test_prefiller_that_is_killed_in_a_transfer_leaves_no_request_waiting(tiny, 
             assert traffic.outputs[name].finish_reason == end
         assert_retryable(errors, "could not be read from the prefill pool", 2 if end == "error" else 0)
         assert not traffic.has_leaked()
+
+
+@pytest.mark.skipif(not hasattr(KVTransferConfig, "enable_kv_checksum"), reason="it came with vLLM 0.36")
+def test_vllms_own_checksums_are_refused_by_name(tiny):
+    refusal = pytest.raises(ValueError, match='A decode pool does not support "enable_kv_checksum"')
+    with refusal, start_pool("decode", tiny(), kv_transfer_config={"enable_kv_checksum": True}):
+        pass

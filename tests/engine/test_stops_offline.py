@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 import pytest
+import summing
 import torch
 from vllm import SamplingParams
 from vllm.engine.arg_utils import AsyncEngineArgs
@@ -143,6 +144,16 @@ def test_score_by_late_interaction(model):
     with start(model, **FAULTY, runner="pooling", convert="embed", pooler_config={"task": "token_embed"}) as llm:
         assert_only_the_middle_has_an_error(llm.encode(BATCH, pooling_task="token_embed"))
         assert_scores(llm)
+
+
+def test_plugin_makes_no_result_of_a_stopped_part(model, tmp_path, monkeypatch):
+    summing.install(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    with start(model, **FAULTY, runner="pooling", convert="embed", io_processor_plugin="summing") as llm:
+        (sound,), (stopped,) = (llm.encode({"data": texts}, pooling_task="plugin") for texts in (BATCH[::2], BATCH))
+    assert (type(sound.outputs), sound.error) == (float, None)
+    assert stopped.error is not None
+    assert (stopped.error.code, len(stopped.outputs.data)) == ("snug_cache_guard", 0)
 
 
 @pytest.mark.slow
