@@ -135,8 +135,8 @@ def test_log_mode_reports_once_and_stops_nothing(tiny, log):
     assert re.match(r"Cache guard \(log\): request victim\S* broke rule 'owner' on rank 0, at page 0 ", message)
 
 
-def test_guard_works_without_the_quantization_flag(tiny, log):
-    with start(tiny(), {}, quantization=None) as llm:
+def test_guard_works_alone(tiny, log):
+    with start(tiny(), quantization="snug_guard") as llm:
         assert "experts: as in the checkpoint" in log.text
         assert "cache:   bfloat16" in log.text
         log.clear()

@@ -254,6 +254,8 @@ class TestAbort:
         assert prefiller.call(is_empty)
 
     def test_read_that_stalls_ends_its_request_but_keeps_its_pages(self, prefiller, traffic, errors, monkeypatch):
+        prompt = fresh()
+        assert answer(traffic, prompt, prefiller.prefill(prompt)).finish_reason == "length"  # With the handshake.
         parameters = prefiller.prefill(prompt := fresh(200))
         with prefiller.frozen():
             decode(traffic, "stalled", prompt, parameters)

@@ -100,6 +100,7 @@ def _config(setting):
         return EngineArgs(
             model,
             skip_tokenizer_init=True,
+            quantization="snug",
             additional_config={"snug": options},
             async_scheduling=setting.asynchronous,
             enable_prefix_caching=setting.caching,
