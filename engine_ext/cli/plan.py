@@ -16,6 +16,11 @@ _GIB = 1 << 30
 _GPUS = {"h100": 79.6, "h200": 140.4}  # GiB, as the driver reports them.
 _RANKS = (1, 2, 4, 8, 16, 32, 64)
 _GUARD_BYTES = 5  # For each cached token.
+_SPARSE_FORMATS = (
+    "Sparse MLA gets fp8_ds_mla, with a 16-bit rotary part, on Hopper, and fp8_e4m3 on Blackwell. "
+    "The command is sized for fp8_ds_mla."
+)
+_NEEDS_FP8 = "The GPU has FP8. On an A100, MLA keeps a 16-bit cache, which holds half of these tokens."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -97,6 +102,9 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     }
     if model.index_bytes:
         pools["snug_ds_mla"] = pool(weights, "fp8_ds_mla", _GUARD_BYTES)
+    # Hopper's default for sparse MLA. It is the larger format, so a limit that suits it suits any GPU.
+    default = pools.get("snug_ds_mla", pools[NAME])
+    warnings = [_warning("stock", pools["stock"], model.context), _warning(NAME, default, model.context)]
     return {
         "model": arguments.model,
         "gpu": arguments.gpu,
@@ -110,14 +118,11 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
             "activations, CUDA graphs and communication. That is an allowance, not a measurement.",
             "Weights that are not quantized take 16 bits. Every request has its full length, and shares no prefix.",
             *(["The MTP layer counts in the model's size, but is not loaded."] if model.drafter else []),
-            *(
-                ["Sparse MLA gets fp8_e4m3. --kv-cache-dtype fp8_ds_mla keeps its rotary part in 16 bits."]
-                if model.index_bytes
-                else []
-            ),
+            *([_SPARSE_FORMATS] if model.index_bytes else []),
+            *([_NEEDS_FP8] if not model.kv_heads and arguments.gpu.lower() not in _GPUS else []),
         ],
-        "warnings": [warning for name in ("stock", NAME) if (warning := _warning(name, pools[name], model.context))],
-        "command": _command(arguments, pools[NAME]["tokens"], model.context, "auto_map" in config),
+        "warnings": [warning for warning in warnings if warning],
+        "command": _command(arguments, default["tokens"], model.context, "auto_map" in config),
     }
 
 

@@ -51,7 +51,7 @@ def test_valid_sizes_follow_heads_and_groups(plan):
 
 def test_pool_below_the_context_is_warned_of_and_its_command_fits(plan):
     found = plan("glm", "--gpu", "h100", "--group-size", 64)
-    tokens = found["pools"]["snug"]["tokens"]
+    tokens = found["pools"]["snug_ds_mla"]["tokens"]  # The default on Hopper.
     assert found["warnings"][0].startswith("Without snug, the weights leave no room")
     assert (
         f"With snug, the pool holds {tokens:,} tokens, less than the model's context of 1,048,576"
