@@ -37,6 +37,8 @@ class Prompter:
             self.tokenizer = get_tokenizer(model, revision=revision, trust_remote_code=trust_remote_code)
         except Exception as error:  # The tokenizers library raises the bare class.
             raise self._cannot_load("the tokenizer", error) from None
+        if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):  # transformers makes one up from no files.
+            raise ValueError(f"{model} lacks its tokenizer's files, which --data needs; add them.")
         # What the tokenizer puts before a text.
         self.opening = [token for token in self.tokenizer.encode("a")[:1] if token == self.tokenizer.bos_token_id]
 
@@ -51,8 +53,7 @@ class Prompter:
             # vLLM changes the messages that it is given.
             prompts = asyncio.run(_render(renderer, copy.deepcopy(content)))
         except Exception as error:  # The server, too, makes an error response of any.
-            cause = " ".join(str(error).split())[:300]
-            raise Refused(f'vLLM does not take this request ({cause}); mend it, or use "text"') from None
+            raise Refused(f'vLLM does not take this request ({_brief(error)}); mend it, or use "text"') from None
         return [prompt["prompt_token_ids"] for prompt in prompts]
 
     def _text(self, text: str) -> list[int]:
@@ -83,8 +84,14 @@ class Prompter:
     def _cannot_load(self, what: str, error: Exception) -> ValueError:
         if "trust_remote_code" in str(error):
             return ValueError(f"{self.model} has code of its own; if you trust it, pass --trust-remote-code.")
-        cause = f"in one of its JSON files, {TOO_DEEP}" if isinstance(error, RecursionError) else error
-        return ValueError(f"vLLM cannot load {what} of {self.model} ({cause}); --data needs it.")
+        cause = f"in one of its JSON files, {TOO_DEEP}" if isinstance(error, RecursionError) else _brief(error)
+        return ValueError(
+            f"vLLM cannot load {what} of {self.model} ({cause}); check that its files are there and whole."
+        )
+
+
+def _brief(error: Exception) -> str:
+    return " ".join(str(error).split())[:300]
 
 
 def _without_quantization(config: Any) -> Any:

@@ -21,6 +21,7 @@ MAX_RECORD = 32_000_000  # Characters.
 
 _TOO_LONG = f"the record has more than {MAX_RECORD:,} characters; split it"
 _BLOCK = 1 << 16  # Characters that are read at a time.
+_LONGEST_TOKEN = len(r"\ud83d\ude00")  # Of JSON, apart from strings and numbers.
 _PARQUET_BATCH_BYTES, _PARQUET_BATCH_ROWS = 1 << 22, 256
 _OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _NOT_TEXT = f"if the file is text, save it as UTF-8. Any other must be {', '.join(_OPENERS)} or .parquet, and named so"
@@ -124,8 +125,8 @@ class _JsonStream:
             except RecursionError:
                 raise _Unreadable(f"line {self.line}: {TOO_DEEP}; remove the record") from None
             except json.JSONDecodeError as error:
-                # No JSON token spans lines, so more text can mend only an error on the last one.
-                may_be_cut = self.text.find("\n", error.pos) < 0
+                # More text can mend only a string that is still open, or a short token at the very end.
+                may_be_cut = error.msg.startswith("Unterminated") or len(self.text) - error.pos <= _LONGEST_TOKEN
                 if may_be_cut and self._read_more():
                     continue
                 raise _Unreadable(f"line {self.line}: the record is not JSON ({error.msg}); mend it") from None
@@ -177,7 +178,7 @@ def _delimiter(start: str) -> str:
 
 def _begins_a_table(start: str) -> bool:
     header = _header(start, _delimiter(start))
-    return not _MAIN_COLUMNS.isdisjoint(header) and all(map(_COLUMN_NAME.fullmatch, header))
+    return len(header) > 1 and not _MAIN_COLUMNS.isdisjoint(header) and all(map(_COLUMN_NAME.fullmatch, header))
 
 
 def _require_main_column(columns: list[str]) -> None:

@@ -163,6 +163,10 @@ def test_deep_nesting_in_a_tokenizer_or_config_is_named(whole, tmp_path, name):
     assert "its brackets are nested more than 100 deep" in refusal("calibrate", model, tmp_path)
 
 
+def test_missing_tokenizer_is_named_and_the_data_not_blamed(tmp_path):
+    assert "lacks its tokenizer's files" in refusal("calibrate", save_tiny(tmp_path / "model", "qwen"), tmp_path)
+
+
 def test_deep_nesting_in_a_calibration_is_named(whole, tmp_path):
     save_file({}, file := tmp_path / "c", {"snug": '{"a": ' + "[" * 100_000 + "]" * 100_000 + "}"})
     with pytest.raises(SystemExit, match="in its header, its brackets are nested"):

@@ -111,10 +111,18 @@ def test_same_records_give_the_same_tokens_however_they_were_saved(letters, expe
 
 
 @pytest.mark.parametrize("form", ["{}\n\n \n{}", "\ufeff{}\r\n\r\n \r\n{}\r\n", "\n\n{}\r\r \r{}\n  \n"])
-@pytest.mark.parametrize("start", ["[1] é", "{{Infobox", "Text, as it is written, has commas."])
+@pytest.mark.parametrize("start", ["[1] é", "{{Infobox", "Messages", "Text, as it is written, has commas."])
 def test_plain_text_keeps_its_blank_lines(letters, tmp_path, form, start):
     pieces = read_pieces(letters, saved(tmp_path, "a.txt", form.format(start, "  b"), length=100))
     assert verbatim(letters, pieces) == [f"{start}\n\n \n  b"]
+
+
+def test_json_is_read_whole_wherever_a_block_ends(letters, tmp_path):
+    record = '{"id": [-1.5e+3, true, null, -Infinity], "text": "a\\n\\ud83d\\ude00"},'
+    for cut in range(len(record) + 1):
+        content = "[".ljust(65_536 - cut) + record + '{"text": "b"}]'
+        pieces = read_pieces(letters, saved(tmp_path, "a.json", content, length=100))
+        assert sorted(verbatim(letters, pieces)) == ["a\n\U0001f600", "b"]
 
 
 def test_long_text_loses_nothing_and_is_cut_alike_in_a_record(letters, tmp_path):
