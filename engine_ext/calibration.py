@@ -8,6 +8,7 @@ from vllm.logger import init_logger
 from vllm.transformers_utils.repo_utils import file_or_path_exists, get_hf_file_to_dict, hf_api
 from vllm.transformers_utils.runai_utils import is_runai_obj_uri, runai_pull_files
 
+from engine_ext.cache_format import is_default_format
 from engine_ext.identity import record_of, source_of_weights
 from quant_methods.calibration.file import IN_CHECKPOINT, Calibration, read_calibration
 from quant_methods.checkpoint.shards import INDEX
@@ -72,11 +73,13 @@ def _find(config: VllmConfig) -> Path | None:
 
 def choose_calibration(config: VllmConfig, has_flag: bool) -> None:
     options, cache = read_options(config.additional_config), config.cache_config.cache_dtype
+    # The flag's own default refuses nothing. It needs no calibration unless it is e4m3, and so looks for none.
+    is_named_under_default = is_default_format(config) and options.calibration != "auto"
     obstacles = {
         "only the guard is on; use --quantization snug": not has_flag,
         # Whatever its own cache, a pool needs the basis of the pages that it exchanges.
         f"it is for an FP8 e4m3 cache, and this one is {cache}; remove it, or --kv-cache-dtype": (
-            cache not in FP8_CACHES and options.role == "both"
+            cache not in FP8_CACHES and options.role == "both" and not is_named_under_default
         ),
     }
     obstacle = next((text for text, present in obstacles.items() if present), None)
