@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 from vllm.distributed import get_tensor_model_parallel_rank, get_tensor_model_parallel_world_size
-from vllm.model_executor.layers.attention import Attention, MLAAttention
+from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.models.utils import extract_layer_index
 
 from attention_backends.kernels.keys import reference
+from attention_backends.latent_scales import is_mla
 from quant_methods.calibration.file import Calibration, LayerCalibration
 from quant_methods.formats import FP8_CACHES
 from quant_methods.options import CALIBRATION_OFF
@@ -19,14 +20,20 @@ class CalibratedAttention(Attention):
     def forward(self, query: torch.Tensor, key: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         return super().forward(*self.transform(query, key, self.key_mean, self.key_matrices), *args, **kwargs)
 
+    def process_weights_after_loading(self) -> None:
+        """A reload brings back the checkpoint's own scales, which are not those of the transformed keys."""
+        super().process_weights_after_loading()
+        _set_scales(self, self.calibrated_scales)
 
-def _set_scales(layer: Any, scales: torch.Tensor) -> None:
+
+def _set_scales(layer: Any, scales: list[float]) -> None:
     """A 16-bit layer only keeps them, for the pages that it hands to or takes from an FP8 pool."""
-    for part, scale in zip("qkv", scales.tolist(), strict=True):
-        if part == "q" and isinstance(layer, MLAAttention):
-            continue
-        device = layer._k_scale.device
-        setattr(layer, f"{part}_scale", torch.nn.Parameter(torch.tensor(scale, device=device), requires_grad=False))
+    for part, scale in zip("qkv", scales, strict=True):
+        if hasattr(layer, f"{part}_scale"):
+            getattr(layer, f"{part}_scale").data.fill_(scale)
+        else:
+            value = torch.tensor(scale, device=layer._k_scale.device)
+            setattr(layer, f"{part}_scale", torch.nn.Parameter(value, requires_grad=False))
         if layer.kv_cache_dtype in FP8_CACHES:
             getattr(layer, f"_{part}_scale").fill_(scale)
             setattr(layer, f"_{part}_scale_float", scale)
@@ -57,15 +64,24 @@ def _set_transform(layer: Attention, mean: torch.Tensor, matrices: torch.Tensor)
         layer.transform = cpu.transform
 
 
-def _apply(layer: Any, own: LayerCalibration | None) -> None:
-    if own is None or isinstance(layer, MLAAttention) != (own.key_mean is None):
+def _entry(layer: Any, calibration: Calibration) -> LayerCalibration:
+    own = calibration.layers.get(extract_layer_index(layer.layer_name))
+    if own is None or is_mla(layer) != (own.key_mean is None):
         raise ValueError(f"The calibration has nothing for {layer.layer_name}; make it again with snug calibrate.")
-    _set_scales(layer, own.scales)
-    if own.key_mean is not None and own.query_matrix is not None and own.key_matrix is not None:
-        _set_transform(layer, own.key_mean, torch.stack([own.query_matrix, own.key_matrix]))
+    return own
+
+
+def calibrated_latent_scale(layer: Any, calibration: Calibration) -> float:
+    """All that a calibration has for an MLA layer."""
+    _, key_scale, _ = _entry(layer, calibration).scales.tolist()
+    return key_scale
 
 
 def calibrate(model: torch.nn.Module, calibration: Calibration) -> None:
+    """Its GQA layers."""
     for layer in model.modules():
-        if isinstance(layer, MLAAttention) or (isinstance(layer, Attention) and layer.attn_type == "decoder"):
-            _apply(layer, calibration.layers.get(extract_layer_index(layer.layer_name)))
+        if isinstance(layer, Attention) and layer.attn_type == "decoder":
+            own: Any = _entry(layer, calibration)
+            layer.calibrated_scales = own.scales.tolist()
+            _set_scales(layer, layer.calibrated_scales)
+            _set_transform(layer, own.key_mean, torch.stack([own.query_matrix, own.key_matrix]))

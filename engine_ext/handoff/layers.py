@@ -11,6 +11,7 @@ from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheSpec, SparseCacheRole
 
 from attention_backends.kernels.conversion.reference import FP8, Row
+from attention_backends.latent_scales import latent_factor
 from engine_ext.guard.groups import guarded_groups
 from engine_ext.guard.layers import has_checksums
 from quant_methods.formats import DS_MLA_ROW_BYTES, HANDOFF_FORMATS
@@ -27,6 +28,7 @@ class Layer(NamedTuple):
     row: Row
     heads: range  # This rank's, among all of the layer's.
     all_heads: int
+    latent_factor: float = 1.0  # By which an MLA layer's latents are larger than the checkpoint's.
 
     @property
     def token_bytes(self) -> int:
@@ -47,12 +49,14 @@ def own_format(config: VllmConfig, module: Any) -> str:
 
 def _scales(module: Any) -> tuple[float, float]:
     """Those of an FP8 cache. A 16-bit layer does not apply the checkpoint's, but has loaded them."""
+    if isinstance(module, MLAAttention):  # Its scale is in its weights.
+        return 1.0, 1.0
     names = ("_k_scale", "_v_scale") if module.kv_cache_dtype.startswith("fp8") else ("k_scale", "v_scale")
     key, value = (getattr(module, name, torch.ones(())) for name in names)
     if key.numel() > 1:
         raise _unsupported("a cache with a scale for each head")
     first = float(key) if key > 0 else 1.0
-    return first, float(value) if value > 0 and isinstance(module, Attention) else first
+    return first, float(value) if value > 0 else first
 
 
 def describe_layer(config: VllmConfig, name: str, spec: KVCacheSpec, cache_format: str) -> Layer:
@@ -67,11 +71,11 @@ def describe_layer(config: VllmConfig, name: str, spec: KVCacheSpec, cache_forma
     has_scales = "fp8_e4m3" in (cache_format, own_format(config, module))
     row = Row(getattr(module, "kv_lora_rank", spec.head_size), *(_scales(module) if has_scales else ()))
     if isinstance(module, MLAAttention) and cache_format != "fp8_ds_mla":
-        return Layer(dtype, size, row, range(1), 1)
+        return Layer(dtype, size, row, range(1), 1, latent_factor(module))
     if cache_format == "fp8_ds_mla":
         if (row.first, size) != (512, 576):
             raise _unsupported(f"{name} as fp8_ds_mla, which is for MLA", 'remove the snug option "decode_cache"')
-        return Layer(dtype, DS_MLA_ROW_BYTES, row, range(1), 1)
+        return Layer(dtype, DS_MLA_ROW_BYTES, row, range(1), 1, latent_factor(module))
     model = config.speculative_config.draft_model_config if module.is_draft_layer else config.model_config
     ranks = config.parallel_config.tensor_parallel_size
     all_heads = spec.num_heads * ranks if spec.num_heads > 1 else min(model.get_total_num_kv_heads(), ranks)
