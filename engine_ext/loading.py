@@ -3,11 +3,14 @@
 from typing import Any
 
 import torch
+from vllm.platforms import current_platform
 from vllm.v1.worker.worker_base import WorkerBase
 
 from attention_backends.calibrated import calibrate
 from attention_backends.selection import require_honoured
 from engine_ext.calibration import own_calibration
+from engine_ext.configure import has_flag
+from engine_ext.latents import folding_latent_scales
 from quant_methods.options import NAME
 
 
@@ -27,9 +30,14 @@ def _require_finite_weights(model: torch.nn.Module) -> None:
 class LoadingWorker(WorkerBase):
     def load_model(self, **kwargs: Any) -> None:
         calibration = own_calibration(self.vllm_config)
-        super().load_model(**kwargs)
+        with folding_latent_scales(self.vllm_config, calibration):
+            super().load_model(**kwargs)
         if calibration is not None:
             calibrate(self.get_model(), calibration)
         require_honoured(self.vllm_config, self.get_model())
+        if has_flag(self.vllm_config) and current_platform.is_cuda():
+            from quant_methods.experts_cuda import require_routed_scale
+
+            require_routed_scale(self.get_model())
         if self.model_config.quantization == NAME:
             _require_finite_weights(self.get_model())

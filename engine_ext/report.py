@@ -11,6 +11,7 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.platforms import current_platform
 from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
 
+from engine_ext.cache_format import obstacle_to_fp8
 from engine_ext.calibration import digest_of
 from engine_ext.loading import LoadingWorker
 from quant_methods.experts import Int4Experts
@@ -30,17 +31,19 @@ def _describe_experts(model: torch.nn.Module) -> str:
     int4 = [method for method in methods if isinstance(method, Int4Experts)]
     if not int4:
         return f"as in the checkpoint, on {type(methods[0]).__name__}" if methods else "none"
-    packed, source = sum(method.packed_bytes for method in int4), sum(method.source_bytes for method in int4)
-    return (
-        f"INT4 in groups of {int4[0].group_size}, {_size(packed)} on this rank, "
-        f"{f'{_size(source - packed)} saved' if source > packed else 'as in the checkpoint'}, on {int4[0].kernel_name}"
-    )
+    held = sum(method.held_bytes for method in int4)
+    source = sum(method.source_bytes for method in int4)
+    first = int4[0]
+    origin = "as in the checkpoint" if first.packed_source else f"{_size(source - held)} saved"
+    return f"INT4 in groups of {first.group_size}, {_size(held)} on this rank, {origin}, on {first.kernel_name}"
 
 
 def describe_other_format(model: Any, tokens: int) -> str:
     """Sparse MLA has two FP8 formats on a GPU."""
     layers = [layer for layer in model.modules() if isinstance(layer, MLAAttention) and layer.impl.is_sparse]
     if not layers or not current_platform.is_cuda() or not layers[0].kv_cache_dtype.startswith("fp8"):
+        return ""
+    if not layers[0].qk_rope_head_dim:  # The formats differ in the rotary part.
         return ""
     index_bytes = sum(layer.head_dim for layer in model.modules() if type(layer).__name__ == "DeepseekV32IndexerCache")
     plain, packed = (len(layers) * row + index_bytes for row in (layers[0].head_size, DS_MLA_ROW_BYTES))
@@ -75,7 +78,10 @@ class ReportingWorker(LoadingWorker):
             dtype = str(self.model_config.dtype).removeprefix("torch.")
         if digest := digest_of(self.vllm_config):
             dtype += f", calibrated ({digest[:8]})"
-        return f"{dtype}, {tokens:,} tokens, on {backends}{describe_other_format(self.get_model(), tokens)}"
+        text = f"{dtype}, {tokens:,} tokens, on {backends}"
+        if obstacle := obstacle_to_fp8(self.vllm_config):
+            return f"{text}; not FP8, because {obstacle}"
+        return text + describe_other_format(self.get_model(), tokens)
 
     def _describe_pool(self) -> str:
         role = read_options(self.vllm_config.additional_config).role

@@ -14,6 +14,7 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from quant_methods.kernels.int4 import Int4, quantize
 from quant_methods.options import CHOICES
+from quant_methods.sharding import sharding_loader
 
 KEEP_EXPERTS = """--additional-config '{"snug": {"experts": "keep"}}'"""
 
@@ -62,6 +63,12 @@ def _taken(layer: RoutedExperts, name: str) -> torch.Tensor:
     return tensor
 
 
+def _held_bytes(layer: RoutedExperts) -> int:
+    """With whatever padding a kernel has added."""
+    parameters = layer.named_parameters(recurse=False)
+    return sum(value.untyped_storage().nbytes() for name, value in parameters if name.startswith(("w13_", "w2_")))
+
+
 class Int4Experts(OnlineMoEMethodBase):
     """The rounding, which is the same on every device. A subclass lays the result out for its kernel."""
 
@@ -70,7 +77,7 @@ class Int4Experts(OnlineMoEMethodBase):
     def __init__(self, moe: FusedMoEConfig, group_size: int) -> None:
         OnlineMoEMethodBase.__init__(self, moe)  # Not super(): vLLM's own INT4 method refuses all but ROCm.
         self.group_size = group_size
-        self.source_bytes = self.packed_bytes = 0
+        self.source_bytes = self.held_bytes = 0
         self.packed_source: Any = None
 
     def loading_as_is(self, source: Any) -> "Int4Experts | None":
@@ -79,8 +86,10 @@ class Int4Experts(OnlineMoEMethodBase):
         return self
 
     def create_weights(self, layer: RoutedExperts, *args: Any, **kwargs: Any) -> None:
-        create = self.packed_source.create_weights if self.packed_source else super().create_weights
-        create(layer, *args, **kwargs)
+        if self.packed_source:
+            self.packed_source.create_weights(layer, *args, **kwargs)
+            return
+        super().create_weights(layer, *args, **kwargs | {"weight_loader": sharding_loader(layer)})
 
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
         if getattr(layer, "_already_called_process_weights_after_loading", False):
@@ -90,7 +99,7 @@ class Int4Experts(OnlineMoEMethodBase):
                 _taken(layer, f"{name}_weight_{part}") for name in ("w13", "w2") for part in ("packed", "scale")
             )
         else:
-            source_bytes = layer.w13_weight.nbytes + layer.w2_weight.nbytes
+            self.source_bytes = layer.w13_weight.nbytes + layer.w2_weight.nbytes
             rounded = self.quantize_weights(layer, lambda w13, w2: self._round(layer, w13, w2))
             self.release_requantization_source_weights(layer)
         w13, w2 = Int4(*rounded[:2]), Int4(*rounded[2:])
@@ -99,9 +108,8 @@ class Int4Experts(OnlineMoEMethodBase):
                 f"The expert weights of {layer.layer_name} hold NaN or infinity as {w2.scales.dtype}; download or "
                 "export the checkpoint again, and serve it in the dtype that it was saved in."
             )
-        self.packed_bytes = sum(tensor.nbytes for tensor in rounded)
-        self.source_bytes = self.packed_bytes if self.packed_source else source_bytes
         self.install(layer, w13, w2)
+        self.held_bytes = _held_bytes(layer)
         layer._already_called_process_weights_after_loading = True
 
     def _round(self, layer: RoutedExperts, w13: torch.Tensor, w2: torch.Tensor) -> tuple[torch.Tensor, ...]:

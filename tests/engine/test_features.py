@@ -45,6 +45,7 @@ def test_lora_adapts_int4_experts_for_its_own_requests_only(tiny, tmp_path, log)
 
 
 @on_cuda
+@pytest.mark.slow
 @pytest.mark.two_ranks
 @pytest.mark.parametrize("kernels", ["snug", "stock"])
 def test_decode_context_parallelism(tiny, log, kernels):
@@ -59,6 +60,7 @@ def test_decode_context_parallelism(tiny, log, kernels):
 
 
 @on_cuda
+@pytest.mark.slow
 @pytest.mark.two_ranks
 @pytest.mark.parametrize("kernels", ["snug", "auto"])
 def test_experts_move_between_ranks(tiny, kernels):
@@ -79,6 +81,7 @@ def test_experts_move_between_ranks(tiny, kernels):
 
 
 @on_cuda
+@pytest.mark.slow
 @pytest.mark.parametrize("caching", [False, True], ids=["uncached", "cached"])
 def test_mamba_states_get_the_owner_rule(tiny, log, caching):
     def wrong_state(traffic):

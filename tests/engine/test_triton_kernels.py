@@ -1,7 +1,11 @@
 """vLLM's GPU worker on snug's Triton kernels, with graphs and the guard. Without a GPU: SNUG_TEST_DEVICE=pretend."""
 
+import weakref
+from dataclasses import replace
+
 import pytest
 import torch
+from vllm.model_executor.model_loader import DefaultModelLoader, register_model_loader
 from vllm.platforms import current_platform
 
 from attention_backends.selection import require_honoured
@@ -11,7 +15,7 @@ from quant_methods.checkpoint.shards import Shards
 from quant_methods.checkpoint.weights import Weights
 
 from checkpoints import Reference, add_mtp_layer, random_tokens, save_tiny, skew_keys
-from engines import TINY, score, start
+from engines import TINY, score, slow, start
 from tolerances import assert_agrees, distance
 
 pytestmark = pytest.mark.skipif(not current_platform.is_cuda(), reason="needs a GPU, or a pretend one")
@@ -37,7 +41,7 @@ def test_gqa_and_experts_agree_with_transformers_and_use_the_cache_scales(tiny, 
     assert all(part in message for part in ("on snug's Triton kernel", "on SnugGqaBackend", "guard:   abort"))
 
 
-@pytest.mark.parametrize("kernels", ["snug", "stock"])
+@pytest.mark.parametrize("kernels", ["snug", *slow("stock")])
 def test_calibration_works_around_either_attention_kernel(tmp_path, kernels):
     model, rows = (
         save_tiny(tmp_path / "model", "biased", edit=skew_keys),
@@ -51,6 +55,7 @@ def test_calibration_works_around_either_attention_kernel(tmp_path, kernels):
     assert distance(logprobs, exact) < 0.5 * distance(reference.logprobs(tokens, UNIT_SCALES), exact)
 
 
+@pytest.mark.slow
 def test_window_and_soft_cap_agree_with_transformers(tiny):
     with start(tiny("hybrid"), {"attention_kernels": "snug"}, LIMITS) as llm:
         assert_agrees(tiny("hybrid"), *score(llm, random_tokens(0, 100), 4), scales=UNIT_SCALES)
@@ -67,7 +72,27 @@ def test_mla_agrees_with_transformers_under_speculation(tiny, log):
     assert "on SnugMlaBackend" in message
 
 
-def test_vllms_own_int4_kernel_reads_snugs_signed_scales(tiny, log):
-    with start(tiny("qwen"), OURS | {"expert_kernels": "stock"}, LIMITS) as llm:
+@register_model_loader("into_the_gpu")
+class LoaderIntoTheGpu(DefaultModelLoader):
+    """Reads each tensor whole into the GPU, as the instanttensor and fastsafetensors loaders do."""
+
+    most_held = 0  # Of the experts' tensors, at one time.
+
+    def __init__(self, load_config):
+        super().__init__(replace(load_config, load_format="safetensors"))
+
+    def get_all_weights(self, model_config, model):
+        held = []
+        for name, tensor in super().get_all_weights(model_config, model):
+            tensor = tensor.cuda()
+            if ".experts." in name:
+                held = [*(earlier for earlier in held if earlier() is not None), weakref.ref(tensor)]
+                LoaderIntoTheGpu.most_held = max(self.most_held, len(held))
+            yield name, tensor
+
+
+def test_vllms_own_int4_kernel_serves_experts_that_were_sharded_as_they_arrived(tiny, log):
+    with start(tiny("qwen"), OURS | {"expert_kernels": "stock"}, LIMITS, load_format="into_the_gpu") as llm:
         assert_agrees(tiny("qwen"), *score(llm, random_tokens(0, 120), 3), 32, UNIT_SCALES)
     assert "snug's Triton kernel" not in log.text
+    assert LoaderIntoTheGpu.most_held <= 3  # A layer has 12. The loops that pass a tensor on may hold the last two.
