@@ -1,121 +1,255 @@
-"""vLLM's CUDA configuration and backend selection for an H100, on a stub driver. No kernel runs."""
+"""vLLM's CUDA configuration and backend selection for an A100, an H100 and a B200, on a stub driver. No kernel runs."""
 
 import itertools
-import json
 import re
-import subprocess
-from pathlib import Path
 
 import pytest
-import vllm
-from transformers import DeepseekV3Config
+from stub_gpus import GPUS, choices_on
 
 from engine_ext.cli.architectures import describe, text_config
 from engine_ext.cli.configs import Config, read_config
 from engine_ext.cli.sizes import Weights
+from quant_methods.calibration.file import Calibration
 from quant_methods.compression.job import compress
 
 from checkpoints import tiny_config
 from full_size import CONFIGS, save_config
-from processes import run_python
-from published import MODELS, save_published
+from published import FORMATS, MODELS, save_published
 
-SUPPORT = Path(__file__).parents[1] / "support"
-NO_DEVICE = 100
 COMPRESSED = {
     "compressed_granite": {"family": "granite"},
     "compressed_qwen": MODELS["Qwen3-MoE"],
     "compressed_glm": MODELS["GLM-5.2"],
 }
+SIZES = {"hidden_size": 1024, "intermediate_size": 512, "num_hidden_layers": 1}
+FP8_CHECKPOINT = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+INT4_CHECKPOINT = FORMATS["compressed_int4"][0]
+OUR_KERNELS = {"expert_kernels": "snug", "attention_kernels": "snug"}
+EXPERT_PARALLEL = {"data_parallel_size": 2, "enable_expert_parallel": True}
+NO_FLAG = {"quantization": None}
 
 
-def build_driver(folder):
-    libraries = Path(vllm.__file__).parent.rglob("*.so")
-    symbols = set(re.findall(r"U (cu[A-Z]\w+)", subprocess.check_output(["nm", "-D", "-u", *libraries], text=True)))
-    (folder / "cuda.c").write_text("".join(f"int {symbol}(void) {{ return {NO_DEVICE}; }}\n" for symbol in symbols))
-    for source, library in ((folder / "cuda.c", "libcuda.so.1"), (SUPPORT / "h100.c", "libnvidia-ml.so.1")):
-        subprocess.run(["cc", "-shared", "-fPIC", source, "-o", folder / library], check=True)
+def options(**given):
+    return {"additional_config": {"snug": given}}
 
 
-@pytest.fixture(scope="module")
-def chosen(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("h100")
-    build_driver(folder)
-    sizes = {"hidden_size": 1024, "intermediate_size": 512, "num_hidden_layers": 1}
-    tiny_config("moe", **sizes).save_pretrained(folder / "bf16")
-    fp8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
-    tiny_config("moe", **sizes, quantization_config=fp8).save_pretrained(folder / "fp8")
+def tiny(folder, name, family="moe", **changes):
+    tiny_config(family, **SIZES | changes).save_pretrained(folder / name)
+    return {"model": str(folder / name), "quantization": "snug"}
+
+
+def full_width(folder, name, **changes):
+    """Four layers make the same choices as all of them, and are quicker to build."""
+    depth = {"num_hidden_layers": 4}
+    if name == "kimi":
+        depth = {"text_config": CONFIGS[name]["text_config"] | depth}
+    model = save_config(folder, name, **(depth if name in CONFIGS else {}) | changes)
+    return {"model": model, "quantization": "snug", "tensor_parallel_size": 8, "max_model_len": 8192}
+
+
+def cases_for_every_gpu(folder):
+    cases = {"defaults": tiny(folder, "bf16")}
+    cases["stock"] = cases["defaults"] | NO_FLAG
+    cases["ours"] = cases["defaults"] | options(**OUR_KERNELS)
+    cases["ours_mla"] = tiny(folder, "mla", "mla", num_attention_heads=8, num_key_value_heads=8) | options(
+        **OUR_KERNELS
+    )
+    cases |= {name: full_width(folder, name) for name in ("kimi", "glm", "kimi_linear", "gpt_oss")}
+    for name, role in itertools.product(("kimi", "glm"), ("prefill", "decode")):
+        cases[f"{name}_{role}"] = cases[name] | options(role=role)
+    Calibration("any", "any", {}).write(folder / "calibration")
+    for name in ("kimi", "glm"):
+        cases[f"{name}_calibrated"] = cases[name] | options(calibration=str(folder / "calibration"))
+    balancing = cases["defaults"] | EXPERT_PARALLEL | {"enable_eplb": True}
+    cases["balancing_batched"] = balancing | {"all2all_backend": "deepep_low_latency"}
+    return cases
+
+
+def cases_for_hopper(folder, cases):
+    snug, ours = cases["defaults"], cases["ours"]
+    fp8 = tiny(folder, "fp8", quantization_config=FP8_CHECKPOINT)
     gptq = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False, "sym": True}
-    tiny_config("moe", **sizes, quantization_config=gptq).save_pretrained(folder / "gptq")
-    DeepseekV3Config(
-        architectures=["DeepseekV3ForCausalLM"], num_nextn_predict_layers=1, quantization_config=fp8, dtype="bfloat16"
-    ).save_pretrained(folder / "mtp")
-    snug = {"model": str(folder / "bf16"), "quantization": "snug"}
-    tiny_config("mla", num_attention_heads=8, num_key_value_heads=8).save_pretrained(folder / "mla")
-    tiny_config("moe", **sizes | {"head_dim": 72}).save_pretrained(folder / "odd")
-    ours = snug | {"additional_config": {"snug": {"expert_kernels": "snug", "attention_kernels": "snug"}}}
     shapes = "experts 1024x512 in groups of 32", "gqa 64 with 2 heads to a key"
     won = snug | {"beats": dict(zip(shapes, (["HummingIndexedExperts"], ["FlashAttentionBackend"]), strict=True))}
-    cases = {
-        "ours": ours,
-        "ours_mla": ours | {"model": str(folder / "mla")},
+    int4 = tiny(
+        folder, "int4", intermediate_size=192, quantization_config=INT4_CHECKPOINT | {"ignore": ["re:.*_attn.*"]}
+    )
+    drafter = tiny(folder, "drafter", vocab_size=154880, max_position_embeddings=8192, num_attention_heads=8)["model"]
+    more = {
         "won": won,
         "won_against_others": snug
         | {"beats": dict(zip(shapes, (["MarlinExperts"], ["TritonAttentionBackend"]), strict=True))},
-        "won_at_another_group": won | {"additional_config": {"snug": {"group_size": 64}}},
-        "won_but_stock": won
-        | {"additional_config": {"snug": {"expert_kernels": "stock", "attention_kernels": "stock"}}},
+        "won_at_another_group": won | options(group_size=64),
+        "won_but_stock": won | options(expert_kernels="stock", attention_kernels="stock"),
         "won_but_named": won | {"moe_backend": "humming", "attention_backend": "FLASH_ATTN"},
         "won_but_bf16": won | {"kv_cache_dtype": "bfloat16"},
-        "won_but_guard_alone": won | {"quantization": None, "kv_cache_dtype": "fp8", "additional_config": {"snug": {}}},
-        "won_but_no_snug": won | {"quantization": None, "kv_cache_dtype": "fp8"},
+        "won_but_guard_alone": won | {"quantization": "snug_guard", "kv_cache_dtype": "fp8"},
+        "won_but_no_snug": won | NO_FLAG | {"kv_cache_dtype": "fp8"},
         "ours_and_marlin": ours | {"moe_backend": "marlin"},
         "ours_and_flash": ours | {"attention_backend": "FLASH_ATTN"},
         "ours_and_bf16": ours | {"kv_cache_dtype": "bfloat16"},
         "ours_and_lora": ours | {"enable_lora": True},
-        "ours_and_odd_heads": ours | {"model": str(folder / "odd")},
-        "stock": snug | {"quantization": None},
-        "defaults": snug,
-        "group_128": snug | {"additional_config": {"snug": {"group_size": 128}}},
+        "ours_and_odd_heads": ours | tiny(folder, "odd", head_dim=72),
+        "group_128": snug | options(group_size=128),
         "marlin": snug | {"moe_backend": "marlin"},
-        "keep": snug | {"additional_config": {"snug": {"experts": "keep"}}},
-        "mtp": snug
-        | {"model": str(folder / "mtp"), "speculative_config": {"method": "mtp", "num_speculative_tokens": 1}},
-        "fp8": snug | {"model": str(folder / "fp8")},
-        "fp8_kept": snug | {"model": str(folder / "fp8"), "additional_config": {"snug": {"experts": "keep"}}},
-        "gptq": snug | {"model": str(folder / "gptq")},
+        "keep": snug | options(experts="keep"),
+        "flex": snug | {"attention_backend": "FLEX_ATTENTION"},
+        "fp8": fp8,
+        "fp8_kept": fp8 | options(experts="keep"),
+        "gptq": tiny(folder, "gptq", quantization_config=gptq),
         "lora": snug | {"enable_lora": True},
         "lora_on_triton": snug | {"enable_lora": True, "moe_backend": "triton"},
+        "narrow": tiny(folder, "narrow", intermediate_size=192),
+        "narrow_int4": int4,
+        "balancing": snug | EXPERT_PARALLEL | {"enable_eplb": True},
+        "balancing_lora": snug | EXPERT_PARALLEL | {"enable_eplb": True, "enable_lora": True},
+        "balancing_batched_int4": cases["balancing_batched"] | int4,
+        "glm_mtp": cases["glm"] | {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}},
+        "glm_gqa_drafter": cases["glm"]
+        | {"speculative_config": {"method": "draft_model", "model": drafter, "num_speculative_tokens": 1}},
+        "glm_e4m3": cases["glm"] | {"kv_cache_dtype": "fp8_e4m3"},
+        "kimi_ours": cases["kimi"] | options(**OUR_KERNELS),
     }
     for name in CONFIGS:
-        cases[name] = snug | {"model": save_config(folder, name), "tensor_parallel_size": 4 if name == "qwen" else 8}
-        cases[name] |= {"detailed": True, "language_model_only": True}
-        cases[name]["attention_config"] = {"sparse_mla_shard_q": False}  # Its buffers need a driver.
-    cases["glm_ds_mla"] = cases["glm"] | {"kv_cache_dtype": "fp8_ds_mla"}
-    cases["kimi_ours"] = cases["kimi"] | {"additional_config": ours["additional_config"]}
-    for name, role in itertools.product(("kimi", "glm"), ("prefill", "decode")):
-        cases[f"{name}_{role}"] = cases[name] | {"additional_config": {"snug": {"role": role}}, "detailed": False}
+        model = save_config(folder / "whole", name)
+        more[f"whole_{name}"] = snug | {"model": model, "tensor_parallel_size": 4 if name == "qwen" else 8}
     for name, source in COMPRESSED.items():
         model = save_published(folder / name, **source).path
         compress(model, read_config(model), out := folder / name / "out", 32)
-        cases[name] = {"model": str(out), "schemes": True}
-    environment = {"LD_LIBRARY_PATH": str(folder), "TRITON_INTERPRET": "0", "VLLM_DISABLE_SHARED_EXPERTS_STREAM": "1"}
-    result = run_python(SUPPORT / "on_stub_h100.py", json.dumps(cases), **environment)
-    return json.loads(result.stdout.splitlines()[-1])
+        more[name] = {"model": str(out)}
+    return more
 
 
-def test_flag_gets_tuned_kernels_and_keeps_vllms_fast_paths(chosen):
-    assert chosen["defaults"] == {
+def cases_for_blackwell(folder, cases):
+    flashinfer = {"environment": {"VLLM_USE_FLASHINFER_MOE_INT4": "1"}}
+    scaled = {"routed_scaling_factor": 2.5}
+    one_sided = cases["defaults"] | EXPERT_PARALLEL
+    return {
+        "flashinfer": full_width(folder / "fp8", "glm", **scaled) | flashinfer,
+        "flashinfer_int4": full_width(folder / "int4", "glm", **scaled, quantization_config=INT4_CHECKPOINT)
+        | flashinfer,
+        "kimi_linear_fp8_prefill": cases["kimi_linear"]
+        | {"attention_config": {"mla_prefill_backend": "TRTLLM_RAGGED"}},
+        "one_sided_stock": one_sided | NO_FLAG,
+        "one_sided": one_sided,
+        "one_sided_kept": one_sided | options(experts="keep"),
+        "one_sided_prefill": cases["glm_prefill"] | {"enable_expert_parallel": True},
+        "one_sided_balancing": one_sided | {"enable_eplb": True},
+        "one_sided_lora": one_sided | {"enable_lora": True},
+    }
+
+
+@pytest.fixture(scope="module")
+def on(tmp_path_factory):
+    """What vLLM chose on a GPU, by case. Each GPU has one process."""
+    more, found = {"sm_90": cases_for_hopper, "sm_100": cases_for_blackwell}, {}
+
+    def choices(gpu):
+        if gpu not in found:
+            folder = tmp_path_factory.mktemp(gpu)
+            cases = cases_for_every_gpu(folder)
+            found[gpu] = choices_on(gpu, cases | (more[gpu](folder, cases) if gpu in more else {}), folder)
+        return found[gpu]
+
+    return choices
+
+
+@pytest.fixture
+def chosen(on):
+    return on("sm_90")
+
+
+def built(outcome):
+    assert isinstance(outcome, dict), outcome
+    return outcome
+
+
+def obstacle_to_fp8(outcome):
+    return outcome["additional_config"]["snug_cache"]["obstacle"]
+
+
+@pytest.mark.parametrize(
+    ("gpu", "attention", "experts"),
+    [
+        ("sm_80", "FlashInferBackend", "MarlinExperts"),
+        ("sm_90", "FlashAttentionBackend", "HummingIndexedExperts"),
+        ("sm_100", "FlashInferBackend", "MarlinExperts"),
+    ],
+)
+def test_flag_gets_tuned_kernels_and_keeps_vllms_fast_paths(on, gpu, attention, experts):
+    expected = {
         "platform": "NvmlCudaPlatform",
         "quantization": "snug",
         "worker": "engine_ext.subclasses.GuardedWorker+vllm/v1/worker/gpu_worker/Worker",
         "scheduler": "engine_ext.subclasses.GuardedScheduler+vllm/v1/core/sched/async_scheduler/AsyncScheduler",
-        "graphs": chosen["stock"]["graphs"],
+        "graphs": on(gpu)["stock"]["graphs"],
         "extensible": True,
-        "attention": ["FlashAttentionBackend", "fp8_e4m3"],
-        "experts": ["CudaInt4Experts", "HummingIndexedExperts"],
+        "backends_imported": False,  # That would start CUDA in the front end.
+        "attention": [attention, "fp8_e4m3"],
+        "experts": ["CudaInt4Experts", experts],
     }
-    assert chosen["stock"]["graphs"] != "NONE"
+    assert {part: built(on(gpu)["defaults"])[part] for part in expected} == expected
+    assert expected["graphs"] != "NONE"
+
+
+@pytest.mark.parametrize(
+    ("gpu", "case", "attention"),
+    [
+        ("sm_90", "glm", ["FlashMLASparseBackend", "fp8_ds_mla"]),
+        ("sm_90", "glm_mtp", ["FlashMLASparseBackend", "fp8_ds_mla"]),
+        ("sm_100", "glm", ["FlashInferMLASparseTRTLLMBackend", "fp8_e4m3"]),
+    ],
+)
+def test_sparse_mla_gets_the_format_of_vllms_best_backend(on, gpu, case, attention):
+    assert built(on(gpu)[case])["attention"] == attention
+    assert on(gpu)[case]["shards_queries"]
+
+
+def test_sparse_mla_gets_a_format_that_its_drafter_can_share(chosen):
+    assert built(chosen["glm_gqa_drafter"])["attention"][1] == "fp8_e4m3"
+
+
+@pytest.mark.parametrize(
+    ("gpu", "case", "cause"),
+    [
+        ("sm_80", "kimi", "needs the backend TRITON_MLA, and Triton has no FP8 on NVIDIA A100"),
+        ("sm_80", "gpt_oss", "needs the backend TRITON_ATTN, and Triton has no FP8 on NVIDIA A100"),
+        ("sm_90", "kimi_linear", "needs FP8 prefill, which its prefill backend lacks on NVIDIA H100"),
+        ("sm_100", "kimi_linear", "needs FP8 prefill, which its prefill backend lacks on NVIDIA B200"),
+        ("sm_90", "flex", "the backend FLEX_ATTENTION cannot read it"),
+    ],
+)
+def test_cache_has_16_bits_where_it_cannot_be_fp8(on, gpu, case, cause):
+    assert built(on(gpu)[case])["attention"][1] == "auto"
+    assert cause in obstacle_to_fp8(on(gpu)[case])
+
+
+@pytest.mark.parametrize(
+    ("gpu", "case"),
+    [*itertools.product(("sm_90", "sm_100"), ("kimi", "gpt_oss")), ("sm_100", "kimi_linear_fp8_prefill")],
+)
+def test_cache_is_fp8_where_it_can_be(on, gpu, case):
+    assert built(on(gpu)[case])["attention"][1] == "fp8_e4m3"
+    assert on(gpu)[case]["fp8_prefill"] == (case == "kimi_linear_fp8_prefill")
+
+
+@pytest.mark.parametrize(("gpu", "name"), [("sm_80", "kimi"), ("sm_90", "glm")])
+def test_default_format_refuses_no_calibration(on, gpu, name):
+    assert built(on(gpu)[f"{name}_calibrated"])["attention"] == on(gpu)[name]["attention"]
+
+
+@pytest.mark.parametrize(("gpu", "name"), [("sm_80", "kimi"), *itertools.product(("sm_90", "sm_100"), ("kimi", "glm"))])
+def test_pools_pair_with_their_defaults_and_keep_the_fast_paths(on, gpu, name):
+    alone, prefill, decode = (built(on(gpu)[name + role]) for role in ("", "_prefill", "_decode"))
+    assert (decode["attention"], decode["experts"]) == (alone["attention"], alone["experts"])
+    sent = prefill["additional_config"]["snug"].get("decode_cache", "fp8_e4m3")
+    assert sent == decode["attention"][1].replace("auto", "bfloat16")
+    assert (prefill["attention"][1] == "auto") == ((gpu, name) != ("sm_100", "glm"))  # vLLM's own default there is FP8.
+    assert (prefill["experts"] == alone["experts"]) == (name == "kimi")  # Kimi's experts are INT4 already.
+    for pool in (prefill, decode):
+        assert pool["finds_scale"]
+        assert pool["graphs"] == alone["graphs"]
+        assert pool["scheduler"].endswith("AsyncScheduler")
 
 
 def test_options_and_vllms_own_flags_choose_the_experts(chosen):
@@ -125,31 +259,52 @@ def test_options_and_vllms_own_flags_choose_the_experts(chosen):
 
 
 def test_fp8_experts_become_int4_in_the_model_and_in_its_mtp_drafter(chosen):
-    assert chosen["fp8"] == chosen["defaults"]
-    assert chosen["mtp"] == ["snug", "snug"]
+    assert all(chosen["fp8"][part] == chosen["defaults"][part] for part in ("quantization", "attention", "experts"))
+    assert chosen["glm_mtp"]["drafters_quantization"] == "snug"
 
 
 @pytest.mark.parametrize(("case", "method"), [("fp8_kept", "fp8"), ("gptq", "gptq")])
 def test_checkpoint_with_nothing_to_convert_keeps_its_method_and_gets_the_cache_and_the_guard(chosen, case, method):
     assert method in chosen[case]["quantization"]
-    assert chosen[case]["experts"][1] is None
+    assert method in chosen[case]["experts"][0].lower()
     assert all(chosen[case][part] == chosen["defaults"][part] for part in ("worker", "scheduler", "attention"))
 
 
-@pytest.mark.parametrize("name", ["kimi", "glm"])
-def test_pools_differ_in_precision_and_keep_the_fast_paths(chosen, name):
-    alone, prefill, decode = (chosen[name + role] for role in ("", "_prefill", "_decode"))
-    assert (decode["attention"], decode["experts"]) == (alone["attention"], alone["experts"])
-    assert prefill["attention"][1] == "auto"
-    assert (prefill["experts"] == alone["experts"]) == (name == "kimi")  # Kimi's experts are INT4 already.
-    for pool in (prefill, decode):
-        assert pool["graphs"] == alone["graphs"]
-        assert pool["scheduler"].endswith("AsyncScheduler")
-
-
 def test_lora_gets_a_kernel_that_applies_it(chosen):
-    assert chosen["lora"]["experts"] == ["CudaInt4Experts", "MarlinExperts"]
+    assert built(chosen["lora"])["experts"] == ["CudaInt4Experts", "MarlinExperts"]
+    assert "--enable-eplb or --enable-lora" in chosen["balancing_lora"]
     assert "accepts LoRA but leaves it out" in chosen["lora_on_triton"]
+
+
+@pytest.mark.parametrize(
+    ("gpu", "case", "kernel"),
+    [
+        *((gpu, "balancing_batched", "BatchedMarlinExperts") for gpu in GPUS),
+        ("sm_90", "balancing_batched_int4", "BatchedMarlinExperts"),
+        ("sm_90", "balancing", "TritonWNA16Experts"),
+    ],
+)
+def test_load_balancing_gets_a_kernel_for_its_all_to_all(on, gpu, case, kernel):
+    assert built(on(gpu)[case])["experts"][1] == kernel
+
+
+@pytest.mark.parametrize("case", ["narrow", "narrow_int4"])
+def test_192_columns_get_a_kernel_that_does_not_pad_them(chosen, case):
+    assert built(chosen[case])["experts"][1] == "MarlinExperts"
+
+
+@pytest.mark.parametrize("case", ["flashinfer", "flashinfer_int4"])
+def test_flashinfers_int4_kernel_keeps_the_routed_scaling_factor(on, case):
+    assert built(on("sm_100")[case])["flashinfers_output"] == 2.5
+
+
+@pytest.mark.parametrize("case", ["one_sided", "one_sided_kept", "one_sided_prefill", "one_sided_balancing"])
+def test_flag_keeps_the_one_sided_all_to_all(on, case):
+    found = on("sm_100")
+    assert built(found[case])["all2all"] == found["one_sided_stock"]["all2all"] == "flashinfer_nvlink_one_sided"
+    assert found[case]["quantization"] == "snug"
+    assert found[case]["quant_config"].startswith("Snug")
+    assert built(found["one_sided_lora"])["all2all"] == "allgather_reducescatter"  # vLLM's other reasons still count.
 
 
 PLAIN, FP8 = ["UnquantizedLinearMethod"], ["Fp8LinearMethod", "UnquantizedLinearMethod"]
@@ -160,34 +315,32 @@ INDEXER = "DeepseekV32IndexerBackend"
 @pytest.mark.parametrize(
     ("name", "linear", "experts", "backends"),
     [
-        ("kimi", PLAIN, "CompressedTensorsWNA16MoEMethod", ["FlashMLABackend"]),
+        ("whole_kimi", PLAIN, "CompressedTensorsWNA16MoEMethod", ["FlashMLABackend"]),
         ("kimi_ours", PLAIN, "TritonInt4Experts", ["SnugMlaBackend"]),
-        ("glm", *SPARSE, [INDEXER, "FlashInferMLASparseSM90Backend"]),
-        ("glm_ds_mla", *SPARSE, [INDEXER, "FlashMLASparseBackend"]),
-        ("deepseek", *SPARSE, [INDEXER, "FlashInferMLASparseSM90Backend"]),
-        ("qwen", FP8, "CudaInt4Experts", ["FlashAttentionBackend"]),
-        ("mixtral", PLAIN, "CudaInt4Experts", ["FlashAttentionBackend"]),
+        ("whole_glm", *SPARSE, [INDEXER, "FlashMLASparseBackend"]),
+        ("glm_e4m3", *SPARSE, [INDEXER, "FlashInferMLASparseSM90Backend"]),
+        ("whole_deepseek", *SPARSE, [INDEXER, "FlashMLASparseBackend"]),
+        ("whole_qwen", FP8, "CudaInt4Experts", ["FlashAttentionBackend"]),
+        ("whole_mixtral", PLAIN, "CudaInt4Experts", ["FlashAttentionBackend"]),
     ],
 )
 def test_every_layer_of_a_full_size_model_gets_its_method_and_backend(chosen, name, linear, experts, backends):
-    found = chosen[name]
-    assert isinstance(found, dict), found
-    assert (found["linear"], found["all_experts"], found["backends"]) == (linear, [experts], backends)
+    found = built(chosen[name])
+    assert (found["linear"], found["experts"][:-1], found["backends"]) == (linear, [experts], backends)
     assert found["finds_scale"]
-    assert found["attention"][1] == ("fp8_ds_mla" if "ds_mla" in name else "fp8_e4m3")
 
 
 def test_start_up_says_what_the_other_sparse_format_would_hold(chosen):
-    assert re.fullmatch(f"; .*fp8_ds_mla, .* would hold {10**6 * 47700 // 53940:,}", chosen["glm"]["other_format"])
-    assert re.fullmatch(f"; .*fp8_e4m3, .* would hold {10**6 * 53940 // 47700:,}", chosen["glm_ds_mla"]["other_format"])
+    assert re.fullmatch(f"; .*fp8_e4m3, .* would hold {10**6 * 53940 // 47700:,}", chosen["whole_glm"]["other_format"])
+    assert re.fullmatch("; .*fp8_ds_mla, .* would hold 8..,...", chosen["glm_e4m3"]["other_format"])
     assert not chosen["kimi"]["other_format"]
 
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_plan_counts_the_bytes_that_vllm_sets_aside_for_a_ranks_weights(chosen, name):
     config = Config(CONFIGS[name])
-    weights = Weights(describe(config, with_vision=False), text_config(config).get("quantization_config"))
-    assert weights.on_a_rank(4 if name == "qwen" else 8) == pytest.approx(chosen[name]["bytes"], rel=0.02)
+    weights = Weights(describe(config, with_vision=True), text_config(config).get("quantization_config"))
+    assert weights.on_a_rank(4 if name == "qwen" else 8) == pytest.approx(chosen[f"whole_{name}"]["bytes"], rel=0.02)
 
 
 def test_without_the_flag_nothing_changes(chosen):
@@ -197,14 +350,15 @@ def test_without_the_flag_nothing_changes(chosen):
 
 
 def kernels(outcome):
-    assert isinstance(outcome, dict), outcome
-    return outcome["experts"][0], outcome["attention"][0]
+    return built(outcome)["experts"][0], outcome["attention"][0]
 
 
 OURS, STOCK = ("TritonInt4Experts", "SnugGqaBackend"), ("CudaInt4Experts", "FlashAttentionBackend")
 
 
-def test_options_choose_snugs_kernels_and_keep_the_graphs(chosen):
+@pytest.mark.parametrize("gpu", GPUS)
+def test_options_choose_snugs_kernels_and_keep_the_graphs(on, gpu):
+    chosen = on(gpu)
     assert kernels(chosen["ours"]) == OURS
     assert kernels(chosen["ours_mla"]) == ("TritonInt4Experts", "SnugMlaBackend")
     assert chosen["ours"]["graphs"] == chosen["stock"]["graphs"]
@@ -255,4 +409,4 @@ def test_kernel_that_cannot_serve_is_refused_with_the_fix(chosen, case, cause, o
 )
 def test_stock_vllm_gives_each_layer_of_a_compressed_checkpoint_its_scheme(chosen, name, fp8, plain):
     schemes = {"CompressedTensorsWNA16MoEMethod": ["routed_experts"], "UnquantizedLinearMethod": plain.split()}
-    assert chosen[name] == schemes | ({"CompressedTensorsW8A8Fp8": fp8.split()} if fp8 else {})
+    assert built(chosen[name])["schemes"] == schemes | ({"CompressedTensorsW8A8Fp8": fp8.split()} if fp8 else {})

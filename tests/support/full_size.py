@@ -53,8 +53,22 @@ CONFIGS = {
 }
 
 
+_LINEAR = _MLA | {"model_type": "kimi_linear", "architectures": ["KimiLinearForCausalLM"], "vocab_size": 163840}
+_LINEAR |= {"hidden_size": 2304, "intermediate_size": 9216, "moe_intermediate_size": 1024, "num_hidden_layers": 2}
+_LINEAR |= {"num_attention_heads": 32, "num_key_value_heads": 32, "q_lora_rank": None, "mla_use_nope": True}
+_LINEAR |= {"num_experts": 256, "num_experts_per_token": 8, "num_shared_experts": 1, "first_k_dense_replace": 1}
+_KDA = {"kda_layers": [1], "full_attn_layers": [2], "head_dim": 128, "num_heads": 32, "short_conv_kernel_size": 4}
+_LINEAR |= {"linear_attn_config": _KDA, "max_position_embeddings": 1 << 20}
+
+_GPT_OSS = {"model_type": "gpt_oss", "architectures": ["GptOssForCausalLM"], "num_hidden_layers": 2}
+_GPT_OSS |= {"num_local_experts": 32, "quantization_config": {"quant_method": "mxfp4"}}
+
+# Two layers of each, since only their attention is of interest.
+OTHERS = {"kimi_linear": _LINEAR, "gpt_oss": _GPT_OSS}
+
+
 def save_config(folder, name, **changes):
-    (folder := folder / name).mkdir(exist_ok=True)
-    config = CONFIGS[name] | {"dtype": "bfloat16", "tie_word_embeddings": False} | changes
+    (folder := folder / name).mkdir(parents=True, exist_ok=True)
+    config = (CONFIGS | OTHERS)[name] | {"dtype": "bfloat16", "tie_word_embeddings": False} | changes
     (folder / "config.json").write_text(json.dumps(config))
     return str(folder)
