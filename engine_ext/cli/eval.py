@@ -87,16 +87,23 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     samples, measures, reference = _samples(model, arguments.revision, sampling_of(arguments)), {}, None
     compressed = read_config(arguments.compressed) if arguments.compressed else Config()
     group = source_of(compressed.get("quantization_config")).group_size
+    skipped: dict[str, str] = {}
     for count, (name, setting) in enumerate(settings.items(), 1):
+        if reason := skipped.get(name.removeprefix("calibrated_")):
+            skipped[name] = reason
+            continue
         label = f"{count}/{len(settings)} {name}"
         own = flags + revision_flags(arguments) if setting.model == model else flags  # --compressed has no revision.
         found = in_own_process("engine_ext.evaluation.session:predict", label, own, samples, group, *setting)
+        if isinstance(found, str):
+            skipped[name] = found
+            continue
         measures[name] = compare(reference := reference or found, found)
         if (plain := measures[name.removeprefix("calibrated_")]) is not measures[name]:
             measures[name]["kl_ratio"] = measures[name]["kl"] / plain["kl"]
     results = {name: {key: interval(means) for key, means in row.items()} for name, row in measures.items()}
     tokens = sum(len(sample) - 1 for sample in samples)
-    return {"model": model, "samples": len(samples), "tokens": tokens, "results": results}
+    return {"model": model, "samples": len(samples), "tokens": tokens, "results": results, "skipped": skipped}
 
 
 def _cell(found: dict[str, float] | None, form: str) -> str:
@@ -114,6 +121,7 @@ def render(evaluation: dict[str, Any]) -> str:
     return "\n".join(
         [
             *("  ".join(row).rstrip() for row in zip(*padded, strict=True)),
+            *(f"{name.replace('_', ' ')}: skipped, as {reason}." for name, reason in evaluation["skipped"].items()),
             "",
             f"{evaluation['tokens']:,} tokens in {evaluation['samples']} samples, with 95% intervals. The reference is "
             f"{evaluation['model']} with its own weights and a 16-bit cache.",

@@ -1,5 +1,6 @@
 """One engine's predictions for the samples."""
 
+import copy
 import os
 import sys
 from typing import Any
@@ -11,6 +12,7 @@ from vllm.inputs import tokens_input
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.llm_engine import LLMEngine
 
+from engine_ext.cache_format import obstacle_to_fp8
 from engine_ext.evaluation.measures import Predictions
 from engine_ext.flags import parse_flags
 from quant_methods.options import NAME, given_options
@@ -43,6 +45,15 @@ def _arguments(model: str, flags: list[str], experts: bool, cache: str | None, g
     return arguments
 
 
+def _models_own_method(arguments: Any) -> str | None:
+    """Some models, such as DeepSeek V4, take their checkpoint to another method than the one that it names."""
+    stock = copy.copy(arguments)
+    stock.quantization = None
+    model = stock.create_model_config()
+    checkpoint = model.model_arch_config.quantization_config
+    return model.quantization if checkpoint and model.quantization != checkpoint["quant_method"] else None
+
+
 def predict(
     label: str,
     flags: list[str],
@@ -51,12 +62,20 @@ def predict(
     model: str,
     experts: bool,
     cache: str | None,
-) -> list[Predictions]:
-    """`cache` is None for 16 bits, or else the option "calibration". All engines share a `group` size."""
-    arguments = _arguments(model, flags, experts, cache, group, max(map(len, samples)))
-    print(f"{label}: starting the engine", file=sys.stderr)
+) -> list[Predictions] | str:
+    """`cache` is None for 16 bits, or else the option "calibration". All engines share a `group` size.
+
+    Text is why this engine would not have what it is meant to measure, and would seem to lose nothing.
+    """
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0")  # So that a refusal arrives as itself.
-    engine, found = LLMEngine.from_engine_args(arguments, UsageContext.LLM_CLASS), {}
+    arguments = _arguments(model, flags, experts, cache, group, max(map(len, samples)))
+    if experts and (method := _models_own_method(arguments)):
+        return f"vLLM loads this checkpoint with its own method, {method}, whose experts snug does not round"
+    config = arguments.create_engine_config(UsageContext.LLM_CLASS)
+    if cache and not config.cache_config.cache_dtype.startswith("fp8"):
+        return f"the cache is not FP8 here, because {obstacle_to_fp8(config)}"
+    print(f"{label}: starting the engine", file=sys.stderr)
+    engine, found = LLMEngine.from_vllm_config(config, UsageContext.LLM_CLASS, disable_log_stats=True), {}
     try:
         params = SamplingParams(
             temperature=0, max_tokens=1, prompt_logprobs=arguments.max_logprobs, flat_logprobs=True, detokenize=False

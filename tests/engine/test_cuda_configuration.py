@@ -4,7 +4,6 @@ import itertools
 import re
 
 import pytest
-from stub_gpus import GPUS, choices_on
 
 from engine_ext.cli.architectures import describe, text_config
 from engine_ext.cli.configs import Config, read_config
@@ -15,6 +14,7 @@ from quant_methods.compression.job import compress
 from checkpoints import tiny_config
 from full_size import CONFIGS, save_config
 from published import FORMATS, MODELS, save_published
+from stub_gpus import GPUS, choices_on
 
 COMPRESSED = {
     "compressed_granite": {"family": "granite"},

@@ -1,0 +1,39 @@
+"""Whatever `snug compress` writes, vLLM loads: stock or with the flag, for an H100."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from quant_methods.compression.scheme import MODEL_TYPES
+
+from commands import snug
+from families import save_family, save_in_fp8
+from processes import run_python
+from stub_gpus import build_driver
+
+LOADER = Path(__file__).parents[1] / "support" / "loads_on_stub_gpu.py"
+# vLLM does not load the FP8 sources that the tests make of these two, so their outputs would show nothing.
+ONLY_BF16 = ("kimi_linear", "phimoe")
+CASES = [*MODEL_TYPES, *(f"{name}-fp8" for name in MODEL_TYPES if name not in ONLY_BF16)]
+
+
+@pytest.fixture(scope="module")
+def not_loaded(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("families")
+    for name in MODEL_TYPES:
+        source = save_family(folder / "sources" / name, name)
+        snug("compress", source, folder / "outputs" / name)
+        if name not in ONLY_BF16:
+            snug("compress", save_in_fp8(source, folder / "sources" / "fp8"), folder / "outputs" / f"{name}-fp8")
+        shutil.rmtree(folder / "sources")
+    run_python(LOADER, folder / "outputs", folder / "found.json", **build_driver(folder, "sm_90"))
+    shutil.rmtree(folder / "outputs")
+    return json.loads((folder / "found.json").read_bytes())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES)
+def test_every_parameter_of_vllms_model_gets_its_tensor(not_loaded, case):
+    assert not_loaded[case] == [[], []]

@@ -1,0 +1,55 @@
+"""Loads each checkpoint of a folder into vLLM's own model, on the meta device. Needs the stub driver."""
+
+import json
+import re
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+
+import triton.backends
+
+# Or vLLM puts a placeholder in Triton's place, which its Mamba layers cannot import.
+triton.backends.backends["nvidia"].driver.is_active = staticmethod(lambda: True)
+
+from safetensors.torch import load_file  # noqa: E402
+from vllm.config import set_current_vllm_config  # noqa: E402
+from vllm.engine.arg_utils import EngineArgs  # noqa: E402
+from vllm.model_executor.models import registry  # noqa: E402
+
+from on_stub_gpu import _answer_for_the_driver, _build  # noqa: E402
+
+_OPTIONAL = re.compile(r"\.(q|k|v|prob)_(scale|zero_point)$")
+
+
+def not_loaded(checkpoint, quantization, scratch):
+    """The parameters that got no tensor."""
+    arguments = {"skip_tokenizer_init": True, "language_model_only": True, "enforce_eager": True, "max_model_len": 256}
+    config = EngineArgs(str(checkpoint), quantization=quantization, **arguments).create_engine_config()
+    model = _build(config, scratch)
+    tensors = (item for shard in checkpoint.glob("*.safetensors") for item in load_file(shard).items())
+    with set_current_vllm_config(config):
+        loaded = model.load_weights(tensors)
+    aliases = dict(model.named_parameters(remove_duplicate=False))
+    filled = {id(aliases[name]) for name in loaded if name in aliases}
+    assert any(name.endswith("w13_weight_packed") for name in aliases)
+    return [name for name, value in model.named_parameters() if id(value) not in filled and not _OPTIONAL.search(name)]
+
+
+def outcome(*arguments):
+    try:
+        return not_loaded(*arguments)
+    except Exception:
+        return traceback.format_exc()
+
+
+if __name__ == "__main__":
+    _answer_for_the_driver()
+    registry._run_in_subprocess = lambda function: function()  # Saves importing vLLM again for each architecture.
+    folder, found = map(Path, sys.argv[1:])
+    with tempfile.TemporaryDirectory() as scratch:
+        outcomes = {
+            checkpoint.name: [outcome(checkpoint, quantization, scratch) for quantization in (None, "snug")]
+            for checkpoint in sorted(folder.iterdir())
+        }
+    found.write_text(json.dumps(outcomes))
