@@ -4,15 +4,20 @@ import hashlib
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 from vllm.logger import init_logger
 from vllm.lora.request import LoRARequest
+from vllm.v1.request import Request
 
 logger = init_logger("vllm.snug")
 
 _FILES = "adapter_*"  # Its configuration, and its weights in any format.
 
 FileStates = list[tuple[str, int, int, int]]
+
+# For the pools, which must serve a request with the same adapter.
+ADAPTER_DIGESTS: WeakKeyDictionary[Request, str] = WeakKeyDictionary()
 
 
 def _file_states(folder: Path) -> FileStates:
@@ -41,6 +46,7 @@ class _Loaded:
     path: str
     folder: Path
     states: FileStates
+    digest: str
     version: str
 
 
@@ -49,21 +55,22 @@ class Adapters:
         self._loaded: dict[int, _Loaded] = {}  # By the adapter's id.
         self._history: dict[str, tuple[str, int]] = {}  # By name: the latest digest, and how often it has changed.
 
-    def note_load(self, adapter: LoRARequest) -> None:
+    def note_load(self, adapter: LoRARequest) -> _Loaded:
         """The workers read an adapter's files if they do not hold its id, or are told to load it in place."""
         from vllm.lora.utils import get_adapter_absolute_path  # It imports all of vLLM's LoRA layers.
 
         known = self._loaded.get(adapter.lora_int_id)
         if known is not None and known.path == adapter.lora_path and not adapter.load_inplace:
-            return
+            return known
         folder = Path(get_adapter_absolute_path(adapter.lora_path))
         states = _file_states(folder)
-        is_unchanged = known is not None and states and (known.folder, known.states) == (folder, states)
-        if is_unchanged:
-            return
+        if known is not None and states and (known.folder, known.states) == (folder, states):
+            return known
         digest = _digest(folder, states)
         version = self._version(adapter.lora_name, digest or uuid.uuid4().hex)
-        self._loaded[adapter.lora_int_id] = _Loaded(adapter.lora_path, folder, states, version)
+        loaded = _Loaded(adapter.lora_path, folder, states, digest, version)
+        self._loaded[adapter.lora_int_id] = loaded
+        return loaded
 
     def _version(self, name: str, digest: str) -> str:
         """Replicas agree on it, and so share a store's pages.
@@ -79,10 +86,13 @@ class Adapters:
     def note_removal(self, adapter_id: int) -> None:
         self._loaded.pop(adapter_id, None)
 
+    def digest_of(self, adapter: LoRARequest) -> str:
+        """Of the files as they were loaded."""
+        return self.note_load(adapter).digest
+
     def version_for(self, adapter: LoRARequest) -> str:
         """For a request. Where nobody can say which weights will serve it, it shares pages with no other."""
-        self.note_load(adapter)
-        loaded = self._loaded[adapter.lora_int_id]
+        loaded = self.note_load(adapter)
         states = _file_states(loaded.folder)
         if states in ([], loaded.states):
             return loaded.version

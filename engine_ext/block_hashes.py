@@ -17,7 +17,7 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import Request
 
 from engine_ext import configure, stores
-from engine_ext.adapters import Adapters
+from engine_ext.adapters import ADAPTER_DIGESTS, Adapters
 from engine_ext.identity import hashed
 
 Stock = Callable[..., Any]
@@ -52,25 +52,29 @@ def _salted_hashes(hasher: Stock, salt: str, request: Request) -> Any:
         request.cache_salt = own
 
 
-def hash_request(stock: Stock, core: EngineCore, request: EngineCoreRequest) -> Any:
-    salts = _SALTS.get(core)
-    hasher = core.request_block_hasher
-    if salts is None or hasher is None:
-        return stock(core, request)
-    salt = salts.store
-    if request.lora_request is not None:
-        salt += salts.adapters.version_for(request.lora_request)
-    if not salt:
-        return stock(core, request)
+def _with_salt(stock: Stock, core: EngineCore, request: EngineCoreRequest, salt: str) -> Any:
     request.block_hashes = None  # A front end may have hashed the prompt already.
     if stores.goes_by_cache_salt(core.vllm_config):
         request.cache_salt = hashed([salt, request.cache_salt])  # LMCache limits a salt's length and characters.
         return stock(core, request)
+    hasher = core.request_block_hasher
     core.request_block_hasher = partial(_salted_hashes, hasher, salt)  # The request keeps it, for its later blocks.
     try:
         return stock(core, request)
     finally:
         core.request_block_hasher = hasher
+
+
+def hash_request(stock: Stock, core: EngineCore, request: EngineCoreRequest) -> Any:
+    salts = _SALTS.get(core)
+    if salts is None or core.request_block_hasher is None:
+        return stock(core, request)
+    adapter = request.lora_request
+    if adapter is None:
+        return _with_salt(stock, core, request, salts.store) if salts.store else stock(core, request)
+    made, wave = _with_salt(stock, core, request, salts.store + salts.adapters.version_for(adapter))
+    ADAPTER_DIGESTS[made] = salts.adapters.digest_of(adapter)
+    return made, wave
 
 
 def add_lora(stock: Stock, core: EngineCore, lora_request: LoRARequest) -> bool:

@@ -167,8 +167,16 @@ def choose_classes(config: VllmConfig) -> None:
         scheduler.scheduler_cls = extended_name("+".join(schedulers), stock)
 
 
+def join_front_end(config: VllmConfig) -> None:
+    if is_requested(config) and can_stop_requests(config):
+        from engine_ext.guard import front_end
+
+        front_end.install(config)
+
+
 def choose_executor(config: VllmConfig, stock: type) -> type:
     """A guarded engine hears from every rank, where vLLM listens to one."""
+    join_front_end(config)  # A configuration that came from another process has not passed through __post_init__.
     return extended("GatheringExecutor", stock) if is_guarded(config) and _has_remote_ranks(config) else stock
 
 

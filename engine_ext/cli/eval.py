@@ -43,17 +43,18 @@ def _settings(
     require_whole(weights)
     if NAME in weights.config:
         raise ValueError(f"{model} is compressed already; give its source, and --compressed {model}.")
-    source, origins = weights.fingerprint(), {}
+    source, origins = weights.identity(), {}
     if compressed:
         output = Weights(Shards(compressed), read_config(compressed))
         require_whole(output)
-        origins[compressed] = output.config.get(NAME, {}).get("source")
+        origins[compressed] = output.identity() if NAME in output.config else None
         if not calibration and (own := output.shards.folder / IN_CHECKPOINT).exists():
             calibration = own
     if calibration:
-        origins[str(calibration)] = read_calibration(calibration).fingerprint
-    if stranger := next((name for name, origin in origins.items() if origin != source), None):
-        raise ValueError(f"snug did not make {stranger} from {model}; give the checkpoint that it came from.")
+        origins[str(calibration)] = read_calibration(calibration).weights
+    for name, origin in origins.items():
+        if origin is None or not origin.matches(source):
+            raise ValueError(f"snug did not make {name} from {model}; give the checkpoint that it came from.")
     settings = {"reference": _Setting(model, False, None), "cache": _Setting(model, False, "off")}
     has_experts = weights.experts or any(".experts." in name for name in weights.shards.tensors)
     if rounds := has_experts and source_of(weights.quantization).kind != "int4":

@@ -85,7 +85,7 @@ def shard(matrix: Matrix, ranks: int) -> tuple[int, int]:
 
 
 class Weights(NamedTuple):
-    """With `group_size`, experts that are not INT4 already become so."""
+    """With `group_size`, experts become INT4 as the flag makes them."""
 
     model: Model
     quantization: Mapping[str, Any] | None
@@ -93,7 +93,14 @@ class Weights(NamedTuple):
 
     def format_of(self, matrix: Matrix) -> Format:
         stored = stored_format(self.quantization, matrix)
-        return int4(self.group_size) if self.group_size and matrix.role == "expert" and stored.bits > 4 else stored
+        if self.group_size and matrix.role == "expert" and self._is_rounded(stored):
+            return int4(self.group_size)
+        return stored
+
+    def _is_rounded(self, stored: Format) -> bool:
+        """What a quantized checkpoint's author left in a wider format stays so."""
+        kind = source_of(self.quantization).kind
+        return kind == "unquantized" or (kind == "fp8" and stored != WIDE)
 
     def in_all(self) -> int:
         matrices = self.model.matrices + self.model.drafter

@@ -33,7 +33,7 @@ def _arguments(model: str, flags: list[str], experts: bool, cache: str | None, g
     if group and (given := {"group_size": group, **given})["group_size"] != group:
         raise ValueError(f'The experts of --compressed are in groups of {group}; remove the option "group_size".')
     kept = {key: given[key] for key in _EXPERT_OPTIONS * experts + _CACHE_OPTIONS * bool(cache) if key in given}
-    options = {"experts": "int4" if experts else "keep", "calibration": cache or "off", **kept}
+    options = {"experts": "auto" if experts else "keep", "calibration": cache or "off", **kept}
     arguments.quantization, arguments.additional_config = NAME, {**arguments.additional_config, NAME: options}
     config = arguments.create_model_config()
     if cache is None:

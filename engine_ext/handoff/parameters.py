@@ -12,7 +12,9 @@ from msgspec import Meta, Struct
 from vllm.config import VllmConfig
 from vllm.v1.request import Request
 
-from engine_ext.handoff.terms import Terms, Text, hashed
+from engine_ext.adapters import ADAPTER_DIGESTS
+from engine_ext.handoff.terms import Terms, Text
+from engine_ext.identity import hashed
 
 Count = Annotated[int, Meta(ge=0, lt=2**24)]
 Ranks = Annotated[int, Meta(ge=1, le=256)]
@@ -62,7 +64,8 @@ def prompt_of(request: Request, tokens: int) -> str:
     """A hash of what decides the first `tokens` positions, and who may share them."""
     ids, embeds = np.array(request.all_token_ids[:tokens], "<i8").tobytes(), request.prompt_embeds
     rows = None if embeds is None else embeds[:tokens].contiguous().view(torch.uint8).numpy().data
-    return hashed([ids, rows, request.cache_salt, request.lora_request and request.lora_request.lora_name])
+    adapter = request.lora_request and (request.lora_request.lora_name, ADAPTER_DIGESTS.get(request))
+    return hashed([ids, rows, request.cache_salt, adapter])
 
 
 def media_of(request: Request, config: VllmConfig) -> str:

@@ -12,7 +12,8 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from engine_ext.handoff.digests import Digester
 from engine_ext.handoff.layers import Layer
-from engine_ext.handoff.terms import Terms, hashed, terms_of, with_layers
+from engine_ext.handoff.terms import Terms, terms_of, with_layers
+from engine_ext.identity import hashed
 
 
 class Refusal(NamedTuple):

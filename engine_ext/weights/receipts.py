@@ -133,9 +133,9 @@ def load_with_receipts(model: torch.nn.Module, load: Callable[[], Any], is_draft
         for receipt in receipts:
             receipt.stop()
     # A few models report nothing. Their fused parameters can still be checked.
-    for name in by_name if reported is None else reported:
-        if receipt := by_name.get(name.replace(".base_layer.", ".")):
-            receipt.was_reported = True
+    names = {name.replace(".base_layer.", ".") for name in (by_name if reported is None else reported)}
+    for name in names & by_name.keys():
+        by_name[name].was_reported = True
     return reported, receipts
 
 

@@ -41,4 +41,5 @@ class Calibrator:
         self.layerwise.run(self.rows, self.positions)
         # A folder goes by its last name, so that the file gives away no path.
         name = Path(model).resolve().name if Path(model).is_dir() else model
-        return Calibration(name, self.weights.fingerprint(), self.observer.layers)
+        identity = self.weights.identity()
+        return Calibration(name, identity.fingerprint, self.observer.layers, identity.digest)

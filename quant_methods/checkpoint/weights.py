@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from quant_methods.checkpoint.fingerprint import fingerprint
+from quant_methods.checkpoint.identity import Identity, source_identity
 from quant_methods.checkpoint.shards import Shards
 from quant_methods.formats import source_of
 from quant_methods.kernels.int4 import Int4, dequantize
@@ -56,9 +56,13 @@ class Weights:
             return [f"{found[1]}.experts.{expert}.{part}" for expert in range(count) for part in _STACKED[found[2]]]
         return []
 
-    def fingerprint(self) -> str:
+    def identity(self) -> Identity:
         """A compressed checkpoint goes by its source's."""
-        return self.config[NAME]["source"] if NAME in self.config else fingerprint(self.shards.files)
+        return source_identity(self.shards.files, self.config.get(NAME))
+
+    def is_left_out(self, module: str) -> bool:
+        """Whether the author of an FP8 checkpoint kept this expert's matrix in 16 bits. It is then not rounded."""
+        return bool(self.quantization) and self.shards.tensors[self._homes[module]].dtype in ("BF16", "F16", "F32")
 
     def experts_of(self, layer: str) -> list[list[str]]:
         """The gate, up and down modules of each expert under a prefix."""

@@ -99,3 +99,11 @@ class RoundedExperts(StreamedExperts):
     def forward(self, inputs: torch.Tensor, chosen: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
         self.output.write(self.file, partial(self._write, inputs, chosen, shares))
         return super().forward(inputs, chosen, shares)
+
+
+def experts_for(output: Output, group_size: int, weights: Weights, layer: str, activation: Any) -> StreamedExperts:
+    """Data passes through a layer that is not to be rounded as it is."""
+    first_gate = weights.experts_of(layer)[0][0]
+    if weights.is_left_out(first_gate):
+        return StreamedExperts(weights, layer, activation)
+    return RoundedExperts(output, group_size, weights, layer, activation)

@@ -16,10 +16,17 @@ from tqdm import tqdm
 from quant_methods.calibration.data import CACHE_TOKENS, Drawn, Sampling
 from quant_methods.calibration.file import IN_CHECKPOINT
 from quant_methods.checkpoint.completeness import require_whole
+from quant_methods.checkpoint.digest import weights_digest
 from quant_methods.checkpoint.shards import INDEX, Shards, read_start, shards_in
 from quant_methods.checkpoint.weights import FP8_SCALE, Weights
 from quant_methods.compression.output import Output
-from quant_methods.compression.scheme import quantization_config, refuse_other_models, refuse_unsupported, stored
+from quant_methods.compression.scheme import (
+    is_rounded,
+    quantization_config,
+    refuse_other_models,
+    refuse_unsupported,
+    stored,
+)
 from quant_methods.kernels.int4 import round_to_codes
 from quant_methods.options import NAME
 
@@ -30,9 +37,10 @@ def _convert_shard(weights: Weights, group_size: int, names: Collection[str], fi
     tensors: dict[str, torch.Tensor] = {}
     with safe_open(file, "pt") as shard:
         for name in names:
-            for module in weights.experts.get(name, ()):
-                tensors |= stored(module, *round_to_codes(weights.expert_matrix(module), group_size))
-            if name not in weights.experts:
+            if is_rounded(weights, name):
+                for module in weights.experts[name]:
+                    tensors |= stored(module, *round_to_codes(weights.expert_matrix(module), group_size))
+            else:
                 tensors[name.replace(f".weight{FP8_SCALE}", ".weight_scale")] = shard.get_tensor(name)
         save_file(tensors, target, {"format": "pt"})
 
@@ -69,12 +77,18 @@ def _finish(source: Shards, config: dict[str, Any], output: Output) -> int:
         output.write(IN_CHECKPOINT, partial(shutil.copyfile, source.folder / IN_CHECKPOINT))
     size = sum(file.stat().st_size for file in shards_in(output.folder))
     _write_json(output, INDEX, {"metadata": {"total_size": size}, "weight_map": _places(output)})
-    _write_json(output, "config.json", config)  # Last, because nothing loads without it.
+    record = config[NAME] | {
+        "digest": weights_digest(shards_in(output.folder)),
+        "calibration": (output.folder / IN_CHECKPOINT).exists(),
+    }
+    _write_json(output, "config.json", config | {NAME: record})  # Last, because nothing loads without it.
     return size
 
 
 def _output_config(weights: Weights, group_size: int) -> dict[str, Any]:
-    record, described = {"version": VERSION, "source": weights.fingerprint()}, quantization_config(weights, group_size)
+    source = weights.identity()
+    record = {"version": VERSION, "source": source.fingerprint, "source_digest": source.digest}
+    described = quantization_config(weights, group_size)
     config = {**weights.config, "quantization_config": described, NAME: record}
     if "quantization_config" in (config.get("text_config") or ()):
         config["text_config"] = config["text_config"] | {"quantization_config": described}
@@ -115,12 +129,12 @@ def compress(
     try:
         if drawn:
             from quant_methods.calibration.job import Calibrator
-            from quant_methods.compression.experts import RoundedExperts
+            from quant_methods.compression.experts import experts_for
 
             # A chat template may print today's date, so a resumed run takes the tokens of the run that began the job.
             notes = output.notes_of(job)
             rows = json.loads(notes) if notes else drawn.rows(model, revision)
-            calibrator = Calibrator(weights, rows, CACHE_TOKENS, partial(RoundedExperts, output, group_size))
+            calibrator = Calibrator(weights, rows, CACHE_TOKENS, partial(experts_for, output, group_size))
         with output.taken(job, json.dumps(rows).encode()):
             if rows and not (folder / IN_CHECKPOINT).exists():
                 output.write(IN_CHECKPOINT, calibrator.run(model).write)

@@ -91,6 +91,10 @@ def refuse_unsupported(weights: Weights, group_size: int) -> None:
         raise ValueError(f"--group-size {group_size} does not divide the experts' {min(odd)} columns; {fix}.")
 
 
+def is_rounded(weights: Weights, name: str) -> bool:
+    return name in weights.experts and not weights.is_left_out(weights.experts[name][0])
+
+
 def quantization_config(weights: Weights, group_size: int) -> dict[str, Any]:
     """The first group that matches a layer is its own, so the experts come first."""
     int4 = QuantizationArgs(num_bits=4, type="int", strategy="group", group_size=group_size)
@@ -105,7 +109,7 @@ def quantization_config(weights: Weights, group_size: int) -> dict[str, Any]:
             name.removesuffix(".weight")
             for name, entry in weights.shards.tensors.items()
             if name.endswith(".weight") and len(entry.shape) == 2 and name + FP8_SCALE not in weights.shards.tensors
-            if name not in weights.experts
+            if not is_rounded(weights, name)
         }
     return QuantizationConfig(
         config_groups={f"group_{index}": group for index, group in enumerate(groups)},

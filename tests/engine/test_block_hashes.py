@@ -5,13 +5,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 from vllm import TokensPrompt
 from vllm.config import KVTransferConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.lora.request import LoRARequest
 
-from adapters import save_adapter
+from adapters import rewrite, save_adapter
 from checkpoints import random_tokens
 from engines import Traffic, greedy, on_the_cpu, start
 
@@ -58,15 +57,6 @@ def test_store_that_goes_by_tokens_alone_is_refused_with_a_calibration():
     with pytest.raises(ValueError, match="ExampleConnector finds pages by their tokens alone"):
         configure()
     assert configure(calibration="off").kv_transfer_config.kv_connector == "ExampleConnector"
-
-
-def rewrite(adapter):
-    file = Path(adapter, "adapter_model.safetensors")
-    save_file(
-        {name: -value if "lora_B" in name else value for name, value in load_file(file).items()},
-        file.with_suffix(".new"),
-    )
-    file.with_suffix(".new").replace(file)
 
 
 class TestAdapterRewrittenInItsFolder:

@@ -1,6 +1,7 @@
 """The option "calibration", with files that `snug calibrate` and `snug compress --data` wrote."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
 
@@ -126,6 +128,47 @@ def test_calibration_that_cannot_apply_is_refused(skewed, tiny):
     for message, (checkpoint, options, arguments) in refusals.items():
         with pytest.raises(ValueError, match=message):
             own_calibration(configured(checkpoint, options, **arguments))
+
+
+def test_fine_tune_of_any_part_is_another_model(tmp_path):
+    """A sample of the first, middle and last layer would see none of these changes."""
+
+    def fine_tune(tensors):
+        for layer in (1, 2, 4):
+            tensors[f"model.layers.{layer}.self_attn.k_proj.weight"] *= 1.5
+
+    def change_one_weight(tensors):
+        tensors["model.embed_tokens.weight"][-1, -1] += 1
+
+    option = calibrated(base := save_tiny(tmp_path / "base", num_hidden_layers=6), tmp_path)
+    assert own_calibration(configured(base, option))
+    for edit in (fine_tune, change_one_weight):
+        other = save_tiny(tmp_path / edit.__name__, num_hidden_layers=6, edit=edit)
+        with pytest.raises(ValueError, match="made for another model, 'base'"):
+            own_calibration(configured(other, option))
+
+
+def test_compressed_checkpoint_that_was_changed_is_no_longer_its_source(skewed, tmp_path):
+    changed = shutil.copytree(skewed[2], tmp_path / "changed")
+    assert own_calibration(configured(str(changed)))
+    tensors = load_file(Path(skewed[2], "experts-00001.safetensors"))
+    next(tensor for name, tensor in tensors.items() if name.endswith("_scale")).mul_(2)
+    save_file(tensors, changed / "experts-00001.safetensors")
+    with pytest.raises(ValueError, match="made for another model"):
+        own_calibration(configured(str(changed)))
+
+
+def test_checkpoint_records_that_it_has_a_calibration(skewed, tmp_path):
+    """Here it came along from the source, so no file's name tells of it."""
+    model, option, _ = skewed
+    source = shutil.copytree(model, tmp_path / "source")
+    (source / "snug").mkdir()
+    shutil.copy(option["calibration"], source / IN_CHECKPOINT)
+    snug("compress", source, out := tmp_path / "out")
+    assert own_calibration(configured(str(out)))
+    shutil.rmtree(out / "snug")
+    with pytest.raises(ValueError, match=r"was compressed with a calibration, but lacks snug/calibration\.safetensors"):
+        configured(str(out))
 
 
 @pytest.mark.slow

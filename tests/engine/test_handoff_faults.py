@@ -5,6 +5,7 @@ import copy
 import itertools
 import random
 import re
+import shutil
 import time
 from unittest import mock
 
@@ -12,12 +13,14 @@ import pytest
 from transformers import AutoTokenizer
 from vllm import SamplingParams
 from vllm.config import KVTransferConfig
+from vllm.lora.request import LoRARequest
 from vllm.v1.engine import FinishReason
 from vllm.v1.engine.output_processor import OutputProcessor
 from vllm.v1.request import RequestStatus
 
 from engine_ext.handoff.receiver import Receiver
 
+from adapters import rewrite, save_adapter
 from checkpoints import SMOL, random_tokens, save_tiny
 from engines import greedy
 from pools import (
@@ -29,6 +32,7 @@ from pools import (
     free_early,
     is_empty,
     pair,
+    prefill_with_adapter,
     queue_prompts,
     start_pool,
 )
@@ -358,13 +362,14 @@ class TestRecompute:
         [
             ({"weights": True}, "serves another model, '.*other.*' .* than this pool's '.*tiny"),
             ({"options": {"decode_cache": "bfloat16"}}, 'set the snug option "decode_cache" there to "fp8_e4m3"'),
+            ({"hf_overrides": {"rms_norm_eps": 0.01}}, "with the weights of this pool's but not its settings"),
             ({"block_size": 32}, "has pages of 32 tokens, and this pool 16"),
         ],
-        ids=["model", "cache", "block_size"],
+        ids=["model", "cache", "settings", "block_size"],
     )
     def test_pool_that_differs_is_refused_by_name(self, prefiller, traffic, tiny, tmp_path, log, prefill, message):
         def fine_tune(tensors):
-            tensors["model.layers.1.self_attn.v_proj.weight"] *= 1.01
+            tensors["model.layers.1.self_attn.v_proj.weight"][-1, -1] += 0.5  # Where no sample of tensors looks.
 
         keywords = dict(prefill)
         checkpoint = save_tiny(tmp_path / "other", edit=fine_tune) if keywords.pop("weights", False) else tiny()
@@ -372,6 +377,21 @@ class TestRecompute:
         prompt = fresh()
         assert answer(traffic, prompt, prefiller.prefill(prompt)).finish_reason == "error"
         assert re.search(message, log.text)
+
+
+@pytest.mark.slow
+def test_pools_must_hold_the_same_version_of_an_adapter(prefiller, tiny, tmp_path):
+    adapter = save_adapter(tmp_path, tiny("qwen"))[0]
+    rewrite(newer := str(shutil.copytree(adapter, tmp_path / "newer")))
+    lora = {"enable_lora": True, "max_lora_rank": 8, "enforce_eager": True}
+    with pair(prefiller, tiny("qwen"), prefill=lora, **lora) as traffic:
+        for number, (path, reason) in enumerate([(adapter, "length"), (newer, "error")], 1):
+            prompt = fresh()
+            parameters = prefiller.call(prefill_with_adapter, prompt, LoRARequest("adapter", number, path))
+            params = greedy(2, extra_args={"kv_transfer_params": parameters})
+            inputs = {"prompt_token_ids": prompt}
+            traffic.engine.add_request(path, inputs, params, lora_request=LoRARequest("adapter", 1, adapter))
+            assert traffic.finish()[path].finish_reason == reason
 
 
 @pytest.mark.slow

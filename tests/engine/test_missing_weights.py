@@ -12,8 +12,10 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.platforms import current_platform
 
 from checkpoints import random_tokens
+from commands import snug
 from engines import on_the_cpu, score, slow, start
 from published import MODELS
+from texts import add_tokenizer, save_text
 from tolerances import assert_agrees
 
 KEEP = {"experts": "keep"}
@@ -135,6 +137,18 @@ def test_experts_that_the_author_left_out_stay_out_unless_the_option_insists(pub
         assert llm.apply_model(are_rounded) == [[False, True]]
     with start(checkpoint, {"experts": "int4"}) as llm:
         assert llm.apply_model(are_rounded) == [[True, True]]
+
+
+@on_the_cpu
+@pytest.mark.slow
+@pytest.mark.parametrize("has_data", [False, True])
+def test_compress_leaves_them_out_too(published, tmp_path, has_data):
+    model = published(family="qwen", quantization="fp8_blocks", moe_intermediate_size=128, head_dim=128)
+    source = add_tokenizer(leave_out_first_experts(model, tmp_path / "source"))
+    data = ["--data", save_text(tmp_path).path, "--tokens", 256, "--sample-length", 64] if has_data else []
+    snug("compress", source, tmp_path / "out", *data)
+    with start(str(tmp_path / "out")) as llm:
+        assert llm.apply_model(are_rounded) == [[False, True]]
 
 
 @pytest.mark.skipif(not current_platform.is_cuda(), reason="the CPU has no attention with sinks")

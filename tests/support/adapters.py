@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -35,3 +36,13 @@ def save_adapter(folder, checkpoint, targets=_TARGETS, strength=1):
         shutil.copytree(checkpoint, folder / name)
         save_file(tensors, folder / name / "model.safetensors", {"format": "pt"})
     return [str(folder / name) for name in ("adapter", "base", "merged")]
+
+
+def rewrite(adapter):
+    """Gives it other weights, in its own folder."""
+    file = Path(adapter, "adapter_model.safetensors")
+    save_file(
+        {name: -value if "lora_B" in name else value for name, value in load_file(file).items()},
+        file.with_suffix(".new"),
+    )
+    file.with_suffix(".new").replace(file)

@@ -63,6 +63,14 @@ def _prefill(traffic, prompt, tokens, name, options):
     return json.loads(json.dumps(ended[0].kv_transfer_params))
 
 
+def prefill_with_adapter(traffic, prompt, adapter):
+    params = greedy(1, extra_args={"kv_transfer_params": {"do_remote_decode": True}})
+    traffic.engine.add_request(adapter.lora_path, {"prompt_token_ids": prompt}, params, lora_request=adapter)
+    while not (ended := [output for output in traffic.engine.step() if output.finished]):
+        pass
+    return ended[0].kv_transfer_params
+
+
 def queue_prompts(traffic, prompts, aborted):
     """Names each by its index. Without any, it takes some steps and returns the parameters of those that ended."""
     for index, prompt in enumerate(prompts):

@@ -9,7 +9,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from engine_ext.cli.main import main
 
-from full_size import save_config
+from full_size import CONFIGS, save_config
 from processes import run_python
 from published import FORMATS
 
@@ -42,6 +42,16 @@ def test_sizes_of_kimi_and_glm(plan):
     assert column(plan("glm"), "cache_bytes_per_token") == [92628, 47700, 53940]
     assert [round(size / GIB, 1) for size in column(plan("glm"), "model_bytes")] == [703.7, 404.3, 404.3]
     assert round(column(plan("glm", "--group-size", 128), "model_bytes")[1] / GIB, 1) == 372.2
+
+
+def test_experts_that_the_author_left_out_are_counted_in_16_bits(plan):
+    def model_bytes(**changes):
+        return plan("qwen", **changes)["pools"]["snug"]["model_bytes"]
+
+    quantization = copy.deepcopy(CONFIGS["qwen"]["quantization_config"])
+    quantization["modules_to_not_convert"].append("model.layers.0.mlp.experts")
+    weights = 128 * 3 * 2048 * 768
+    assert model_bytes(quantization_config=quantization) - model_bytes() == weights * (16 - 4.5) / 8
 
 
 def test_valid_sizes_follow_heads_and_groups(plan):
