@@ -82,7 +82,7 @@ def fold_scales(model: torch.nn.Module, scales: dict[Any, float]) -> None:
         norm, powers = norms.get(layer.kv_b_proj), _powers(layer.kv_b_proj)
         if scale == 1.0 or norm is None or not powers:
             continue
-        factor = factor_for(scale, norm.weight)
+        factor = factor_for(scale, norm.get_parameter("weight"))
         if factor == 1.0:
             continue
         layer.snug_latent_factor = factor
