@@ -11,10 +11,8 @@ from vllm.lora.request import LoRARequest
 from vllm.model_executor.layers.attention import MLAAttention
 from vllm.platforms import current_platform
 
-from engine_ext.cli.configs import read_config
 from quant_methods.calibration.file import Calibration, LayerCalibration
-from quant_methods.checkpoint.shards import Shards
-from quant_methods.checkpoint.weights import Weights
+from quant_methods.checkpoint.fingerprint import fingerprint
 
 from adapters import save_adapter
 from checkpoints import Reference, add_mtp_layer, random_tokens
@@ -83,9 +81,7 @@ def test_stored_scale_lifts_the_latent_alone_and_outlasts_a_reload(tiny, monkeyp
 def test_calibrations_scale_lifts_the_latent_alone(tiny, tmp_path):
     checkpoint, scale = tiny("mla", edit=shrink_latents), 1 / SHRUNK_BY
     layers = {layer: LayerCalibration(torch.tensor([1.0, scale, scale])) for layer in range(2)}
-    Calibration("tiny", Weights(Shards(checkpoint), read_config(checkpoint)).fingerprint(), layers).write(
-        tmp_path / "file"
-    )
+    Calibration("tiny", fingerprint([f"{checkpoint}/model.safetensors"]), layers).write(tmp_path / "file")
     with start(checkpoint, KEEP | {"calibration": str(tmp_path / "file")}, LIMITS) as llm:
         assert_has_the_error_of_unshrunk_latents(llm, tiny("mla"))
 
