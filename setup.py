@@ -4,7 +4,7 @@ from setuptools import find_packages, setup
 
 setup(
     name="vllm-snug",
-    version="0.1.0",
+    version="0.2.0",
     description="INT4 routed experts, an FP8 KV cache and a cache guard for vLLM",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
@@ -12,7 +12,7 @@ setup(
     python_requires=">=3.11,<3.14",
     packages=find_packages(include=["quant_methods*", "attention_backends*", "engine_ext*"]),
     package_data={"quant_methods.kernels": ["tables/*.json"]},
-    install_requires=["vllm>=0.35,<0.37", "pyarrow>=20"],
+    install_requires=["vllm>=0.35,<0.37", "blake3", "filelock", "pyarrow>=20"],
     extras_require={"pools": ["nixl>=1.5", "vllm-router>=0.1.17"]},
     entry_points={
         "console_scripts": ["snug = engine_ext.cli.main:main"],

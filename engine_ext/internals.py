@@ -4,9 +4,10 @@ Each entry gives the parameters that snug passes or receives, in order. The cont
 upgrade of vLLM fails by name.
 """
 
-from engine_ext.releases import CALLABLES_BY_RELEASE, SUPPORTED, installed_release
+from engine_ext.releases import CALLABLES_BY_RELEASE, FIELDS_BY_RELEASE, nearest_release
 
 _LOADER = "vllm.model_executor.model_loader:BaseModelLoader"
+_RESPONSES = "vllm.entrypoints.openai.responses.serving:OpenAIServingResponses"
 _CORE = "vllm.v1.engine.core:EngineCore"
 _NIXL = "vllm.distributed.kv_transfer.kv_connector.v1.nixl"
 _CONNECTOR = f"{_NIXL}.connector:NixlPullConnector"
@@ -98,6 +99,33 @@ CALLABLES: dict[str, str] = {
         "self request_id first_block last_block"
     ),
     "vllm.v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager.pop_blocks_for_free": "self request_id",
+    "vllm.v1.core.sched.scheduler:Scheduler._emit_dropped_streaming_updates": "self outputs",
+    # The guard, in the front ends, which would lose a stop.
+    "vllm.v1.engine.output_processor:RequestState.make_request_output": (
+        "self new_token_ids pooling_output finish_reason stop_reason kv_transfer_params ec_transfer_params error"
+    ),
+    "vllm.v1.engine.utils:CoreEngineProcManager.__init__": (
+        "self local_engine_count start_index local_start_index vllm_config local_client handshake_address "
+        "executor_class collect_stats client_handshake_address tensor_queue"
+    ),
+    "vllm.v1.engine.utils:CoreEngineActorManager.__init__": (
+        "self vllm_config addresses executor_class collect_stats placement_groups local_dp_ranks"
+    ),
+    "vllm.outputs:ScoringRequestOutput.from_base": "request_output",
+    "vllm.entrypoints.pooling.pooling.io_processor:PluginWithIOProcessorPlugins.post_process_offline": "self ctx",
+    "vllm.entrypoints.generate.beam_search.offline:BeamSearchOfflineMixin._beam_search_step": (
+        "self instances_batch base_sampling_params eos_token_ids ignore_eos beam_width sort_beams_key "
+        "structured_output_backend structured_output_key structured_output_bitmask"
+    ),
+    "vllm.entrypoints.generate.beam_search.offline:BeamSearchOfflineMixin._render_and_run_requests": (
+        "self prompts params output_type lora_requests priorities use_tqdm"
+    ),
+    f"{_RESPONSES}.responses_stream_generator": (
+        "self request sampling_params result_generator context model_name tokenizer request_metadata created_time"
+    ),
+    f"{_RESPONSES}.responses_background_stream_generator": "self response_id starting_after",
+    f"{_RESPONSES}._run_background_request": "self request args kwargs",
+    f"{_RESPONSES}._convert_generation_error_to_streaming_response": "self e",
     # The guard, in the executor and the workers.
     "vllm.v1.executor.multiproc_executor:MultiprocExecutor.collective_rpc": (
         "self method timeout args kwargs non_block unique_reply_rank kv_output_aggregator ec_output_aggregator"
@@ -158,8 +186,44 @@ CALLABLES: dict[str, str] = {
     ),
     "vllm.model_executor.layers.quantization.base_config:QuantizationConfig.get_cache_scale_mapper": "",
 }
-# A release that snug does not know yet is held against the newest that it does.
-CALLABLES |= CALLABLES_BY_RELEASE.get(installed_release(), CALLABLES_BY_RELEASE[SUPPORTED[-1]])
+CALLABLES |= CALLABLES_BY_RELEASE[nearest_release()]
+
+# Every field of what passes between the scheduler, the workers and the front end. A new one may name pages that a step
+# writes, which the guard must know, or describe a batch of outputs, which a stop must keep in step.
+FIELDS: dict[str, str] = {
+    "vllm.v1.core.sched.output:SchedulerOutput": (
+        "scheduled_new_reqs scheduled_cached_reqs num_scheduled_tokens total_num_scheduled_tokens "
+        "scheduled_spec_decode_tokens scheduled_encoder_inputs finished_req_ids free_encoder_mm_hashes "
+        "encoder_input_updates iteration_details preempted_req_ids has_structured_output_requests "
+        "has_structured_output_spec_decode pending_structured_output_tokens kv_connector_metadata "
+        "has_sync_kv_loads has_pending_kv_transfers aux_output_connector_metadata ec_connector_metadata "
+        "new_block_ids_to_zero kv_cache_block_copies kv_connector_block_state num_spec_tokens_to_schedule "
+        "skip_drafts encoder_cache_events encoder_cache_epoch"
+    ),
+    "vllm.v1.core.sched.output:NewRequestData": (
+        "req_id prompt_token_ids mm_features sampling_params pooling_params block_ids num_computed_tokens "
+        "lora_request prefill_token_ids prompt_embeds prompt_is_token_ids replay_start"
+    ),
+    "vllm.v1.core.sched.output:CachedRequestData": (
+        "req_ids new_token_ids new_block_ids num_computed_tokens num_output_tokens"
+    ),
+    "vllm.v1.outputs:ModelRunnerOutput": (
+        "req_ids sampled_token_ids logprobs prompt_logprobs_dict prompt_token_id_logprobs_dict pooler_output "
+        "kv_connector_output ec_connector_output num_nans_in_logits cudagraph_stats num_drafted_tokens_per_req "
+        "num_verified_tokens_per_req aux_output_connector_output sampling_masks iteration_records"
+    ),
+    "vllm.v1.engine:EngineCoreOutputs": (
+        "engine_index outputs scheduler_stats timestamp utility_output finished_requests wave_complete start_wave "
+        "weight_version"
+    ),
+    "vllm.v1.engine:EngineCoreOutput": (
+        "request_id new_token_ids new_prompt_logprobs_tensors pooling_output finish_reason stop_reason events "
+        "kv_transfer_params ec_transfer_params trace_headers prefill_stats routed_experts num_nans_in_logits "
+        "mm_cache_miss_hashes new_sampling_mask spec_decode_metrics prompt_token_id_logprobs error watermarking"
+    ),
+}
+for _message, _own in FIELDS_BY_RELEASE[nearest_release()].items():
+    FIELDS[_message] += f" {_own}"
 
 # Attributes that exist only on instances, under the definition whose source sets or reads them.
 ATTRIBUTES: dict[str, str] = {
@@ -177,6 +241,9 @@ ATTRIBUTES: dict[str, str] = {
     "vllm.config:ModelConfig": "is_submodel_config original_max_model_len model_arch_config",
     "vllm.v1.core.sched.scheduler:Scheduler": "defer_block_free _pause_state failed_recving_kv_req_ids",
     "vllm.model_executor.model_loader.default_loader": "_CONFIG_BUILT_PARAMS enable_weights_track",
+    _RESPONSES: "response_store response_store_lock",
+    "vllm.entrypoints.generate.api_router": "openai_serving_responses",
+    "vllm.entrypoints.launchers.render.app_state": "init_render_app_state online_renderer",
     _CORE: "request_block_hasher",
     "vllm.v1.engine:EngineCoreRequest": "block_hashes cache_salt",
     "vllm.v1.request:Request": "prefix_cache_hit_limit drop_stale_output num_in_flight_tokens",
@@ -194,7 +261,9 @@ ATTRIBUTES: dict[str, str] = {
     "vllm.v1.worker.gpu.model_runner:GPUModelRunner": (
         "dcp_rank block_tables req_states kv_cache_config kv_caches max_num_reqs"
     ),
-    f"{_NIXL}.base_scheduler": "_handshake_data _kv_cache_manager side_channel_host side_channel_port",
+    f"{_NIXL}.base_scheduler": (
+        "_handshake_data _kv_lease_duration _kv_cache_manager side_channel_host side_channel_port"
+    ),
     f"{_NIXL}.base_worker": "_recving_metadata _logical_num_blocks compat_hash enforce_compat_hash",
     "nixl._api": "nixlBind nixlAgent pthrDelay",
     "vllm.forward_context:ForwardContext": "is_padding attn_metadata",

@@ -12,14 +12,37 @@ SUPPORTED = ("0.35", "0.36")  # setup.py and tox.ini name them too.
 _POOL = "vllm.v1.core.block_pool:BlockPool"
 _FULL_BLOCKS = "self request blocks num_cached_blocks num_full_blocks block_size kv_cache_group_id block_mask"
 _PARTIAL_BLOCK = "self request block num_tokens kv_cache_group_id block_size"
+_GENERATE = "vllm.entrypoints.generate.api_router:init_generate_state"
+_GENERATE_STATE = "engine_client state args request_logger supported_tasks"
 CALLABLES_BY_RELEASE = {
     "0.35": {
         f"{_POOL}.cache_full_blocks": _FULL_BLOCKS,
         f"{_POOL}.cache_partial_block": f"{_PARTIAL_BLOCK} replace_existing_hashes",
+        _GENERATE: f"{_GENERATE_STATE} default_chat_template_kwargs",
     },
     "0.36": {
         f"{_POOL}.cache_full_blocks": f"{_FULL_BLOCKS} materialized",
         f"{_POOL}.cache_partial_block": _PARTIAL_BLOCK,
+        _GENERATE: _GENERATE_STATE,
+        "vllm.v1.core.single_type_kv_cache_manager:MambaManager.prepare_prefill_checkpoint": (
+            "self request total_computed_tokens num_tokens_main_model prefill_end num_prompt_tokens retention_interval"
+        ),
+    },
+}
+
+# What each release has beyond `internals.FIELDS`.
+FIELDS_BY_RELEASE = {
+    "0.35": {
+        "vllm.v1.engine:EngineCoreOutput": "new_logprobs",
+    },
+    "0.36": {
+        "vllm.v1.core.sched.output:SchedulerOutput": (
+            "kv_checksum_scheduled mamba_prefill_checkpoints kv_checksums_to_send"
+        ),
+        "vllm.v1.core.sched.output:NewRequestData": "prompt_embeds_offset",
+        "vllm.v1.outputs:ModelRunnerOutput": "aux_dropped_objects",
+        "vllm.v1.engine:EngineCoreOutputs": "packed_logprobs",
+        "vllm.v1.engine:EngineCoreOutput": "aux_objects",
     },
 }
 
@@ -28,6 +51,11 @@ def installed_release() -> str:
     """Such as "0.36"."""
     major, minor, *_ = version("vllm").split(".")
     return f"{major}.{minor}"
+
+
+def nearest_release() -> str:
+    """The contract tests hold a release that snug does not know yet against the newest that it does."""
+    return installed_release() if installed_release() in SUPPORTED else SUPPORTED[-1]
 
 
 def require_supported_vllm() -> None:

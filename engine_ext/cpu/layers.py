@@ -26,12 +26,12 @@ class CpuRMSNorm(RMSNorm):
 
 
 def _rotary_forward(
-    layer: RotaryEmbedding, positions: torch.Tensor, query: torch.Tensor, key: torch.Tensor | None = None
+    self: RotaryEmbedding, positions: torch.Tensor, query: torch.Tensor, key: torch.Tensor | None = None
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    is_plain = type(layer).forward_native is RotaryEmbedding.forward_native  # FoPE has a table of its own.
-    if key is None or not is_plain or not layer.is_neox_style or layer.rotary_dim % (2 * LANES):
-        return layer.forward_native(positions, query, key)
-    table = (positions.contiguous(), layer.cos_sin_cache, layer.head_size)
+    is_plain = type(self).forward_native is RotaryEmbedding.forward_native  # FoPE has a table of its own.
+    if key is None or not is_plain or not self.is_neox_style or self.rotary_dim % (2 * LANES):
+        return self.forward_native(positions, query, key)
+    table = (positions.contiguous(), self.cos_sin_cache, self.head_size)
     return rotate(query, *table), rotate(key, *table)
 
 

@@ -1,8 +1,10 @@
+import dataclasses
 import inspect
 import pkgutil
 import re
 from pathlib import Path
 
+import msgspec
 import pytest
 import torch
 
@@ -13,7 +15,7 @@ from engine_ext.handoff.decode import DecodeSide
 from engine_ext.handoff.prefill import PrefillSide
 from engine_ext.handoff.receiver import Receiver
 from engine_ext.handoff.staging import Sender
-from engine_ext.internals import ATTRIBUTES, CALLABLES
+from engine_ext.internals import ATTRIBUTES, CALLABLES, FIELDS
 from engine_ext.subclasses import extended
 
 from processes import run_python
@@ -22,6 +24,13 @@ from processes import run_python
 @pytest.mark.parametrize("name", CALLABLES)
 def test_vllm_callable_keeps_its_parameters(name):
     assert " ".join(inspect.signature(pkgutil.resolve_name(name)).parameters) == CALLABLES[name]
+
+
+@pytest.mark.parametrize("name", FIELDS)
+def test_message_has_no_field_that_snug_has_not_considered(name):
+    message = pkgutil.resolve_name(name)
+    fields = dataclasses.fields(message) if dataclasses.is_dataclass(message) else msgspec.structs.fields(message)
+    assert {field.name for field in fields} == set(FIELDS[name].split())
 
 
 @pytest.mark.parametrize("name", ATTRIBUTES)
@@ -38,6 +47,7 @@ def test_vllm_keeps_its_attributes(name):
         ("GatheringExecutor", "vllm.v1.executor.multiproc_executor:MultiprocExecutor"),
         ("PoolScheduler", "vllm.v1.core.sched.scheduler:Scheduler"),
         ("PrefillWorker", "vllm.v1.worker.gpu_worker:Worker"),
+        ("FailingResponses", "vllm.entrypoints.openai.responses.serving:OpenAIServingResponses"),
         ("TaggingPool", "vllm.v1.core.block_pool:BlockPool"),
         ("TaggingManager", "vllm.v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager"),
     ],
