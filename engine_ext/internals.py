@@ -61,6 +61,32 @@ CALLABLES: dict[str, str] = {
         "self output hidden_states w1 w2 topk_weights topk_ids activation global_num_experts expert_map a1q_scale "
         "a2_scale workspace13 workspace2 expert_tokens_meta apply_router_weight_on_input"
     ),
+    "vllm.model_executor.layers.quantization.online.moe_base:OnlineMoEMethodBase.apply_monolithic": (
+        "self layer x router_logits input_ids"
+    ),
+    "vllm.model_executor.model_loader.reload.meta:materialize_layer": "layer info",
+    "vllm.model_executor.layers.fused_moe.oracle.int_wna16:WNA16MoEKernelOracle.try_backend": (
+        "self backend kernel_classes activation_key backend_name"
+    ),
+    # The cache's default format, and the all-to-all that vLLM gives only to methods that it knows.
+    "vllm.config.vllm:_one_sided_model_unsupported_reason": "model_config",
+    "vllm.model_executor.layers.attention.mla_attention:_canonicalize_sparse_mla_kv_cache_dtype": (
+        "attn_backend kv_cache_dtype"
+    ),
+    "vllm.model_executor.layers.attention.mla_attention:backend_supports_prefill_query_quantization.__wrapped__": "",
+    "vllm.config:VllmConfig._get_quantization_config": "model_config load_config",
+    "vllm.config:VllmConfig.try_verify_and_update_config": "self",
+    # Cache scales. Several of vLLM's MLA backends write with k_scale and read without it.
+    "vllm.model_executor.model_loader.base_loader:process_weights_after_loading": "model model_config target_device",
+    "vllm.model_executor.layers.attention:Attention.process_weights_after_loading": "self",
+    "vllm.model_executor.layers.attention:MLAAttention.process_weights_after_loading": "self",
+    "vllm.lora.layers:MLAKVBProjWithLoRA.set_lora": "self index lora_a lora_b",
+    "vllm.model_executor.model_loader.reload:record_metadata_for_reloading": "model",
+    # Chats in --data.
+    "vllm.renderers.online_renderer:OnlineRenderer.render_chat": "self request skip_mm_cache tok_params",
+    "vllm.renderers.online_renderer:OnlineRenderer.preprocess_completion": (
+        "self request prompt_input prompt_embeds skip_mm_cache tok_params"
+    ),
     # Attention.
     "vllm.model_executor.layers.attention:Attention.forward": "self query key value output_shape output_dtype",
     "vllm.v1.attention.backends.triton_attn:TritonAttentionImpl.do_kv_cache_update": (
@@ -232,8 +258,8 @@ ATTRIBUTES: dict[str, str] = {
     ),
     "vllm.model_executor.layers.attention:Attention": "has_sink kv_cache_update_bypass kv_sharing_target_layer_name",
     "vllm.v1.attention.backend:AttentionMetadataBuilder": "_cudagraph_support supports_draft_decode_metadata_update",
-    "vllm.model_executor.model_loader.reload.layerwise": "_already_called_process_weights_after_loading",
-    "vllm.model_executor.layers.quantization.online.int4": "weight_format wna16_backend experts_cls",
+    "vllm.model_executor.model_loader.reload.layerwise": "_already_called_process_weights_after_loading loaded_weights",
+    "vllm.model_executor.layers.quantization.online.int4": "weight_format wna16_backend experts_cls supports_eplb",
     "vllm.model_executor.layers.utils:cpu_unquantized_gemm": "cpu_linear",
     "vllm.model_executor.models.deepseek_v2": "per_token_group_quant_fp8 model_cls is_v32",
     "vllm.model_executor.layers.quantization.fp8:Fp8MoEMethod": "scale_block_size",

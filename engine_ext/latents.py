@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from vllm.config import ModelConfig, VllmConfig
@@ -12,6 +11,7 @@ from vllm.model_executor.model_loader import base_loader
 from attention_backends.calibrated import calibrated_latent_scale
 from attention_backends.latent_scales import fold_into_adapters, fold_scales, is_mla, keep_unit_scales, stored_scale
 from engine_ext.configure import has_flag
+from engine_ext.replacing import replacing
 from quant_methods.calibration.file import Calibration
 from quant_methods.formats import FP8_CACHES
 from quant_methods.options import read_options
@@ -37,7 +37,7 @@ def folding_latent_scales(config: VllmConfig, calibration: Calibration | None) -
             keep_unit_scales(layer)
         stock(model, model_config, target_device)
 
-    with mock.patch.object(base_loader, "process_weights_after_loading", fold_first):
+    with replacing(base_loader, "process_weights_after_loading", fold_first):
         yield
     layers = [layer for layer in config.compilation_config.static_forward_context.values() if is_mla(layer)]
     for layer in layers:  # Some loaders process a model in a way of their own.

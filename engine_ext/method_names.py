@@ -3,12 +3,12 @@
 import contextlib
 import copy
 from collections.abc import Iterator
-from unittest import mock
 
 import vllm.config.vllm
 from vllm.config import ModelConfig, VllmConfig
 from vllm.platforms import current_platform
 
+from engine_ext.replacing import replacing
 from quant_methods.formats import source_of
 from quant_methods.options import NAME, read_options
 
@@ -27,7 +27,7 @@ def under_vllms_names(config: VllmConfig) -> Iterator[None]:
         renamed.quantization = None if _has_int4(asked_about, keeps_experts) else _checkpoints_method(asked_about)
         return stock_reason(renamed)
 
-    with mock.patch.object(vllm.config.vllm, "_one_sided_model_unsupported_reason", one_sided_reason):
+    with replacing(vllm.config.vllm, "_one_sided_model_unsupported_reason", one_sided_reason):
         if model.quantization != NAME or _has_int4(model, keeps_experts) or current_platform.is_cpu():
             yield
             return

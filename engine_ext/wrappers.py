@@ -14,6 +14,7 @@ from vllm.v1.metrics.loggers import StatLoggerManager
 
 from attention_backends.selection import choose_backend
 from engine_ext import block_hashes, configure
+from engine_ext.method_names import under_vllms_names
 from engine_ext.releases import require_supported_vllm
 from quant_methods.options import given_options
 
@@ -41,12 +42,10 @@ def _post_init(stock: Stock, config: VllmConfig) -> None:
         return
     require_supported_vllm()
     configure.choose_formats(config)
-    stock(config)
+    with under_vllms_names(config):
+        stock(config)
     configure.choose_classes(config)
-    if configure.can_stop_requests(config):
-        from engine_ext.guard import front_end
-
-        front_end.install(config)
+    configure.join_front_end(config)
 
 
 def _executor_class(stock: Stock, vllm_config: VllmConfig) -> type:

@@ -52,7 +52,8 @@ def terms_of(config: VllmConfig, cache_format: str) -> Terms:
 def with_layers(terms: Terms, layers: Mapping[str, Layer], groups: Mapping[str, int]) -> Terms:
     shapes = {name: (groups[name], layer.size) for name, layer in layers.items()}
     scales = {name: layer.row[1:] for name, layer in layers.items()} if terms.cache == "fp8_e4m3" else {}
-    return msgspec.structs.replace(terms, layers=hashed(shapes), scales=hashed(scales))
+    factors = {name: layer.latent_factor for name, layer in layers.items()}
+    return msgspec.structs.replace(terms, layers=hashed(shapes), scales=hashed([scales, factors]))
 
 
 def difference(theirs: Terms, ours: Terms, same_model: bool) -> str | None:

@@ -14,24 +14,11 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.model_loader import BaseModelLoader, DummyModelLoader, ShardedStateLoader
 from vllm.model_executor.model_loader.reload.direct import direct_reload_enabled
 
+from engine_ext.replacing import replacing
 from engine_ext.weights.receipts import Receipt, load_with_receipts, missing_shards
 from quant_methods.experts import KEEP_EXPERTS
 
 _NAMED = 5  # Of the missing tensors, in a message.
-
-
-@contextlib.contextmanager
-def _replacing(owner: Any, method: str, replacement: Callable[..., Any]) -> Iterator[None]:
-    """On one object, which may have had a replacement of vLLM's already."""
-    earlier = vars(owner).get(method)
-    setattr(owner, method, replacement)
-    try:
-        yield
-    finally:
-        if earlier is None:
-            delattr(owner, method)
-        else:
-            setattr(owner, method, earlier)
 
 
 def _refuse_bypass(name: str, writer: str) -> None:
@@ -69,7 +56,7 @@ def _taking_receipts(model: torch.nn.Module, is_drafter: bool) -> Iterator[list[
         reported, receipts[:] = load_with_receipts(model, load, is_drafter)
         return reported
 
-    with _replacing(model, "load_weights", load_weights):
+    with replacing(model, "load_weights", load_weights):
         yield receipts
 
 
@@ -105,7 +92,7 @@ def load_whole(
         if _is_checked(loader):
             _require_filled(model, model_config, receipts)
 
-    with _replacing(loader, "load_weights", load_weights):
+    with replacing(loader, "load_weights", load_weights):
         return stock(loader, vllm_config, model_config, prefix)
 
 

@@ -58,12 +58,12 @@ class ExpertsReceipt(Receipt):
 
     def __init__(self, name: str, layer: RoutedExperts, parameter: torch.nn.Parameter) -> None:
         super().__init__(name, layer, parameter)
-        self.signature = inspect.signature(self.loader)
+        self.signature = inspect.signature(layer.weight_loader)  # The parameter may have a wrapper around it.
         self.experts_by_shard: dict[Any, set[int]] = defaultdict(set)
 
     def note(self, *args: Any, **kwargs: Any) -> None:
         super().note()
-        arguments = self.signature.bind(*args, **kwargs).arguments
+        arguments = self.signature.bind_partial(*args, **kwargs).arguments
         shard = arguments.get("shard_id")
         if shard not in _MATRICES:  # A model's own loader, which takes the layer whole.
             return

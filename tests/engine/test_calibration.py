@@ -130,6 +130,17 @@ def test_calibration_that_cannot_apply_is_refused(skewed, tiny):
             own_calibration(configured(checkpoint, options, **arguments))
 
 
+@pytest.mark.parametrize("mode", ["layerwise", "direct"])
+def test_calibration_outlasts_a_reload(skewed, monkeypatch, mode):
+    monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
+    model, option, _ = skewed
+    with start(model, KEEP | option) as llm:
+        _, before = score(llm, PROMPT, 4)
+        llm.collective_rpc("reload_weights")
+        llm.reset_prefix_cache()
+        assert torch.equal(score(llm, PROMPT, 4)[1], before)
+
+
 def test_fine_tune_of_any_part_is_another_model(tmp_path):
     """A sample of the first, middle and last layer would see none of these changes."""
 

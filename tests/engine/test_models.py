@@ -31,6 +31,8 @@ def test_model_agrees_with_a_reference_that_rounds_alike(published, name, ranks)
     model = published(**MODELS[name], scaled=True)
     with start(model.path, tensor_parallel_size=ranks, **TEXT) as llm:
         tokens, logprobs = assert_two_turns_agree(llm, model, model.group_size)
+    if model.cache_scales == (1, 1):  # MLA's scale goes into its weights.
+        return
     reference = Reference(model.twin, torch.float32, model.group_size)
     ours, unscaled = (distance(logprobs, reference.logprobs(tokens, scales)) for scales in (model.cache_scales, (1, 1)))
     assert ours < unscaled / 2  # Had the scales been dropped, the two would change places.

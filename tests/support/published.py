@@ -123,7 +123,7 @@ def save_published(folder, family, quantization=None, scaled=False, scales=_SCAL
     for place, saved in ((twin, values), (path, tensors)):
         save_file(saved, place / "model.safetensors", {"format": "pt"})
     group_size = None if quantization == "compressed_int4" else 32
-    return Published(str(path), str(twin), group_size, (scales[0], scales[0]) if is_mla else scales)
+    return Published(str(path), str(twin), group_size, (1.0, 1.0) if is_mla else scales)
 
 
 MODELS = {
