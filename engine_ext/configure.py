@@ -12,6 +12,7 @@ from vllm.platforms import current_platform
 from engine_ext.cache_format import choose_cache_format
 from engine_ext.calibration import choose_calibration
 from engine_ext.handoff.configure import join_pool
+from engine_ext.identity import note_settings
 from engine_ext.stores import refuse_calibration_by_tokens
 from engine_ext.subclasses import extended, extended_name, is_extended
 from quant_methods.formats import source_of
@@ -96,6 +97,8 @@ def _choose_for_the_flag(config: VllmConfig, options: Options) -> None:
         config.additional_config[f"{NAME}_wins"] = wins
     if options.role != "both":
         join_pool(config, options)
+    if config.kv_transfer_config is not None or config.cache_config.kv_offloading_size is not None:
+        note_settings(config)
     choose_cache_format(config, options)
     choose_calibration(config, has_flag=True)
     refuse_calibration_by_tokens(config)

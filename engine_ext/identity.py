@@ -1,6 +1,7 @@
 """Which model an engine serves: its weights, and the settings that change what it caches."""
 
 import hashlib
+import json
 from typing import Any
 
 import msgspec
@@ -10,6 +11,8 @@ from vllm.model_executor.model_loader import DefaultModelLoader, RunaiModelStrea
 from quant_methods.checkpoint.digest import weights_digest
 from quant_methods.checkpoint.identity import Identity, recorded_source, source_identity
 from quant_methods.options import NAME
+
+_SETTINGS = f"{NAME}_settings"  # In `additional_config`, which reaches every rank.
 
 # Keys of config.json that say how the model was saved, trained or sampled, and change nothing that it computes.
 _INERT = {
@@ -28,7 +31,7 @@ _INERT = {
 
 
 def hashed(value: Any) -> str:
-    return hashlib.sha256(msgspec.msgpack.encode(value, order="sorted", enc_hook=str)).hexdigest()[:32]
+    return hashlib.sha256(msgspec.msgpack.encode(value, order="sorted")).hexdigest()[:32]
 
 
 def record_of(config: VllmConfig) -> dict[str, Any] | None:
@@ -79,7 +82,13 @@ def _without_inert(settings: dict[Any, Any]) -> dict[str, Any]:
     }
 
 
-def settings_of(config: VllmConfig) -> str:
-    """config.json, after --hf-overrides, and the dtype."""
+def note_settings(config: VllmConfig) -> None:
+    """Before any model is built: some write the engine's context length into their configuration."""
     model = config.model_config
-    return hashed([_without_inert(model.hf_config.to_dict()), str(model.dtype)])
+    settings = json.dumps(_without_inert(model.hf_config.to_dict()), sort_keys=True, default=str)
+    config.additional_config[_SETTINGS] = hashed([settings, str(model.dtype)])
+
+
+def settings_of(config: VllmConfig) -> str:
+    """A hash of config.json, after --hf-overrides, and of the dtype. Only an engine with a KV connector has one."""
+    return config.additional_config[_SETTINGS]

@@ -1,7 +1,7 @@
 """Runs vLLM's official CUDA wheel on a machine that has no GPU."""
 
 import os
-from typing import Any
+from typing import Any, ClassVar
 
 from vllm.logger import init_logger
 from vllm.platforms.cpu import CpuPlatform
@@ -24,6 +24,8 @@ _BACKENDS = {  # By whether a layer is MLA, and whether it is sparse.
 class SnugCpuPlatform(CpuPlatform):
     simple_compile_backend = "eager"  # vLLM compiles a few sampling functions even in eager mode.
     ray_device_key = "GPU"  # vLLM needs ids, which Ray gives to no custom resource. Its GPUs need not exist.
+    # Or Ray would name one of them in each worker, which would take itself for one that has lost its GPU.
+    ray_noset_device_env_vars: ClassVar = ["RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"]
 
     @classmethod
     def uses_standalone_cpu_model_runner(cls) -> bool:

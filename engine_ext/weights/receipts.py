@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -15,6 +16,9 @@ from vllm.model_executor.model_loader.default_loader import _CONFIG_BUILT_PARAMS
 from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 
 _MATRICES = {"w1": "gate", "w3": "up", "w2": "down"}  # vLLM's shard ids for an expert.
+# Some formats register these whether or not their checkpoints hold them, and drop them after the load.
+_MAY_BE_PLACEHOLDER = re.compile(r"input_|zero|_zp|azp|g_idx")
+_ACTIVATION_SETTINGS = ("use_a16", "per_token_activation", "spec")  # Of the methods that serve several formats.
 
 
 class Receipt:
@@ -22,6 +26,7 @@ class Receipt:
 
     def __init__(self, name: str, layer: torch.nn.Module, parameter: torch.nn.Parameter) -> None:
         self.name = name
+        self.own_name = name.rpartition(".")[2]
         self.layer = layer
         self.parameter = parameter
         self.is_meta = parameter.is_meta
@@ -46,6 +51,15 @@ class Receipt:
 
     def note(self, *args: Any, **kwargs: Any) -> None:
         self.was_loaded = True
+
+    def may_be_placeholder(self) -> bool:
+        return hasattr(self.layer, "quant_method") and bool(_MAY_BE_PLACEHOLDER.search(self.own_name))
+
+    def kind(self) -> tuple[Any, ...]:
+        """The same for this parameter in every layer of its format."""
+        method = getattr(self.layer, "quant_method", None)
+        settings = [vars(method).get(name) for name in _ACTIVATION_SETTINGS] if method else []
+        return self.own_name, type(method), repr(settings)
 
     def missing(self) -> list[str]:
         return [] if self.was_loaded or self.was_reported else [self.name]
@@ -78,7 +92,7 @@ class ExpertsReceipt(Receipt):
 
     def _wanted_shards(self) -> Iterable[str]:
         """Gate and up come apart, except in an input scale, ModelOpt's scales and a model's own loader."""
-        name = self.name.rpartition(".")[2]
+        name = self.own_name
         is_modelopt = "ModelOpt" in type(self.layer.quant_method).__name__
         has_own_loader = type(self.layer).weight_loader is not RoutedExperts.weight_loader
         may_be_joined = "input_scale" in name or (is_modelopt and "scale" in name) or has_own_loader
@@ -100,9 +114,13 @@ class ExpertsReceipt(Receipt):
 
 def _is_optional(layer: torch.nn.Module, name: str, parameter: torch.nn.Parameter, is_drafter: bool) -> bool:
     """What a whole checkpoint need not hold. A drafter may take its embedding and its head from its target."""
-    has_cache_scales = isinstance(getattr(layer, "quant_method", None), BaseKVCacheMethod)
-    is_borrowed = is_drafter and isinstance(layer, VocabParallelEmbedding)
-    return has_cache_scales or is_borrowed or not parameter.numel() or name in _CONFIG_BUILT_PARAMS
+    if isinstance(getattr(layer, "quant_method", None), BaseKVCacheMethod):  # Cache scales.
+        return True
+    if is_drafter and isinstance(layer, VocabParallelEmbedding):
+        return True
+    if isinstance(layer, RoutedExperts) and name in ("w13_bias", "w2_bias"):  # GPTQ registers them for any model.
+        return not layer.moe_config.has_bias
+    return not parameter.numel() or name in _CONFIG_BUILT_PARAMS
 
 
 def _receipts(model: torch.nn.Module, is_drafter: bool) -> dict[str, Receipt]:
@@ -132,11 +150,19 @@ def load_with_receipts(model: torch.nn.Module, load: Callable[[], Any], is_draft
     finally:
         for receipt in receipts:
             receipt.stop()
-    # A few models report nothing. Their fused parameters can still be checked.
-    names = {name.replace(".base_layer.", ".") for name in (by_name if reported is None else reported)}
+    if reported is None:  # A few models report nothing, so only a parameter with a loader of its own can be checked.
+        names = {name for name, receipt in by_name.items() if is_drafter or receipt.loader is default_weight_loader}
+    else:
+        names = {name.replace(".base_layer.", ".") for name in reported}
     for name in names & by_name.keys():
         by_name[name].was_reported = True
-    return reported, receipts
+    return reported, _without_placeholders(receipts)
+
+
+def _without_placeholders(receipts: list[Receipt]) -> list[Receipt]:
+    """Such a parameter is a placeholder if the checkpoint fills it in no layer of the same format."""
+    filled = {receipt.kind() for receipt in receipts if receipt.was_loaded}
+    return [receipt for receipt in receipts if not receipt.may_be_placeholder() or receipt.kind() in filled]
 
 
 def missing_shards(model: torch.nn.Module) -> Iterator[str]:

@@ -57,6 +57,16 @@ def test_win_in_a_table_changes_the_key_of_the_compile_cache(configure, tmp_path
     assert configure().compile_factors() != before
 
 
+def test_pools_compare_the_settings_that_they_were_given(configure):
+    """MiniMax-M2, for one, writes the engine's context into its configuration as it is built."""
+    from engine_ext.identity import settings_of
+
+    config = configure({"role": "decode"})
+    config.model_config.hf_config.max_model_len = 128
+    assert settings_of(config) == settings_of(configure({"role": "prefill"}, max_model_len=256))
+    assert settings_of(config) != settings_of(configure({"role": "prefill"}, hf_overrides={"rms_norm_eps": 0.1}))
+
+
 def test_explicit_cache_type_wins(configure):
     assert configure(kv_cache_dtype="bfloat16").cache_config.cache_dtype == "bfloat16"
 
