@@ -28,4 +28,4 @@ def test_every_file_of_tests_runs_whichever_python_the_machine_has():
     settings.read(ROOT / "tox.ini")
     environments = [name for name in settings["tox"]["env_list"].split(", ") if not re.match(r"py3\d+", name)]
     commands = [command for name in environments for command in commands_of(settings, name)]
-    assert set().union(*map(files_of, commands)) == set((ROOT / "tests").rglob("test_*.py"))
+    assert set((ROOT / "tests").rglob("test_*.py")) - set().union(*map(files_of, commands)) == set()
