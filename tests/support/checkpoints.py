@@ -140,6 +140,10 @@ class Fp8Cache(transformers.DynamicCache):
         scale = 2 ** torch.log2(keys.float().abs().amax(-1, keepdim=True) / 448).ceil()
         return ((keys / scale).to(torch.float8_e4m3fn).float() * scale).to(keys.dtype)
 
+    def update_compressed_states(self, keys, layer, *args):
+        """The same, as transformers 5.27 asks for it."""
+        return self.update_indexer(keys, layer)
+
 
 class Reference:
     def __init__(self, checkpoint, dtype, group_size=None, device="cpu"):
