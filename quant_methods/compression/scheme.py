@@ -84,6 +84,8 @@ def refuse_unsupported(weights: Weights, group_size: int) -> None:
             raise ValueError(f"{name} is FP8 without block scales; give a BF16 or block-FP8 checkpoint.")
     if not weights.experts:
         raise ValueError("This model has no routed experts, so there is nothing to compress.")
+    if not any(is_rounded(weights, name) for name in weights.experts):
+        raise ValueError("The author of this FP8 checkpoint left every expert in 16 bits; give the BF16 checkpoint.")
     widths = {tensors[name].shape[-1] for name in weights.experts}
     if odd := [width for width in widths if width % group_size]:
         fitting = [str(size) for size in CHOICES["group_size"] if not any(width % size for width in widths)]

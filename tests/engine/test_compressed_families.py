@@ -14,8 +14,9 @@ from processes import run_python
 from stub_gpus import build_driver
 
 LOADER = Path(__file__).parents[1] / "support" / "loads_on_stub_gpu.py"
-# vLLM does not load the FP8 sources that the tests make of these two, so their outputs would show nothing.
-ONLY_BF16 = ("kimi_linear", "phimoe")
+# vLLM does not load the FP8 sources that the tests make of the first two, so their outputs would show nothing.
+# Granite's stacked experts have no form in block FP8.
+ONLY_BF16 = ("kimi_linear", "phimoe", "granitemoe", "granitemoeshared")
 CASES = [*MODEL_TYPES, *(f"{name}-fp8" for name in MODEL_TYPES if name not in ONLY_BF16)]
 
 
@@ -37,3 +38,9 @@ def not_loaded(tmp_path_factory):
 @pytest.mark.parametrize("case", CASES)
 def test_every_parameter_of_vllms_model_gets_its_tensor(not_loaded, case):
     assert not_loaded[case] == [[], []]
+
+
+def test_fp8_checkpoint_whose_author_left_out_every_expert_is_refused(tmp_path):
+    source = save_in_fp8(save_family(tmp_path / "bf16", "granitemoe"), tmp_path / "fp8")
+    with pytest.raises(SystemExit, match="left every expert in 16 bits; give the BF16 checkpoint"):
+        snug("compress", source, tmp_path / "out")
