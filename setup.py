@@ -11,12 +11,12 @@ setup(
     license="Apache-2.0",
     python_requires=">=3.11,<3.14",
     packages=find_packages(include=["quant_methods*", "attention_backends*", "engine_ext*"]),
-    package_data={"quant_methods.kernels": ["tables/*.json"]},
+    package_data={"quant_methods.kernels.tuning": ["tables/*.json"]},
     install_requires=["vllm>=0.35,<0.37", "blake3", "filelock", "pyarrow>=20"],
     extras_require={"pools": ["nixl>=1.5", "vllm-router>=0.1.17"]},
     entry_points={
         "console_scripts": ["snug = engine_ext.cli.main:main"],
-        "vllm.general_plugins": ["snug = engine_ext.plugin:register"],
-        "vllm.platform_plugins": ["snug_cpu = engine_ext.plugin:cpu_platform"],
+        "vllm.general_plugins": ["snug = engine_ext.extend.plugin:register"],
+        "vllm.platform_plugins": ["snug_cpu = engine_ext.extend.plugin:cpu_platform"],
     },
 )

@@ -9,8 +9,8 @@ from vllm.model_executor.models.utils import extract_layer_index
 
 from attention_backends.kernels.keys import reference
 from attention_backends.latent_scales import is_mla
-from quant_methods.calibration.file import Calibration, LayerCalibration
 from quant_methods.formats import FP8_CACHES
+from quant_methods.offline.calibration.file import Calibration, LayerCalibration
 from quant_methods.options import CALIBRATION_OFF
 
 

@@ -11,8 +11,8 @@ from attention_backends.kernels import fp8
 from attention_backends.kernels.gqa import cuda
 from attention_backends.kernels.paged import Tile
 from attention_backends.paged import PagedFp8Backend
-from quant_methods.choice import refusal
-from quant_methods.kernels.tuning import Tiers, gpu_of
+from quant_methods.kernel_choice import refusal
+from quant_methods.kernels.tuning.tiles import Tiers, gpu_of
 
 
 class SnugGqaBuilder(GqaMetadataBuilder):

@@ -16,7 +16,7 @@ from attention_backends.kernels.gqa.reference import Batch
 from attention_backends.kernels.mla import cuda
 from attention_backends.kernels.paged import Tile
 from attention_backends.paged import PagedFp8Backend
-from quant_methods.kernels.tuning import Tiers, gpu_of
+from quant_methods.kernels.tuning.tiles import Tiers, gpu_of
 
 
 class SnugMlaBuilder(MLACommonMetadataBuilder):

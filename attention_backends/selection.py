@@ -18,7 +18,7 @@ def choose_backend(stock: Callable[..., Any], backend: Any, attn_selector_config
 
     if given_options(config.additional_config) is None or not current_platform.is_cuda():
         return vllms()
-    from quant_methods.choice import takes_snugs_kernel
+    from quant_methods.kernel_choice import takes_snugs_kernel
 
     ours, shape = _candidate(config, attn_selector_config, others["num_heads"])
     obstacle = _obstacle(config, ours, backend, attn_selector_config)
@@ -28,7 +28,7 @@ def choose_backend(stock: Callable[..., Any], backend: Any, attn_selector_config
 def require_honoured(config: VllmConfig, model: Any) -> None:
     """Some models name their own backend, or have no attention, and never come to `choose_backend`."""
     from attention_backends.paged import PagedFp8Backend
-    from quant_methods.choice import refusal
+    from quant_methods.kernel_choice import refusal
 
     if read_options(config.additional_config).attention_kernels == "snug" and current_platform.is_cuda():
         backends = (getattr(layer, "attn_backend", None) for layer in model.modules())

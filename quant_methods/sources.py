@@ -16,7 +16,7 @@ from vllm.model_executor.layers.quantization.online.requantization import skip_c
 from vllm.platforms import current_platform
 
 from quant_methods.config import SnugBase, SnugConfig
-from quant_methods.experts import int4_method
+from quant_methods.experts.int4 import int4_method
 from quant_methods.formats import source_of
 from quant_methods.options import Options, read_options
 
@@ -51,7 +51,7 @@ def _experts_method(config: SnugBase, layer: RoutedExperts, own: Own) -> Quantiz
             method.set_requantization_source(source)
         return method
     if source is not None and current_platform.is_cpu():
-        from quant_methods.fp8_cpu import CpuFp8Experts
+        from engine_ext.cpu.layers.fp8 import CpuFp8Experts
 
         return CpuFp8Experts(source)
     return own()
@@ -68,7 +68,7 @@ def method_for(config: SnugBase, layer: torch.nn.Module, own: Own) -> QuantizeMe
     if not isinstance(layer, LinearBase):
         return own()
     if current_platform.is_cpu() and (source := _loader(own)) is not None:
-        from quant_methods.fp8_cpu import CpuFp8Linear
+        from engine_ext.cpu.layers.fp8 import CpuFp8Linear
 
         return CpuFp8Linear(source)
     return own() or UnquantizedLinearMethod()

@@ -15,8 +15,6 @@ from typing import Any
 
 from runs import checkpoint, resume
 
-sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
-
 _CONTEXT, _FACTS, _SHOTS, _BATCH = 8192, 20, 5, 100
 _UNROUNDED = "--kv-cache-dtype", "bfloat16", "--additional-config", '{"snug": {"experts": "keep"}}'
 _ANIMALS = "otter heron badger lynx walrus falcon camel gecko moose panda raven shark tiger zebra bison crane dingo"
@@ -94,7 +92,7 @@ def recall(client: Any, model: str, args: argparse.Namespace) -> list[float]:
 
 
 def measure(folder: Path, model: str, flags: tuple[str, ...], args: argparse.Namespace) -> dict[str, Any]:
-    from servers import serve
+    from rig.servers import serve
 
     folder.mkdir(parents=True, exist_ok=True)
     files = {task: folder / f"{task.__name__}.json" for task in (gsm8k, perplexity, recall)}

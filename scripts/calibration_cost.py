@@ -2,10 +2,6 @@
 
 import argparse
 import json
-import sys
-from pathlib import Path
-
-sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 
 
 def main() -> None:

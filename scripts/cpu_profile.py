@@ -16,8 +16,8 @@ import torch
 from vllm import LLM, SamplingParams
 
 from cpu_benchmark import random_prompt
-from quant_methods.kernels import launches
-from quant_methods.kernels import vectors as v
+from quant_methods.kernels.simd import launches
+from quant_methods.kernels.simd import vectors as v
 
 _STEPS, _PROMPTS = 24, 4
 _KERNELS = {"cpu_int4._products": "experts", "cpu_bf16._products": "dense", "cpu._products": "dense"}

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-sys.path[:0] = map(str, (ROOT, ROOT / "scripts", ROOT / "tests" / "support"))
+sys.path[:0] = map(str, (ROOT, ROOT / "scripts", ROOT / "tests"))
 
 
 def parse_arguments() -> argparse.Namespace:

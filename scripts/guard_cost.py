@@ -3,10 +3,7 @@
 import argparse
 import json
 import os
-import sys
-from pathlib import Path
 
-sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
 
 

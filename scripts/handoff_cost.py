@@ -5,23 +5,20 @@ import contextlib
 import json
 import os
 import statistics
-import sys
-from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
 
-from engine_ext.handoff.decode import DecodeSide
-from engine_ext.handoff.digests import Digester, Pending
-from engine_ext.handoff.prefill import PrefillSide
+from engine_ext.handoff.checksums import Digester, Pending
+from engine_ext.handoff.decode.scheduler import DecodeSide
+from engine_ext.handoff.prefill.scheduler import PrefillSide
+from engine_ext.handoff.prefill.staging import Sender
 from engine_ext.handoff.scheduler import PoolScheduler
-from engine_ext.handoff.staging import Sender
 from guard_costs.stopwatch import Stopwatch
 
-from checkpoints import GRANITE, random_tokens
-from pools import Prefiller, decode, pair
+from rig.models.checkpoints import GRANITE, random_tokens
+from rig.pools import Prefiller, decode, pair
 
 _PARTS: dict[str, list[tuple[type, str]]] = {
     "conversion": [(Sender, "stage")],

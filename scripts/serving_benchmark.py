@@ -15,11 +15,10 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib.pyplot as plt
+
 from runs import checkpoint, resume
 
-sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
-
-from servers import PROGRAMS, samples_of, serve
+from rig.servers import PROGRAMS, samples_of, serve
 
 _SWEEP = (0.5, 1, 2, 3)  # Of the requests that the 16-bit cache holds.
 _SERVERS = {  # The first one's cache sets the sweep.

@@ -14,9 +14,8 @@ from typing import Any
 
 import openai
 import psutil
-from runs import checkpoint
 
-sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
+from runs import checkpoint
 
 _SAMPLES = 30
 _GROWTH = 0.01  # Of resident memory, over the last two thirds of the run.
@@ -71,8 +70,8 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=30)
     parser.add_argument("--pages", type=int, default=160, help="of 16 tokens")
     arguments, flags = parser.parse_known_args()
-    from checkpoints import SMOL, save_tiny
-    from servers import samples_of, serve
+    from rig.models.checkpoints import SMOL, save_tiny
+    from rig.servers import samples_of, serve
 
     flags += ["--quantization", "snug", "--block-size", "16", "--max-model-len", "256"]
     flags += ["--num-gpu-blocks-override", str(arguments.pages)]

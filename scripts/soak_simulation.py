@@ -6,9 +6,7 @@ import json
 import os
 import sys
 from collections import Counter
-from pathlib import Path
 
-sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 os.environ.update(VLLM_LOGGING_LEVEL="CRITICAL", OMP_NUM_THREADS="1", NUMBA_NUM_THREADS="1")
 
 
@@ -18,7 +16,7 @@ def main() -> None:
     parser.add_argument("--faults", type=int, default=10_000, help="that made a request read a wrong slot")
     parser.add_argument("--seed", type=int, default=0, help="with PYTHONHASHSEED set, it repeats a run")
     arguments = parser.parse_args()
-    from simulation.machine import FaultyTraffic, SoundTraffic, explore
+    from rig.simulation.machine import FaultyTraffic, SoundTraffic, explore
 
     results, seeds = {}, itertools.count(arguments.seed << 20)
     for machine, goal in ((SoundTraffic, "steps"), (FaultyTraffic, "faults")):

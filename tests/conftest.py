@@ -2,17 +2,7 @@ import os
 
 import pytest
 
-pytest.register_assert_rewrite(
-    "attention_cases",
-    "checksum_cases",
-    "handoff_cases",
-    "outcomes",
-    "pools",
-    "simulation",
-    "sound_traffic",
-    "tag_cases",
-    "tolerances",
-)
+pytest.register_assert_rewrite("rig")
 
 # vLLM and its dependencies would otherwise contact outside addresses.
 os.environ.update(
@@ -29,8 +19,7 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or every engine compiles vLLM
 if os.environ.get("SNUG_TEST_DEVICE") == "pretend":
     os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="", TORCHDYNAMO_DISABLE="1")
     os.environ.update(VLLM_WORKER_MULTIPROC_METHOD="fork", OMP_NUM_THREADS="1")  # Ranks inherit the pretence.
-    import bare
-    import pretend_gpu
+    from rig.pretend import bare, pretend_gpu
 
     pretend_gpu.install()
     bare.install(pretend=True)

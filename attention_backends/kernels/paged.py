@@ -10,7 +10,7 @@ from attention_backends.kernels import products
 from attention_backends.kernels.fp8 import fp16_unit
 from attention_backends.kernels.gqa.reference import Batch
 from attention_backends.kernels.pieces import LOG2_E, LOWEST, SPLIT_FIELDS, find_piece, merge, natural, row_of
-from quant_methods.kernels.tuning import gpu_of
+from quant_methods.kernels.tuning.tiles import gpu_of
 
 _REGISTERS = 65536  # Of a multiprocessor.
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from engine_ext.cli.configs import read_config
 from engine_ext.cli.sampling import add_sampling, sampling_of
-from quant_methods.calibration.data import CACHE_TOKENS, Drawn
-from quant_methods.compression.output import flush
+from quant_methods.offline.calibration.data import CACHE_TOKENS, Drawn
+from quant_methods.offline.compression.output import flush
 from quant_methods.options import NAME
 
 
@@ -20,10 +20,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    from quant_methods.calibration.job import Calibrator
-    from quant_methods.checkpoint.completeness import require_whole
-    from quant_methods.checkpoint.shards import Shards
-    from quant_methods.checkpoint.weights import Weights
+    from quant_methods.offline.calibration.job import Calibrator
+    from quant_methods.offline.checkpoint.completeness import require_whole
+    from quant_methods.offline.checkpoint.shards import Shards
+    from quant_methods.offline.checkpoint.weights import Weights
 
     model, output, sampling = arguments.model, arguments.output, sampling_of(arguments)
     if output.exists():

@@ -6,7 +6,7 @@ from typing import Any
 
 from engine_ext.cli.configs import read_config
 from engine_ext.cli.sampling import add_sampling, sampling_of
-from quant_methods.calibration.data import CACHE_TOKENS
+from quant_methods.offline.calibration.data import CACHE_TOKENS
 from quant_methods.options import CHOICES, Options
 
 _TOKENS = 65_536
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    from quant_methods.compression.job import compress
+    from quant_methods.offline.compression.job import compress
 
     if not arguments.data and (arguments.tokens or arguments.sample_length):
         raise ValueError("--tokens and --sample-length apply only to --data; add it, or remove them.")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from quant_methods.formats import source_of
-from quant_methods.nesting import TOO_DEEP, is_too_deep
+from quant_methods.offline.nesting import TOO_DEEP, is_too_deep
 from quant_methods.options import NAME
 
 

@@ -5,9 +5,12 @@ import contextlib
 import json
 import sys
 
-from engine_ext.cli import calibrate, compress, drill, eval, plan
+from engine_ext.cli import calibrate, compress
+from engine_ext.cli.drill import command as drill
+from engine_ext.cli.eval import command as evaluate
+from engine_ext.cli.plan import command as plan
 
-_COMMANDS = {"plan": plan, "drill": drill, "compress": compress, "calibrate": calibrate, "eval": eval}
+_COMMANDS = {"plan": plan, "drill": drill, "compress": compress, "calibrate": calibrate, "eval": evaluate}
 
 
 def main() -> None:

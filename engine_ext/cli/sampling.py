@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from quant_methods.calibration.data import Sampling
+from quant_methods.offline.calibration.data import Sampling
 
 _LENGTH = 512
 

@@ -14,10 +14,10 @@ logger = init_logger("vllm.snug")
 
 DEFAULT_CACHE_BYTES = 2 << 30
 _BACKENDS = {  # By whether a layer is MLA, and whether it is sparse.
-    (False, False): "attention_backends.gqa_cpu.CpuGqaBackend",
-    (False, True): "attention_backends.gqa_cpu.CpuGqaBackend",
-    (True, False): "attention_backends.mla_cpu.CpuMlaBackend",
-    (True, True): "attention_backends.mla_cpu.CpuSparseMlaBackend",
+    (False, False): "engine_ext.cpu.layers.gqa.CpuGqaBackend",
+    (False, True): "engine_ext.cpu.layers.gqa.CpuGqaBackend",
+    (True, False): "engine_ext.cpu.layers.mla.CpuMlaBackend",
+    (True, True): "engine_ext.cpu.layers.mla.CpuSparseMlaBackend",
 }
 
 

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from quant_methods.kernels import launches
+from quant_methods.kernels.simd import launches
 
 _READS = {torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__}
 _UNSTEADY = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}

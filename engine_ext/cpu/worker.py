@@ -10,8 +10,11 @@ from vllm.config import VllmConfig
 from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from engine_ext.cpu import batch_operations, layers, nixl, sampling_operations  # noqa: F401  (importing defines them)
+from engine_ext.cpu import nixl
 from engine_ext.cpu.graphs import DecodeGraphs, can_replay
+from engine_ext.cpu.layers import dense as layers
+from engine_ext.cpu.operations import batch as batch_operations  # noqa: F401  (importing defines them)
+from engine_ext.cpu.operations import sampling as sampling_operations  # noqa: F401  (importing defines them)
 
 layers.install()
 
@@ -41,7 +44,7 @@ class SnugCpuWorker(CPUWorker):
         numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
         torch.set_num_threads(threads)
         if vllm_config.model_config.use_mla:  # Its imports take a second.
-            from engine_ext.cpu import indexer
+            from engine_ext.cpu.layers import indexer
 
             indexer.install()
         if vllm_config.kv_transfer_config is not None and vllm_config.kv_transfer_config.has_connector("NixlConnector"):

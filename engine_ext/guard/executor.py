@@ -7,8 +7,8 @@ from typing import Any
 
 from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 
+from engine_ext.extend.outputs import WrappedOutput
 from engine_ext.guard.messages import Verdict
-from engine_ext.outputs import WrappedOutput
 
 _stock_fields = attrgetter(*(stock.name for stock in fields(ModelRunnerOutput)))
 

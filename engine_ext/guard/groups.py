@@ -9,7 +9,7 @@ from vllm.v1.core.single_type_kv_cache_manager import (
 )
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from attention_backends.kernels.tags.reference import Geometry
+from attention_backends.guard.tags.reference import Geometry
 
 # Exact types: their subclasses drop, move or leave out pages by rules of their own.
 _COVERED = (FullAttentionManager, SlidingWindowManager, ChunkedLocalAttentionManager)

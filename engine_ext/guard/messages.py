@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from vllm.outputs import RequestError
 
-from attention_backends.kernels.tags.reference import Rule
+from attention_backends.guard.tags.reference import Rule
 
 UPDATE_ATTRIBUTE = "snug_update"  # On a SchedulerOutput. vLLM's warm-up steps have none.
 

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 from vllm.config import KVTransferConfig, VllmConfig
 
-from engine_ext.releases import has_kv_checksum
+from engine_ext.extend.releases import has_kv_checksum
 from quant_methods.formats import HANDOFF_FORMATS
 from quant_methods.options import Options
 

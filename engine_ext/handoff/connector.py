@@ -8,12 +8,12 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.connector import NixlBaseConnector, NixlPullConnector
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from engine_ext.handoff.decode import DecodeSide
-from engine_ext.handoff.digests import Reports
+from engine_ext.handoff.checksums import Reports
+from engine_ext.handoff.decode.receiver import Receiver
+from engine_ext.handoff.decode.scheduler import DecodeSide
 from engine_ext.handoff.layers import LAYOUT
-from engine_ext.handoff.prefill import PrefillSide
-from engine_ext.handoff.receiver import Receiver
-from engine_ext.handoff.staging import Sender, Staging
+from engine_ext.handoff.prefill.scheduler import PrefillSide
+from engine_ext.handoff.prefill.staging import Sender, Staging
 
 
 class NixlConnector(NixlPullConnector):

@@ -13,7 +13,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheSpec
 from attention_backends.kernels.conversion.reference import FP8, Row
 from attention_backends.latent_scales import latent_factor
 from engine_ext.guard.groups import guarded_groups
-from engine_ext.guard.layers import has_checksums
+from engine_ext.guard.worker.layers import has_checksums
 from quant_methods.formats import DS_MLA_ROW_BYTES, HANDOFF_FORMATS
 
 LAYOUT = "LBHNC"  # Each head of a page is one run of bytes, which a rank of any pool can take or leave.

@@ -12,9 +12,9 @@ from msgspec import Meta, Struct
 from vllm.config import VllmConfig
 from vllm.v1.request import Request
 
-from engine_ext.adapters import ADAPTER_DIGESTS
 from engine_ext.handoff.terms import Terms, Text
-from engine_ext.identity import hashed
+from engine_ext.hashing.adapters import ADAPTER_DIGESTS
+from engine_ext.hashing.identity import hashed
 
 Count = Annotated[int, Meta(ge=0, lt=2**24)]
 Ranks = Annotated[int, Meta(ge=1, le=256)]

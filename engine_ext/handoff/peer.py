@@ -10,10 +10,10 @@ from vllm.distributed.kv_transfer.kv_connector.v1.nixl.pull_scheduler import Nix
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.pull_worker import NixlPullConnectorWorker
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from engine_ext.handoff.digests import Digester
+from engine_ext.handoff.checksums import Digester
 from engine_ext.handoff.layers import Layer
 from engine_ext.handoff.terms import Terms, terms_of, with_layers
-from engine_ext.identity import hashed
+from engine_ext.hashing.identity import hashed
 
 
 class Refusal(NamedTuple):

@@ -11,8 +11,8 @@ from vllm.v1.request import Request, RequestStatus
 
 from engine_ext.guard import metrics
 from engine_ext.guard.messages import HANDOFF, STOP_REASON
-from engine_ext.guard.recovery import logger
-from engine_ext.guard.stops import StoppingScheduler
+from engine_ext.guard.scheduler.recovery import logger
+from engine_ext.guard.scheduler.stops import StoppingScheduler
 from engine_ext.handoff.peer import Refusal
 from quant_methods.options import read_options
 

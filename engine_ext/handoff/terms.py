@@ -7,10 +7,10 @@ from typing import Annotated
 import msgspec
 from vllm.config import VllmConfig
 
-from engine_ext.calibration import digest_of
 from engine_ext.handoff.layers import Layer
-from engine_ext.identity import hashed, name_of_weights, settings_of, source_of_weights
-from quant_methods.checkpoint.identity import Identity
+from engine_ext.hashing.identity import hashed, name_of_weights, settings_of, source_of_weights
+from engine_ext.loading.calibration import digest_of
+from quant_methods.offline.checkpoint.identity import Identity
 
 PROTOCOL = 2  # Of the digests and the transfer parameters.
 

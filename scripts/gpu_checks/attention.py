@@ -13,9 +13,9 @@ from attention_backends.kernels.paged import Tile
 from gpu_checks.bench import BF16, COPY, Work, relative_error, varied
 from gpu_checks.plan import Plan
 from gpu_checks.timing import copies_past_l2
-from quant_methods.kernels.tuning import Gpu, Tiers
+from quant_methods.kernels.tuning.tiles import Gpu, Tiers
 
-from attention_cases import FP8, AttentionCase, empty_cache
+from rig.kernels.attention_cases import FP8, AttentionCase, empty_cache
 
 _RANGES = {
     "rows": (8, 16, 32, 64, 128),

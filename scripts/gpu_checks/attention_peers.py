@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from attention_cases import FP8
+from rig.kernels.attention_cases import FP8
 
 Launch = Callable[[], torch.Tensor]
 

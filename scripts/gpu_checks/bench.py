@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from gpu_checks.timing import microseconds
-from quant_methods.kernels.tuning import Gpu, Tiers
+from quant_methods.kernels.tuning.tiles import Gpu, Tiers
 
 COPY, BF16 = "copy", "BF16"
 

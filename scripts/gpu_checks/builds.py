@@ -8,10 +8,10 @@ from typing import Any, Self
 from unittest import mock
 
 from gpu_checks.plan import Plan
-from quant_methods.kernels.tuning import Gpu
+from quant_methods.kernels.tuning.tiles import Gpu
 
-from compiling import builds_of, faults_of
-from kernel_cases import build_case
+from rig.kernels.compiling import builds_of, faults_of
+from rig.kernels.kernel_cases import build_case
 
 
 def _faults(gpu: Gpu, case: Any) -> list[str]:

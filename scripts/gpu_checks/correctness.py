@@ -7,7 +7,7 @@ from gpu_checks.plan import Plan
 from gpu_checks.report import Report
 from gpu_checks.timing import capture
 
-from kernel_cases import random_attention_cases, random_expert_cases, random_guard_cases
+from rig.kernels.kernel_cases import random_attention_cases, random_expert_cases, random_guard_cases
 
 
 def check(report: Report, plan: Plan, compiler: Compiler) -> None:

@@ -7,20 +7,20 @@ from unittest import mock
 
 import torch
 
-from engine_ext.drill.faults import FAULTS, NEW_TOKENS, add
-from engine_ext.plugin import register
+from engine_ext.cli.drill.faults import FAULTS, NEW_TOKENS, add
+from engine_ext.extend.plugin import register
 from gpu_checks import features
 from gpu_checks.features import OURS
 from gpu_checks.plan import Model, Plan
 from gpu_checks.probe import probing
 from gpu_checks.report import Report
 
-from checkpoints import add_mtp_layer, random_tokens, save_tiny
-from engines import TINY, Traffic, scheduler_of, score, start
-from logs import listening
-from outcomes import assert_stopped
-from sound_traffic import mixed_traffic
-from tolerances import assert_agrees
+from rig.engines import TINY, Traffic, scheduler_of, score, start
+from rig.logs import listening
+from rig.models.checkpoints import add_mtp_layer, random_tokens, save_tiny
+from rig.outcomes import assert_stopped
+from rig.sound_traffic import mixed_traffic
+from rig.tolerances import assert_agrees
 
 _LIMITS = TINY | {"kv_cache_memory_bytes": 64 << 20, "max_model_len": 1024, "async_scheduling": True}
 

@@ -11,9 +11,9 @@ from gpu_checks.bench import BF16, COPY, Work, relative_error, varied
 from gpu_checks.plan import Plan
 from gpu_checks.timing import copies_past_l2
 from quant_methods.kernels.experts import cuda, reference
-from quant_methods.kernels.tuning import Gpu, Tiers
+from quant_methods.kernels.tuning.tiles import Gpu, Tiers
 
-from expert_cases import ExpertsCase, Weights
+from rig.kernels.expert_cases import ExpertsCase, Weights
 
 _RANGES = {"panels": (1, 2, 4, 8, 16), "depth": (128, 256, 512), "warps": (2, 4, 8), "stages": (2, 3, 4, 5, 6)}
 _CHECKED_TOKENS = 2

@@ -11,8 +11,8 @@ from gpu_checks.plan import Plan
 from gpu_checks.probe import probing
 from gpu_checks.report import Report
 
-from checkpoints import random_tokens
-from engines import TINY, Traffic, start
+from rig.engines import TINY, Traffic, start
+from rig.models.checkpoints import random_tokens
 
 OURS = {"expert_kernels": "snug", "attention_kernels": "snug"}
 _SETTINGS: dict[str, tuple[dict[str, str] | None, dict[str, Any]]] = {

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import torch
 
-from attention_backends.kernels.checksums import cuda as checksums
-from attention_backends.kernels.checksums.reference import pieces_of
-from attention_backends.kernels.tags import cuda, reference
-from attention_backends.kernels.tags.reference import CLEAN, TILE, Geometry, Records, Step
+from attention_backends.guard.checksums import cuda as checksums
+from attention_backends.guard.checksums.reference import pieces_of
+from attention_backends.guard.tags import cuda, reference
+from attention_backends.guard.tags.reference import CLEAN, TILE, Geometry, Records, Step
 from gpu_checks.plan import Plan
 from gpu_checks.report import Report
 from gpu_checks.timing import copies_past_l2, microseconds

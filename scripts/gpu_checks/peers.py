@@ -9,7 +9,7 @@ from gpu_checks.attention import AttentionBench
 from gpu_checks.bench import COPY, Bench, Work, measure
 from gpu_checks.report import Report
 from gpu_checks.search import TOLERANCE
-from quant_methods.kernels.tuning import Tiers
+from quant_methods.kernels.tuning.tiles import Tiers
 
 _PEER_TOLERANCE = 0.25  # Some round the query to FP8. A peer that is called wrongly is off by 1 or more.
 

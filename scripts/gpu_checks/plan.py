@@ -3,9 +3,9 @@
 import sys
 from typing import Any, NamedTuple
 
-from attention_cases import AttentionShape
-from expert_cases import ExpertShape
-from shapes import ATTENTION, EXPERTS
+from rig.kernels.attention_cases import AttentionShape
+from rig.kernels.expert_cases import ExpertShape
+from rig.kernels.shapes import ATTENTION, EXPERTS
 
 
 class Model(NamedTuple):

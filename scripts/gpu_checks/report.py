@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import triton
 
-from quant_methods.kernels.tuning import TABLES, Gpu, read_table, table_path
+from quant_methods.kernels.tuning.tiles import TABLES, Gpu, read_table, table_path
 
 
 class Report:

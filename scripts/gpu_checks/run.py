@@ -15,9 +15,9 @@ from gpu_checks.experts import ExpertsBench
 from gpu_checks.plan import FULL, REHEARSAL, Plan
 from gpu_checks.report import Report
 from gpu_checks.timing import copy_bandwidth
-from quant_methods.kernels.tuning import gpu_of
+from quant_methods.kernels.tuning.tiles import gpu_of
 
-import bare
+from rig.pretend import bare
 
 _MARGIN = 0.9  # The rest of the time is for imports, and for a call that a signal cannot interrupt.
 
@@ -32,7 +32,7 @@ def _stop(*_: Any) -> None:
 
 def run(mode: str, interpret: bool, only: str, minutes: float, folder: Path) -> int:
     if interpret:
-        import pretend_gpu
+        from rig.pretend import pretend_gpu
 
         pretend_gpu.install()
     elif not torch.cuda.is_available():

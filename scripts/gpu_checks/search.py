@@ -8,7 +8,7 @@ from typing import Any
 from gpu_checks.bench import Bench, Work, measure
 from gpu_checks.builds import Compiler
 from gpu_checks.report import Report
-from quant_methods.kernels.tuning import Tiers
+from quant_methods.kernels.tuning.tiles import Tiers
 
 TOLERANCE = 0.01
 _GAIN = 0.98  # Anything less may be noise.

@@ -11,8 +11,8 @@ from vllm import SamplingParams
 
 from guard_costs.stopwatch import Stopwatch
 
-from checkpoints import random_tokens
-from engines import Traffic, start
+from rig.engines import Traffic, start
+from rig.models.checkpoints import random_tokens
 
 _ROUNDS = 10
 

@@ -8,11 +8,11 @@ import torch
 from vllm.v1.metrics.stats import PrefixCacheStats
 from vllm.v1.outputs import ModelRunnerOutput
 
-from attention_backends.kernels.tags.reference import CLEAN
+from attention_backends.guard.tags.reference import CLEAN
 from guard_costs.stopwatch import Stopwatch
 
-from simulation.engine import Engine, Setting
-from simulation.worker import Runner, SimulatedWorker
+from rig.simulation.engine import Engine, Setting
+from rig.simulation.worker import Runner, SimulatedWorker
 
 _REQUESTS = 256
 _STEP_SECONDS = 0.02  # As the scrub sees them.

@@ -4,9 +4,9 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from checkpoints import GRANITE, Reference, random_tokens
-from engines import TINY, chosen_logprobs, generate, greedy, score, slow, start
-from tolerances import assert_agrees, distance
+from rig.engines import TINY, chosen_logprobs, generate, greedy, score, slow, start
+from rig.models.checkpoints import GRANITE, Reference, random_tokens
+from rig.tolerances import assert_agrees, distance
 
 PROMPT = random_tokens(0, 300)  # Three chunks of prefill, and many windows.
 UNIT_SCALES = (1.0, 1.0)

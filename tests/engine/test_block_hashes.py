@@ -10,16 +10,17 @@ from vllm.config import KVTransferConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.lora.request import LoRARequest
 
-from adapters import rewrite, save_adapter
-from checkpoints import random_tokens
-from engines import Traffic, greedy, on_the_cpu, start
+import rig
+from rig.engines import Traffic, greedy, on_the_cpu, start
+from rig.models.adapters import rewrite, save_adapter
+from rig.models.checkpoints import random_tokens
 
 pytestmark = on_the_cpu
 
 PROMPT = random_tokens(0, 70)
-STORED = Path(__file__).parents[1] / "stored" / "version_1" / "gqa"
+STORED = rig.STORED / "version_1" / "gqa"
 # snug does not know this connector, so it must take it for one whose store outlives the engine.
-STORE = {"kv_connector": "HostOffloadConnector", "kv_connector_module_path": "offloading", "kv_role": "kv_both"}
+STORE = {"kv_connector": "HostOffloadConnector", "kv_connector_module_path": "rig.offloading", "kv_role": "kv_both"}
 STORE |= {"kv_connector_extra_config": {"num_cpu_blocks": 32}}
 
 

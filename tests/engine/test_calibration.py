@@ -13,17 +13,17 @@ from safetensors.torch import load_file, save_file
 from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
 
-from engine_ext.calibration import digest_of, own_calibration
 from engine_ext.cli.main import main
-from quant_methods.calibration.file import IN_CHECKPOINT, read_calibration
+from engine_ext.loading.calibration import digest_of, own_calibration
+from quant_methods.offline.calibration.file import IN_CHECKPOINT, read_calibration
 
-from checkpoints import Reference, random_tokens, save_tiny, skew_keys
-from engines import chosen_logprobs, score, start
-from pools import answer, pair
-from published import MODELS
-from servers import PROGRAMS
-from texts import add_tokenizer, save_text
-from tolerances import assert_agrees, distance
+from rig.engines import chosen_logprobs, score, start
+from rig.models.checkpoints import Reference, random_tokens, save_tiny, skew_keys
+from rig.models.published import MODELS
+from rig.models.texts import add_tokenizer, save_text
+from rig.pools import answer, pair
+from rig.servers import PROGRAMS
+from rig.tolerances import assert_agrees, distance
 
 PROMPT, KEEP = random_tokens(0, 200), {"experts": "keep"}
 SMALL = ["--tokens", "1024", "--sample-length", "64"]

@@ -4,12 +4,12 @@ import json
 
 import pytest
 
-from quant_methods.calibration.data import Sampling, read_pieces
+from quant_methods.offline.calibration.data import Sampling, read_pieces
 
-from checkpoints import save_tiny
-from engines import TINY, greedy, start
-from servers import serve
-from texts import add_verbatim_tokenizer
+from rig.engines import TINY, greedy, start
+from rig.models.checkpoints import save_tiny
+from rig.models.texts import add_verbatim_tokenizer
+from rig.servers import serve
 
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "default": None}}}
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Now.", "parameters": PARAMETERS}}]

@@ -14,15 +14,15 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
 
 from engine_ext.cli.configs import read_config
-from quant_methods.compression.job import compress
+from quant_methods.offline.compression.job import compress
 
-from checkpoints import GRANITE, Reference, random_tokens, round_to_int4, save_tiny, tiny_config
-from engines import score, start
-from pools import answer, pair
-from processes import run_python
-from published import MODELS
-from servers import PROGRAMS
-from texts import add_tokenizer, save_text
+from rig.engines import score, start
+from rig.models.checkpoints import GRANITE, Reference, random_tokens, round_to_int4, save_tiny, tiny_config
+from rig.models.published import MODELS
+from rig.models.texts import add_tokenizer, save_text
+from rig.pools import answer, pair
+from rig.processes import run_python
+from rig.servers import PROGRAMS
 
 SOURCES = {
     "qwen": MODELS["Qwen3-MoE"] | {"quantization": None},

@@ -2,18 +2,16 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 
-from quant_methods.compression.scheme import MODEL_TYPES
+from quant_methods.offline.compression.scheme import MODEL_TYPES
 
-from commands import snug
-from families import save_family, save_in_fp8
-from processes import run_python
-from stub_gpus import build_driver
+from rig.commands import snug
+from rig.models.families import save_family, save_in_fp8
+from rig.processes import run_python
+from rig.stub.stub_gpus import build_driver
 
-LOADER = Path(__file__).parents[1] / "support" / "loads_on_stub_gpu.py"
 # vLLM does not load the FP8 sources that the tests make of the first two, so their outputs would show nothing.
 # Granite's stacked experts have no form in block FP8.
 ONLY_BF16 = ("kimi_linear", "phimoe", "granitemoe", "granitemoeshared")
@@ -29,7 +27,9 @@ def not_loaded(tmp_path_factory):
         if name not in ONLY_BF16:
             snug("compress", save_in_fp8(source, folder / "sources" / "fp8"), folder / "outputs" / f"{name}-fp8")
         shutil.rmtree(folder / "sources")
-    run_python(LOADER, folder / "outputs", folder / "found.json", **build_driver(folder, "sm_90"))
+    run_python(
+        "-m", "rig.stub.loads_on_stub_gpu", folder / "outputs", folder / "found.json", **build_driver(folder, "sm_90")
+    )
     shutil.rmtree(folder / "outputs")
     return json.loads((folder / "found.json").read_bytes())
 

@@ -9,8 +9,8 @@ from vllm.config import CompilationMode
 from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import CpuArchEnum, current_platform
 
-from checkpoints import VOCABULARY, random_tokens
-from engines import generate, on_the_cpu, start
+from rig.engines import generate, on_the_cpu, start
+from rig.models.checkpoints import VOCABULARY, random_tokens
 
 PROMPT = random_tokens(0, 20)
 

@@ -5,16 +5,16 @@ import re
 
 import pytest
 
-from engine_ext.cli.architectures import describe, text_config
 from engine_ext.cli.configs import Config, read_config
-from engine_ext.cli.sizes import Weights
-from quant_methods.calibration.file import Calibration
-from quant_methods.compression.job import compress
+from engine_ext.cli.plan.architectures import describe, text_config
+from engine_ext.cli.plan.sizes import Weights
+from quant_methods.offline.calibration.file import Calibration
+from quant_methods.offline.compression.job import compress
 
-from checkpoints import tiny_config
-from full_size import CONFIGS, save_config
-from published import FORMATS, MODELS, save_published
-from stub_gpus import GPUS, choices_on
+from rig.models.checkpoints import tiny_config
+from rig.models.full_size import CONFIGS, save_config
+from rig.models.published import FORMATS, MODELS, save_published
+from rig.stub.stub_gpus import GPUS, choices_on
 
 COMPRESSED = {
     "compressed_granite": {"family": "granite"},
@@ -180,8 +180,8 @@ def test_flag_gets_tuned_kernels_and_keeps_vllms_fast_paths(on, gpu, attention, 
     expected = {
         "platform": "NvmlCudaPlatform",
         "quantization": "snug",
-        "worker": "engine_ext.subclasses.GuardedWorker+vllm/v1/worker/gpu_worker/Worker",
-        "scheduler": "engine_ext.subclasses.GuardedScheduler+vllm/v1/core/sched/async_scheduler/AsyncScheduler",
+        "worker": "engine_ext.extend.subclasses.GuardedWorker+vllm/v1/worker/gpu_worker/Worker",
+        "scheduler": "engine_ext.extend.subclasses.GuardedScheduler+vllm/v1/core/sched/async_scheduler/AsyncScheduler",
         "graphs": on(gpu)["stock"]["graphs"],
         "extensible": True,
         "backends_imported": False,  # That would start CUDA in the front end.

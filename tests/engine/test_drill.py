@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 import engine_ext
-from engine_ext.cli import drill
-from engine_ext.drill import session
-from engine_ext.drill.faults import FAULTS
+from engine_ext.cli.drill import command as drill
+from engine_ext.cli.drill import session
+from engine_ext.cli.drill.faults import FAULTS
 
-from servers import PROGRAMS
+from rig.servers import PROGRAMS
 
 SMALL = ("--skip-tokenizer-init", "--kv-cache-memory-bytes", "8000000", "--block-size", "16")
 

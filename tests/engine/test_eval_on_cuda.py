@@ -2,15 +2,15 @@
 
 import pytest
 
-from checkpoints import save_tiny
-from families import save_family, save_in_fp8
-from processes import run_python
-from stub_gpus import build_driver
+from rig.models.checkpoints import save_tiny
+from rig.models.families import save_family, save_in_fp8
+from rig.processes import run_python
+from rig.stub.stub_gpus import build_driver
 
 PREDICT = """
 import sys
 from vllm.model_executor.models import registry
-from engine_ext.evaluation.session import predict
+from engine_ext.cli.eval.session import predict
 registry._run_in_subprocess = lambda function: function()
 for model, experts, cache in ((sys.argv[1], False, "off"), (sys.argv[2], True, None)):
     print("FOUND", predict("", ["--skip-tokenizer-init"], [[1, 2, 3]], None, model, experts, cache))

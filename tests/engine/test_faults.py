@@ -7,12 +7,12 @@ from functools import partial
 import pytest
 import torch
 
-from engine_ext.drill.damage import set_table_entry
-from engine_ext.drill.faults import FAULTS, add, table_names
+from engine_ext.cli.drill.damage import set_table_entry
+from engine_ext.cli.drill.faults import FAULTS, add, table_names
 
-from engines import BLOCK_SIZE, Traffic, chosen_logprobs, generate, greedy, start
-from faults import PROMPTS
-from outcomes import assert_changes_the_victim, assert_recomputed, assert_stopped
+from rig.engines import BLOCK_SIZE, Traffic, chosen_logprobs, generate, greedy, start
+from rig.faults import PROMPTS
+from rig.outcomes import assert_changes_the_victim, assert_recomputed, assert_stopped
 
 QUICK_SCRUB = {"scrub_seconds": 1e-3}
 

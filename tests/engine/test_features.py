@@ -10,16 +10,16 @@ from vllm.lora.request import LoRARequest
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.platforms import current_platform
 
-from engine_ext.drill.damage import set_table_entry
-from engine_ext.drill.faults import add, table_names
-from engine_ext.drill.trial import run
+from engine_ext.cli.drill.damage import set_table_entry
+from engine_ext.cli.drill.faults import add, table_names
+from engine_ext.cli.drill.trial import run
 
-from adapters import save_adapter
-from checkpoints import Reference, random_tokens
-from engines import TINY, chosen_logprobs, greedy, score, start
-from outcomes import assert_stopped
-from sound_traffic import mixed_traffic
-from tolerances import assert_agrees, distance
+from rig.engines import TINY, chosen_logprobs, greedy, score, start
+from rig.models.adapters import save_adapter
+from rig.models.checkpoints import Reference, random_tokens
+from rig.outcomes import assert_stopped
+from rig.sound_traffic import mixed_traffic
+from rig.tolerances import assert_agrees, distance
 
 on_cuda = pytest.mark.skipif(not current_platform.is_cuda(), reason="needs vLLM's GPU runner")
 LIMITS = TINY | {"max_num_seqs": 4, "max_model_len": 160, "enforce_eager": True}

@@ -3,8 +3,8 @@
 import pytest
 from vllm import TokensPrompt
 
-from checkpoints import random_tokens
-from engines import chosen_logprobs, greedy, on_the_cpu, slow, start
+from rig.engines import chosen_logprobs, greedy, on_the_cpu, slow, start
+from rig.models.checkpoints import random_tokens
 
 pytestmark = on_the_cpu
 

@@ -7,11 +7,21 @@ import pytest
 import torch
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 
-from checkpoints import random_tokens
-from engines import BLOCK_SIZE, chosen_logprobs, greedy, on_the_cpu, slow
-from pools import answer, cached_pages, change_a_byte, decode, is_empty, pair, received_pages, staged_pages, start_pool
-from published import MODELS
-from tolerances import distance
+from rig.engines import BLOCK_SIZE, chosen_logprobs, greedy, on_the_cpu, slow
+from rig.models.checkpoints import random_tokens
+from rig.models.published import MODELS
+from rig.pools import (
+    answer,
+    cached_pages,
+    change_a_byte,
+    decode,
+    is_empty,
+    pair,
+    received_pages,
+    staged_pages,
+    start_pool,
+)
+from rig.tolerances import distance
 
 FP8 = torch.float8_e4m3fn
 FIRST = random_tokens(0, 150)  # Two chunks of prefill, and a last page that is not full.

@@ -18,12 +18,13 @@ from vllm.v1.engine import FinishReason
 from vllm.v1.engine.output_processor import OutputProcessor
 from vllm.v1.request import RequestStatus
 
-from engine_ext.handoff.receiver import Receiver
+from engine_ext.handoff.decode.receiver import Receiver
 
-from adapters import rewrite, save_adapter
-from checkpoints import SMOL, random_tokens, save_tiny
-from engines import greedy
-from pools import (
+from rig.engines import greedy
+from rig.models.adapters import rewrite, save_adapter
+from rig.models.checkpoints import SMOL, random_tokens, save_tiny
+from rig.models.published import MODELS
+from rig.pools import (
     Prefiller,
     answer,
     change_a_byte,
@@ -36,7 +37,6 @@ from pools import (
     queue_prompts,
     start_pool,
 )
-from published import MODELS
 
 seeds = itertools.count(100)
 VIOLATIONS = "snug_violations:handoff"
@@ -265,7 +265,9 @@ class TestAbort:
             decode(traffic, "stalled", prompt, parameters)
             wait_for_the_read(traffic, "stalled")
             pages = traffic.blocks("stalled")
-            monkeypatch.setattr("engine_ext.handoff.decode.monotonic", lambda: time.monotonic() + 301, raising=False)
+            monkeypatch.setattr(
+                "engine_ext.handoff.decode.scheduler.monotonic", lambda: time.monotonic() + 301, raising=False
+            )
             traffic.step(3)
             assert "stalled" in traffic.outputs
             assert_retryable(errors, "the prefill pool did not send the pages in time")

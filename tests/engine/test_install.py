@@ -2,14 +2,14 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-from checkpoints import GRANITE
-from servers import serve
+import rig
+from rig.models.checkpoints import GRANITE
+from rig.servers import serve
 
-ROOT = Path(__file__).parents[2]
+ROOT = rig.CLONE
 
 
 @pytest.mark.slow

@@ -11,13 +11,13 @@ from vllm.lora.request import LoRARequest
 from vllm.model_executor.layers.attention import MLAAttention
 from vllm.platforms import current_platform
 
-from quant_methods.calibration.file import Calibration, LayerCalibration
-from quant_methods.checkpoint.fingerprint import fingerprint
+from quant_methods.offline.calibration.file import Calibration, LayerCalibration
+from quant_methods.offline.checkpoint.fingerprint import fingerprint
 
-from adapters import save_adapter
-from checkpoints import Reference, add_mtp_layer, random_tokens
-from engines import TINY, chosen_logprobs, greedy, on_the_cpu, score, slow, start
-from tolerances import assert_agrees, distance
+from rig.engines import TINY, chosen_logprobs, greedy, on_the_cpu, score, slow, start
+from rig.models.adapters import save_adapter
+from rig.models.checkpoints import Reference, add_mtp_layer, random_tokens
+from rig.tolerances import assert_agrees, distance
 
 KEEP = {"experts": "keep"}
 LIMITS = TINY | {"max_num_seqs": 2, "max_model_len": 160, "enforce_eager": True}

@@ -7,10 +7,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 
-from checkpoints import save_tiny
-from engines import BLOCK_SIZE, TINY, on_the_cpu, scheduler_of, start
-from faults import StockWorker
-from processes import run_python
+from rig.engines import BLOCK_SIZE, TINY, on_the_cpu, scheduler_of, start
+from rig.faults import StockWorker
+from rig.models.checkpoints import save_tiny
+from rig.processes import run_python
 
 
 def expert_tensors(worker):
@@ -117,7 +117,7 @@ def test_nan_in_the_weights_names_the_layer_and_the_fix(tmp_path, name, message)
 
 LAYERS_LEFT = """
 import gc, sys, weakref
-from engines import score, start
+from rig.engines import score, start
 with start(sys.argv[1], {"experts": "keep"}) as llm:
     score(llm, list(range(40)), 4)
     (layers,) = llm.apply_model(lambda model: weakref.WeakSet(model.modules()))

@@ -11,12 +11,12 @@ from safetensors.torch import load_file, save_file
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.platforms import current_platform
 
-from checkpoints import random_tokens
-from commands import snug
-from engines import on_the_cpu, score, slow, start
-from published import MODELS
-from texts import add_tokenizer, save_text
-from tolerances import assert_agrees
+from rig.commands import snug
+from rig.engines import on_the_cpu, score, slow, start
+from rig.models.checkpoints import random_tokens
+from rig.models.published import MODELS
+from rig.models.texts import add_tokenizer, save_text
+from rig.tolerances import assert_agrees
 
 KEEP = {"experts": "keep"}
 EXPERT = r"layers\.1\.block_sparse_moe\.experts\."

@@ -10,15 +10,15 @@ from safetensors.torch import load_file, save_file
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 
-from engine_ext.drill.faults import FAULTS
+from engine_ext.cli.drill.faults import FAULTS
 
-from checkpoints import Fp8Cache, Reference, random_tokens
-from engines import greedy, on_the_cpu, score, slow, start
-from faults import flip_a_bit_in
-from outcomes import assert_stopped
-from published import FP8, MODELS, assert_two_turns_agree
-from texts import MEDIA_TOKEN
-from tolerances import assert_agrees, distance
+from rig.engines import greedy, on_the_cpu, score, slow, start
+from rig.faults import flip_a_bit_in
+from rig.models.checkpoints import Fp8Cache, Reference, random_tokens
+from rig.models.published import FP8, MODELS, assert_two_turns_agree
+from rig.models.texts import MEDIA_TOKEN
+from rig.outcomes import assert_stopped
+from rig.tolerances import assert_agrees, distance
 
 pytestmark = on_the_cpu  # On a GPU, vLLM's kernels round activations to FP8 too, which the references do not.
 TEXT = {"language_model_only": True}

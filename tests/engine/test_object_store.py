@@ -8,13 +8,14 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from engines import on_the_cpu, score, start
-from servers import free_port
-from tolerances import distance
+import rig
+from rig.engines import on_the_cpu, score, start
+from rig.servers import free_port
+from rig.tolerances import distance
 
 pytestmark = [on_the_cpu, pytest.mark.slow]
 
-STORED = Path(__file__).parents[1] / "stored" / "version_1" / "gqa"
+STORED = rig.STORED / "version_1" / "gqa"
 
 
 @pytest.fixture

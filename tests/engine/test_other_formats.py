@@ -2,17 +2,15 @@
 
 import json
 import re
-from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from checkpoints import save_tiny
-from processes import run_python
-from stub_gpus import build_driver
+from rig.models.checkpoints import save_tiny
+from rig.processes import run_python
+from rig.stub.stub_gpus import build_driver
 
-LOADER = Path(__file__).parents[1] / "support" / "loads_on_stub_gpu.py"
 LINEAR = re.compile(r".*(_proj|\.w[123])\.weight")
 FP8, GROUP = torch.float8_e4m3fn, 128
 
@@ -82,7 +80,9 @@ def missing(tmp_path_factory):
         save(folder / "models" / name, name)
     for name, (tensor, _) in DAMAGED.items():
         save(folder / "models" / f"damaged_{name}", name, tensor)
-    run_python(LOADER, folder / "models", folder / "found.json", **build_driver(folder, "sm_100"))
+    run_python(
+        "-m", "rig.stub.loads_on_stub_gpu", folder / "models", folder / "found.json", **build_driver(folder, "sm_100")
+    )
     found = json.loads((folder / "found.json").read_text())
     return {name: under_the_flag for name, (_, under_the_flag) in found.items()}
 

@@ -7,16 +7,16 @@ from functools import partial
 import pytest
 import torch
 
-from engine_ext.drill.faults import table_names
+from engine_ext.cli.drill.faults import table_names
 
-from checkpoints import random_tokens
-from engines import on_the_cpu, score, start
-from faults import FAULTY_SEED
-from outcomes import assert_stopped
-from processes import run_python
-from published import MODELS
-from servers import free_port, ray_cluster, serve
-from tolerances import distance
+from rig.engines import on_the_cpu, score, start
+from rig.faults import FAULTY_SEED
+from rig.models.checkpoints import random_tokens
+from rig.models.published import MODELS
+from rig.outcomes import assert_stopped
+from rig.processes import run_python
+from rig.servers import free_port, ray_cluster, serve
+from rig.tolerances import distance
 
 pytestmark = [pytest.mark.two_ranks, pytest.mark.slow]
 TOKENS = random_tokens(0, 200)
@@ -69,7 +69,7 @@ def test_ray(model, alone, log, tmp_path, monkeypatch):
 
 
 def test_data(model, alone, tmp_path):
-    flags = ["--quantization", "snug", "--data-parallel-size", "2", "--worker-cls", "faults.FaultyWorker"]
+    flags = ["--quantization", "snug", "--data-parallel-size", "2", "--worker-cls", "rig.faults.FaultyWorker"]
     flags += ["--skip-tokenizer-init", "--max-num-seqs", "8", "--max-num-batched-tokens", "128"]
     with serve(tmp_path, model, *flags, "--kv-cache-memory-bytes", "8M") as client, ThreadPoolExecutor() as pool:
 
@@ -93,10 +93,10 @@ def test_data(model, alone, tmp_path):
 def test_fault_on_one_rank_of_an_external_launcher_stops_the_request_on_both(tiny):
     code = f"""
 from functools import partial
-from engine_ext.drill.faults import table_names
-from engines import start
-from logs import listening
-from outcomes import assert_stopped
+from engine_ext.cli.drill.faults import table_names
+from rig.engines import start
+from rig.logs import listening
+from rig.outcomes import assert_stopped
 with start({tiny()!r}, tensor_parallel_size=2, distributed_executor_backend="external_launcher", seed=0) as llm:
     with listening() as log:
         assert_stopped(llm, log, partial(table_names, "null", rank=1), "owner", rank=1)

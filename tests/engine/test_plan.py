@@ -6,10 +6,10 @@ import subprocess
 import pytest
 from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
 
-from checkpoints import GRANITE
-from engines import TINY, on_the_cpu, slow, start
-from published import MODELS
-from servers import PROGRAMS
+from rig.engines import TINY, on_the_cpu, slow, start
+from rig.models.checkpoints import GRANITE
+from rig.models.published import MODELS
+from rig.servers import PROGRAMS
 
 pytestmark = on_the_cpu
 CACHE_BYTES = 256 << 20

@@ -9,16 +9,16 @@ import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import httpx
 import pytest
 from transformers import AutoConfig
 
-from checkpoints import GRANITE, SMOL
-from engines import on_the_cpu
-from faults import FAULTY_SEED, FAULTY_TOKEN
-from servers import POOLS_SCRIPT, free_port, route, samples_of, serve, serve_pools
+import rig
+from rig.engines import on_the_cpu
+from rig.faults import FAULTY_SEED, FAULTY_TOKEN
+from rig.models.checkpoints import GRANITE, SMOL
+from rig.servers import POOLS_SCRIPT, free_port, route, samples_of, serve, serve_pools
 
 pytestmark = [pytest.mark.slow, on_the_cpu]  # The two pools would need a GPU each.
 PAGE = 64
@@ -124,7 +124,7 @@ def serve_pool(folder, model, role):
     (folder := folder / role).mkdir()
     flags = ("--quantization", "snug", "--additional-config", json.dumps({"snug": {"role": role}}))
     side_channel = {"VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1", "VLLM_NIXL_SIDE_CHANNEL_PORT": free_port()}
-    return serve(folder, model, *flags, *SMALL, "--worker-cls", "faults.FaultyWorker", **side_channel)
+    return serve(folder, model, *flags, *SMALL, "--worker-cls", "rig.faults.FaultyWorker", **side_channel)
 
 
 def test_each_failure_of_a_pool_reaches_the_client_with_its_cause(tiny, tmp_path):
@@ -136,7 +136,7 @@ def test_each_failure_of_a_pool_reaches_the_client_with_its_cause(tiny, tmp_path
     def assert_gives(reply, status, cause):
         assert (reply[0], cause in reply[1]) == (status, True), reply
 
-    manual = (Path(__file__).parents[2] / "docs" / "pools.md").read_text()
+    manual = (rig.CLONE / "docs" / "pools.md").read_text()
     health_checks = re.search(r"--health-check-interval-secs \d+", manual)[0].split()
     with serve_pool(tmp_path, tiny(), "decode") as decode, contextlib.ExitStack() as prefill_process:
         prefill = prefill_process.enter_context(serve_pool(tmp_path, tiny(), "prefill"))

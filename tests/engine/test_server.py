@@ -4,16 +4,16 @@ import json
 import math
 import re
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import openai
 import psutil
 import pytest
 import yaml
 
-from checkpoints import GRANITE, SMOL
-from faults import FAULTY_SEED, LASTING_SEED
-from servers import samples_of, serve
+import rig
+from rig.faults import FAULTY_SEED, LASTING_SEED
+from rig.models.checkpoints import GRANITE, SMOL
+from rig.servers import samples_of, serve
 
 
 def chat(client, text, model=GRANITE, **options):
@@ -84,7 +84,7 @@ class TestGranite:
         assert json.loads(text) == {"capital": "Paris", "in_europe": True}
 
 
-FAULTY = ("--quantization", "snug", "--worker-cls", "faults.FaultyWorker", "--max-model-len", "256")
+FAULTY = ("--quantization", "snug", "--worker-cls", "rig.faults.FaultyWorker", "--max-model-len", "256")
 SECRET, LONG = "My password is swordfish. Count to twenty.", {"model": SMOL, "extra_body": {"min_tokens": 10}}
 
 
@@ -117,7 +117,7 @@ def test_stopped_request_gets_a_503_or_an_error_event_and_the_server_serves_on(t
     assert "KV fetch" not in log  # The counts ride beside those, and must not be taken for them.
 
     # An alert needs each series to exist before its first increase.
-    rules = yaml.safe_load((Path(__file__).parents[2] / "docs" / "alerts.yml").read_bytes())["groups"][0]["rules"]
+    rules = yaml.safe_load((rig.CLONE / "docs" / "alerts.yml").read_bytes())["groups"][0]["rules"]
     alerted = {name for rule in rules for name in re.findall(r"vllm:snug\w+", rule["expr"])}
     assert alerted <= {name.split()[0] for name, value in before.items() if value == 0}
     changed = {name: value for name, value in after.items() if value != before[name]}

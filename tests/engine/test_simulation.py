@@ -8,14 +8,14 @@ import pytest
 from vllm.v1.core.kv_cache_coordinator import KVCacheCoordinator
 from vllm.v1.engine import FinishReason
 
-from attention_backends.kernels.checksums import cpu as checksums
+from attention_backends.guard.checksums import cpu as checksums
 from engine_ext.guard.metrics import CHECKSUMMED
 
-from engines import on_the_cpu
-from simulation import injections
-from simulation.engine import Engine, Setting
-from simulation.machine import FaultyTraffic, SoundTraffic, explore
-from simulation.worker import HAS_DETACHED_CHECKPOINTS
+from rig.engines import on_the_cpu
+from rig.simulation import injections
+from rig.simulation.engine import Engine, Setting
+from rig.simulation.machine import FaultyTraffic, SoundTraffic, explore
+from rig.simulation.worker import HAS_DETACHED_CHECKPOINTS
 
 pytestmark = on_the_cpu
 WRONG_TOKEN = "a wrong token got out"
@@ -97,7 +97,7 @@ def test_only_pages_that_were_read_count_as_checksummed(monkeypatch):
 
 
 def test_cap_on_the_scrub_wins(monkeypatch):
-    monkeypatch.setattr("engine_ext.guard.scheduler.SCRUB_RATES", {"cpu": 2 * 128})  # Two pages in a step.
+    monkeypatch.setattr("engine_ext.guard.scheduler.scheduler.SCRUB_RATES", {"cpu": 2 * 128})  # Two pages in a step.
     with Engine(Setting()) as engine:
         engine.add(prompt(0, 48), 12)
         engine.drain()

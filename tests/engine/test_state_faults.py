@@ -5,10 +5,10 @@ import random
 import pytest
 from vllm.v1.engine import FinishReason
 
-from engines import on_the_cpu
-from simulation.engine import Engine, Setting
-from simulation.states import StatefulWorker
-from simulation.worker import HAS_DETACHED_CHECKPOINTS
+from rig.engines import on_the_cpu
+from rig.simulation.engine import Engine, Setting
+from rig.simulation.states import StatefulWorker
+from rig.simulation.worker import HAS_DETACHED_CHECKPOINTS
 
 pytestmark = on_the_cpu
 with_checkpoints = pytest.mark.skipif(not HAS_DETACHED_CHECKPOINTS, reason="vLLM 0.35 keeps them in the block table")

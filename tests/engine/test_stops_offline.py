@@ -3,10 +3,8 @@
 import asyncio
 import math
 import re
-from pathlib import Path
 
 import pytest
-import summing
 import torch
 from vllm import SamplingParams
 from vllm.engine.arg_utils import AsyncEngineArgs
@@ -14,11 +12,13 @@ from vllm.exceptions import RetryableRequestError
 from vllm.sampling_params import BeamSearchParams
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from checkpoints import SMOL
-from engines import TINY, start
-from faults import FAULTY_SEED, FAULTY_TEXT, FAULTY_TOKEN
+import rig
+from rig import summing
+from rig.engines import TINY, start
+from rig.faults import FAULTY_SEED, FAULTY_TEXT, FAULTY_TOKEN
+from rig.models.checkpoints import SMOL
 
-FAULTY = {"worker_cls": "faults.FaultyWorker", "tokenizer": SMOL, "skip_tokenizer_init": False}
+FAULTY = {"worker_cls": "rig.faults.FaultyWorker", "tokenizer": SMOL, "skip_tokenizer_init": False}
 BATCH = ["One sound prompt.", f"This is {FAULTY_TEXT} stopped.", "Another sound prompt."]
 STOPPED = ("error", "snug_cache_guard")
 
@@ -41,7 +41,7 @@ class TestGenerate:
     @classmethod
     def llm(cls, model):
         """With the arguments that the docs give for `get_metrics`."""
-        page = (Path(__file__).parents[2] / "docs" / "operations.md").read_text()
+        page = (rig.CLONE / "docs" / "operations.md").read_text()
         documented = dict.fromkeys(re.findall(r"(disable_log_stats)=False", page), False)
         with start(model, **FAULTY, **documented) as llm:
             yield llm
@@ -158,7 +158,7 @@ def test_plugin_makes_no_result_of_a_stopped_part(model, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_async_engine_raises_for_the_stopped_request_alone(model, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1] / "support"))
+    monkeypatch.setenv("PYTHONPATH", str(rig.TESTS))
     monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
 
     async def run():

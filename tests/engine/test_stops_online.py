@@ -4,18 +4,18 @@ import json
 import os
 import subprocess
 import time
-from pathlib import Path
 
 import httpx
 import openai
 import pytest
 import torch
 
-from checkpoints import SMOL
-from faults import FAULTY_SEED, FAULTY_TEXT, FAULTY_TOKEN
-from servers import PROGRAMS, free_port, serve
+import rig
+from rig.faults import FAULTY_SEED, FAULTY_TEXT, FAULTY_TOKEN
+from rig.models.checkpoints import SMOL
+from rig.servers import PROGRAMS, free_port, serve
 
-FAULTY = ["--quantization", "snug", "--worker-cls", "faults.FaultyWorker", "--tokenizer", SMOL]
+FAULTY = ["--quantization", "snug", "--worker-cls", "rig.faults.FaultyWorker", "--tokenizer", SMOL]
 FAULTY += ["--served-model-name", "tiny", "--kv-cache-memory-bytes", str(16 << 20)]
 CAUSE = "The cache guard stopped this request"
 SOUND, STOPPED = "A sound prompt.", f"This is {FAULTY_TEXT} stopped."
@@ -153,7 +153,7 @@ def test_pooling_routes_give_503(tiny, model, tmp_path, subtests, flags, routes)
 
 
 def run_vllm(*arguments, **variables):
-    variables |= {"PYTHONPATH": str(Path(__file__).parents[1] / "support")}
+    variables |= {"PYTHONPATH": str(rig.TESTS)}
     command = [PROGRAMS / "vllm", *arguments]
     return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=300)
 

@@ -2,17 +2,17 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
 
-from engines import on_the_cpu, score, start
-from tolerances import distance
+import rig
+from rig.engines import on_the_cpu, score, start
+from rig.tolerances import distance
 
 pytestmark = on_the_cpu
 
-STORED = Path(__file__).parents[1] / "stored" / "version_1"
+STORED = rig.STORED / "version_1"
 # In float32, only a key that rounds the other way on another processor moves a logprob. Without its calibration, the
 # GQA model is 0.06 away, and the MLA model 0.37.
 NOISE = 0.005

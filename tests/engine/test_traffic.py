@@ -8,13 +8,13 @@ from vllm.platforms import current_platform
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT
 
-from engine_ext.drill.damage import set_table_entry
+from engine_ext.cli.drill.damage import set_table_entry
 
-from checkpoints import random_tokens
-from engines import Traffic, generate, greedy, scheduler_of, slow, start
-from sound_traffic import mixed_traffic
+from rig.engines import Traffic, generate, greedy, scheduler_of, slow, start
+from rig.models.checkpoints import random_tokens
+from rig.sound_traffic import mixed_traffic
 
-OFFLOAD = {"kv_connector": "HostOffloadConnector", "kv_connector_module_path": "offloading", "kv_role": "kv_both"}
+OFFLOAD = {"kv_connector": "HostOffloadConnector", "kv_connector_module_path": "rig.offloading", "kv_role": "kv_both"}
 OFFLOAD |= {"kv_connector_extra_config": {"num_cpu_blocks": 32}}
 
 

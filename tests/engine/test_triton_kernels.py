@@ -10,13 +10,13 @@ from vllm.platforms import current_platform
 
 from attention_backends.selection import require_honoured
 from engine_ext.cli.configs import read_config
-from quant_methods.calibration.job import Calibrator
-from quant_methods.checkpoint.shards import Shards
-from quant_methods.checkpoint.weights import Weights
+from quant_methods.offline.calibration.job import Calibrator
+from quant_methods.offline.checkpoint.shards import Shards
+from quant_methods.offline.checkpoint.weights import Weights
 
-from checkpoints import Reference, add_mtp_layer, random_tokens, save_tiny, skew_keys
-from engines import TINY, score, slow, start
-from tolerances import assert_agrees, distance
+from rig.engines import TINY, score, slow, start
+from rig.models.checkpoints import Reference, add_mtp_layer, random_tokens, save_tiny, skew_keys
+from rig.tolerances import assert_agrees, distance
 
 pytestmark = pytest.mark.skipif(not current_platform.is_cuda(), reason="needs a GPU, or a pretend one")
 

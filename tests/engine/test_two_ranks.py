@@ -8,12 +8,12 @@ import pytest
 import torch
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 
-from engine_ext.drill.faults import table_names
+from engine_ext.cli.drill.faults import table_names
 
-from checkpoints import random_tokens
-from engines import on_the_cpu, score, start
-from outcomes import assert_changes_the_victim, assert_stopped
-from tolerances import assert_agrees
+from rig.engines import on_the_cpu, score, start
+from rig.models.checkpoints import random_tokens
+from rig.outcomes import assert_changes_the_victim, assert_stopped
+from rig.tolerances import assert_agrees
 
 pytestmark = pytest.mark.two_ranks
 WRONG_PAGES = ("neighbour", "own", "null")

@@ -5,8 +5,8 @@ import torch
 
 from attention_backends.kernels.conversion import reference
 from attention_backends.kernels.conversion.reference import FP8, Row
-from quant_methods.kernels import vectors as v
-from quant_methods.kernels.vectors import LANES, ONE, Array
+from quant_methods.kernels.simd import vectors as v
+from quant_methods.kernels.simd.vectors import LANES, ONE, Array
 
 
 @v.threaded

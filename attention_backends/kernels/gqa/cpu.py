@@ -6,9 +6,9 @@ import torch
 
 from attention_backends.kernels.gqa.cpu_tasks import Layout, few_rows, many_rows
 from attention_backends.kernels.gqa.reference import Batch
-from quant_methods.kernels import vectors as v
-from quant_methods.kernels.launches import launch
-from quant_methods.kernels.vectors import LANES, ONE, WIDE, Array
+from quant_methods.kernels.simd import vectors as v
+from quant_methods.kernels.simd.launches import launch
+from quant_methods.kernels.simd.vectors import LANES, ONE, WIDE, Array
 
 _TASK_TOKENS = 32
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from quant_methods.kernels import vectors as v
-from quant_methods.kernels.vectors import LANES, ONE, WIDE, Array, Offsets
+from quant_methods.kernels.simd import vectors as v
+from quant_methods.kernels.simd.vectors import LANES, ONE, WIDE, Array, Offsets
 
 _CHUNK = 32  # Positions widened to float32 at a time: they stay in L1 for all of a task's rows.
 _PAGES_AHEAD = 3

@@ -4,7 +4,7 @@ import torch
 
 from attention_backends.kernels import paged
 from attention_backends.kernels.gqa.reference import Batch
-from quant_methods.kernels.tuning import Gpu, Tiers, tiers_for
+from quant_methods.kernels.tuning.tiles import Gpu, Tiers, tiers_for
 
 HEAD_SIZES = range(16, 257, 16)
 

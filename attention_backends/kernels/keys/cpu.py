@@ -4,9 +4,9 @@ import numba
 import numpy as np
 import torch
 
-from quant_methods.kernels import vectors as v
-from quant_methods.kernels.launches import launch
-from quant_methods.kernels.vectors import LANES, ONE, Array, Offsets
+from quant_methods.kernels.simd import vectors as v
+from quant_methods.kernels.simd.launches import launch
+from quant_methods.kernels.simd.vectors import LANES, ONE, Array, Offsets
 
 _EIGHT = tuple(range(0, 8 * LANES, LANES))
 

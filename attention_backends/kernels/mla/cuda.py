@@ -4,7 +4,7 @@ import torch
 
 from attention_backends.kernels import fp8, paged
 from attention_backends.kernels.gqa.reference import Batch
-from quant_methods.kernels.tuning import Gpu, Tiers, tiers_for
+from quant_methods.kernels.tuning.tiles import Gpu, Tiers, tiers_for
 
 LATENT, ROPE = 512, 64
 

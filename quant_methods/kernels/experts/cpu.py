@@ -6,13 +6,13 @@ import numba
 import numpy as np
 import torch
 
-from quant_methods.kernels import vectors as v
 from quant_methods.kernels.int4 import CODES_PER_WORD
-from quant_methods.kernels.launches import launch, scratch
 from quant_methods.kernels.linear import cpu, cpu_bf16, cpu_fp8, cpu_int4
 from quant_methods.kernels.linear.cpu_fp8 import Fp8
 from quant_methods.kernels.linear.cpu_int4 import Panels
-from quant_methods.kernels.vectors import LANES, ONE, Array
+from quant_methods.kernels.simd import vectors as v
+from quant_methods.kernels.simd.launches import launch, scratch
+from quant_methods.kernels.simd.vectors import LANES, ONE, Array
 
 _CHUNK_TOKENS = 512  # Bounds the intermediates, which hold a row for each route.
 

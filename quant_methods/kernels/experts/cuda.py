@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from quant_methods.kernels.linear.cuda_int4 import PANEL, Panels, product
-from quant_methods.kernels.tuning import Gpu, Tiers, tiers_for
+from quant_methods.kernels.tuning.tiles import Gpu, Tiers, tiers_for
 
 
 class Tile(NamedTuple):

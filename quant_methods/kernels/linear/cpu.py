@@ -7,10 +7,10 @@ import numba
 import numpy as np
 import torch
 
-from quant_methods.kernels import vectors as v
-from quant_methods.kernels.launches import launch
 from quant_methods.kernels.linear import cpu_amx, cpu_bf16
-from quant_methods.kernels.vectors import LANES, WIDE, Array, Offsets
+from quant_methods.kernels.simd import vectors as v
+from quant_methods.kernels.simd.launches import launch
+from quant_methods.kernels.simd.vectors import LANES, WIDE, Array, Offsets
 
 TASK_COLUMNS = 48  # Their weights stay in L2 while every row passes over them.
 _PREFETCH_ELEMENTS = 3072

@@ -7,12 +7,12 @@ the right block's layout. A block may be part filled: no sum mixes rows, and the
 import numba
 import torch
 
-from quant_methods.kernels import amx
-from quant_methods.kernels import vectors as v
-from quant_methods.kernels.amx import SIDE
 from quant_methods.kernels.int4 import CODES_PER_WORD
-from quant_methods.kernels.launches import launch, scratch
-from quant_methods.kernels.vectors import ONE, WIDE, Array
+from quant_methods.kernels.simd import amx
+from quant_methods.kernels.simd import vectors as v
+from quant_methods.kernels.simd.amx import SIDE
+from quant_methods.kernels.simd.launches import launch, scratch
+from quant_methods.kernels.simd.vectors import ONE, WIDE, Array
 
 _BF16_ROWS, _INT4_ROWS = 6, 12  # For each matrix. With fewer, the vector kernels are the faster.
 _TASK_COLUMNS = 4 * SIDE

@@ -3,10 +3,10 @@
 import numba
 import torch
 
-from quant_methods.kernels import vectors as v
-from quant_methods.kernels.instructions import HAS_BF16_DOT
-from quant_methods.kernels.launches import launch
-from quant_methods.kernels.vectors import LANES, WIDE, Array, Offsets
+from quant_methods.kernels.simd import vectors as v
+from quant_methods.kernels.simd.instructions import HAS_BF16_DOT
+from quant_methods.kernels.simd.launches import launch
+from quant_methods.kernels.simd.vectors import LANES, WIDE, Array, Offsets
 
 _TASK_COLUMNS = 8 * LANES
 _TASK_ROWS = 192  # They stay in L2, and eight columns' weights in L1.

@@ -6,10 +6,10 @@ import numba
 import numpy as np
 import torch
 
-from quant_methods.kernels import vectors as v
-from quant_methods.kernels.launches import launch
 from quant_methods.kernels.linear.cpu import TASK_COLUMNS, as_one_group, multiply
-from quant_methods.kernels.vectors import LANES, ONE, Array
+from quant_methods.kernels.simd import vectors as v
+from quant_methods.kernels.simd.launches import launch
+from quant_methods.kernels.simd.vectors import LANES, ONE, Array
 
 
 class Fp8(NamedTuple):

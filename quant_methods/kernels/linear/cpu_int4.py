@@ -10,11 +10,11 @@ import numba
 import numpy as np
 import torch
 
-from quant_methods.kernels import vectors as v
 from quant_methods.kernels.int4 import CODES_PER_WORD, Int4
-from quant_methods.kernels.launches import launch, scratch
 from quant_methods.kernels.linear import cpu_amx
-from quant_methods.kernels.vectors import LANES, ONE, WIDE, Array, Offsets
+from quant_methods.kernels.simd import vectors as v
+from quant_methods.kernels.simd.launches import launch, scratch
+from quant_methods.kernels.simd.vectors import LANES, ONE, WIDE, Array, Offsets
 
 _PANEL = 2 * WIDE
 _REGISTERS = (0, WIDE)

@@ -1,9 +1,9 @@
 import numba
 import torch
 
-from quant_methods.kernels import vectors as v
-from quant_methods.kernels.launches import launch
-from quant_methods.kernels.vectors import LANES, ONE, Array
+from quant_methods.kernels.simd import vectors as v
+from quant_methods.kernels.simd.launches import launch
+from quant_methods.kernels.simd.vectors import LANES, ONE, Array
 
 
 @v.threaded

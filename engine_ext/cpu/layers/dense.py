@@ -1,0 +1,46 @@
+"""Puts snug's CPU kernels under vLLM's layers."""
+
+from typing import Any
+
+import torch
+from vllm.model_executor.custom_op import CustomOp
+from vllm.model_executor.layers import utils, vocab_parallel_embedding
+from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
+
+from engine_ext.cpu.kernels.norm.cpu import rms_norm
+from engine_ext.cpu.kernels.rope.cpu import rotate
+from engine_ext.cpu.layers.experts import CpuKeptExperts
+from quant_methods.kernels.linear.cpu import linear
+from quant_methods.kernels.simd.vectors import LANES
+
+
+class CpuRMSNorm(RMSNorm):
+    def forward_cpu(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> Any:
+        if self.variance_size_override is not None or self.hidden_size % LANES:
+            return self.forward_native(x, residual)
+        if residual is None:
+            return rms_norm(x, self.weight, self.variance_epsilon)
+        residual = x + residual
+        return rms_norm(residual, self.weight, self.variance_epsilon), residual
+
+
+def _rotary_forward(
+    self: RotaryEmbedding, positions: torch.Tensor, query: torch.Tensor, key: torch.Tensor | None = None
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    is_plain = type(self).forward_native is RotaryEmbedding.forward_native  # FoPE has a table of its own.
+    if key is None or not is_plain or not self.is_neox_style or self.rotary_dim % (2 * LANES):
+        return self.forward_native(positions, query, key)
+    table = (positions.contiguous(), self.cos_sin_cache, self.head_size)
+    return rotate(query, *table), rotate(key, *table)
+
+
+def _choose_gemm(layer: Any, remove_weight: bool) -> None:
+    layer.cpu_linear = linear
+
+
+def install() -> None:
+    CustomOp.register_oot(CpuRMSNorm, name="RMSNorm")
+    CustomOp.register_oot(CpuKeptExperts, name="UnquantizedFusedMoEMethod")
+    RotaryEmbedding.forward_cpu = _rotary_forward  # On the class, so that every scaled variant inherits it.
+    utils.dispatch_cpu_unquantized_gemm = vocab_parallel_embedding.dispatch_cpu_unquantized_gemm = _choose_gemm

@@ -1,0 +1,123 @@
+"""MLA and sparse MLA on snug's CPU kernel. Prefill reads the cache too, with the key projection in the query."""
+
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from vllm.v1.attention.backend import AttentionBackend, CommonAttentionMetadata, MLAAttentionImpl
+
+from attention_backends.gqa import GqaMetadataBuilder
+from attention_backends.kernels.gqa.reference import Batch
+from attention_backends.kernels.mla import cpu
+from engine_ext.cpu.layers.gqa import CpuGqaBackend
+from quant_methods.kernels.simd.vectors import LANES
+
+
+class MlaMetadata(NamedTuple):
+    """The last five are what vLLM's layer reads. To it, every token is decode."""
+
+    decode: Batch
+    slot_mapping: torch.Tensor
+    num_actual_tokens: int
+    num_decode_tokens: int
+    num_decodes: int
+    num_prefills: int = 0
+    prefill: None = None
+
+
+class MlaMetadataBuilder(GqaMetadataBuilder):
+    def build(  # type: ignore[override]
+        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
+    ) -> MlaMetadata:
+        plain, tokens = super().build(common_prefix_len, common_attn_metadata), common_attn_metadata.num_actual_tokens
+        return MlaMetadata(plain.batch, plain.slot_mapping, tokens, tokens, common_attn_metadata.num_reqs)
+
+
+def _typed(cache: torch.Tensor, k_scale: Any) -> tuple[torch.Tensor, float]:
+    return (cache.view(torch.float8_e4m3fn), float(k_scale)) if cache.element_size() == 1 else (cache, 1.0)
+
+
+class CpuMlaImpl(MLAAttentionImpl):
+    supports_pcp = supports_dense_mha_prefill = False
+
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        kv_lora_rank: int,
+        topk_indices_buffer: torch.Tensor | None = None,
+        **others: Any,
+    ) -> None:
+        self.num_heads, self.head_size, self.scale, self.kv_lora_rank = num_heads, head_size, scale, kv_lora_rank
+        self.topk_indices_buffer = topk_indices_buffer
+
+    def do_kv_cache_update(
+        self,
+        kv_c_normed: torch.Tensor,
+        k_pe: torch.Tensor,
+        kv_cache: torch.Tensor,
+        slot_mapping: torch.Tensor,
+        kv_cache_dtype: str,
+        k_scale: torch.Tensor,
+        skip_scale: bool = False,
+    ) -> None:
+        if kv_cache.numel():
+            cache, scale = _typed(kv_cache, k_scale)
+            cpu.write(cache, kv_c_normed, k_pe, slot_mapping, scale)
+
+    def forward_mqa(
+        self, q: tuple[torch.Tensor, ...], kv_c_and_k_pe_cache: torch.Tensor, attn_metadata: MlaMetadata, layer: Any
+    ) -> tuple[torch.Tensor, None]:
+        (cache, k_scale), query, out = (
+            _typed(kv_c_and_k_pe_cache, layer._k_scale),
+            torch.cat(q, -1),
+            q[0].new_empty(q[0].shape),
+        )
+        if self.topk_indices_buffer is None:
+            cpu.attend(query, cache, attn_metadata.decode, out, self.scale, k_scale)
+        else:
+            chosen = self.topk_indices_buffer[: len(query)]
+            cpu.attend_sparse(query, cache, attn_metadata.decode, chosen, out, self.scale, k_scale)
+        return out, None
+
+
+class CpuSparseMlaImpl(CpuMlaImpl):
+    is_sparse = True
+
+    def record_logical_topk_ready(self) -> None:
+        """No other stream waits for the indexer."""
+
+
+class CpuMlaBackend(AttentionBackend):
+    supported_dtypes: ClassVar = CpuGqaBackend.supported_dtypes
+    supported_kv_cache_dtypes: ClassVar = CpuGqaBackend.supported_kv_cache_dtypes
+
+    @staticmethod
+    def get_name() -> str:
+        return "CPU_MLA"
+
+    @staticmethod
+    def get_impl_cls() -> type[CpuMlaImpl]:
+        return CpuMlaImpl
+
+    @staticmethod
+    def get_builder_cls() -> type[MlaMetadataBuilder]:
+        return MlaMetadataBuilder
+
+    @classmethod
+    def is_mla(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_head_size(cls, head_size: int) -> bool:
+        return head_size % (2 * LANES) == 0
+
+
+class CpuSparseMlaBackend(CpuMlaBackend):
+    @staticmethod
+    def get_impl_cls() -> type[CpuMlaImpl]:
+        return CpuSparseMlaImpl
+
+    @classmethod
+    def is_sparse(cls) -> bool:
+        return True

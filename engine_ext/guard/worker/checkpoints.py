@@ -1,0 +1,42 @@
+"""The owner rule for Mamba states that a step of prefill writes outside its block tables, for later prefix hits.
+
+Such a page is granted in the step that writes it, and its number is on the host, so this rule needs no kernel.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from engine_ext.guard.messages import Update
+from engine_ext.guard.scheduler.ledger import NULL_PAGE
+
+
+class Stray(NamedTuple):
+    """A checkpoint that did not go where the ledger says."""
+
+    row: int
+    group: int
+    page: int  # Where it went instead. The null page if it was left out.
+
+
+def stray_checkpoints(
+    update: Update,
+    request_ids: Sequence[str],
+    given: Mapping[int, Mapping[int, tuple[int, int]]],
+    groups: Iterable[int],
+) -> list[Stray]:
+    """`given` is what the layers are told, by group and row: an offset in the step's tokens, and a page."""
+    if not (given or update.checkpoints):
+        return []
+    strays = []
+    for group in groups:
+        for row, request_id in enumerate(request_ids):
+            written = given.get(group, {}).get(row)
+            granted = update.checkpoints.get((request_id, group))
+            if granted is None:
+                is_sound = written is None
+            else:
+                is_still_its_own = update.grants[granted.page] == granted.tag
+                is_sound = is_still_its_own and written == (granted.offset, granted.page)
+            if not is_sound:
+                strays.append(Stray(row, group, NULL_PAGE if written is None else written[1]))
+    return strays

@@ -1,0 +1,95 @@
+"""INT4 experts on snug's Triton kernels, as one of vLLM's modular kernels."""
+
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig, FusedMoEQuantConfig
+from vllm.model_executor.layers.fused_moe.oracle.base import make_moe_kernel
+from vllm.model_executor.layers.fused_moe.oracle.int_wna16 import make_wna16_moe_quant_config
+
+from quant_methods.experts.int4 import Int4Experts, beyond_plain_silu
+from quant_methods.experts.modular import SummingExperts
+from quant_methods.kernels.experts import cuda
+from quant_methods.kernels.int4 import Int4
+from quant_methods.kernels.linear.cuda_int4 import PANEL, Panels, to_panels
+from quant_methods.kernels.tuning.tiles import gpu_of
+
+
+def shape_of(moe: FusedMoEConfig, group_size: int) -> str:
+    return cuda.shape_name(moe.hidden_dim, moe.intermediate_size_per_partition, group_size)
+
+
+def obstacle_to_triton(moe: FusedMoEConfig) -> str | None:
+    if moe.moe_backend != "auto":
+        return f"--moe-backend asks for {moe.moe_backend}"
+    for feature, present in beyond_plain_silu(moe).items():
+        if present:
+            return f"the experts have {feature}"
+    return SnugExperts.is_supported_config(SnugExperts, moe, None, None, moe.activation_format)[1]
+
+
+class SnugExperts(SummingExperts):
+    def __init__(self, moe_config: FusedMoEConfig, quant_config: FusedMoEQuantConfig) -> None:
+        super().__init__(moe_config, quant_config)
+        self.tiers = cuda.tilings(gpu_of(self.w1_scale.device), shape_of(moe_config, self.block_shape[1]))
+        self.uncompiled = list(self.tiers.tiles)
+
+    def workspace_shapes(
+        self,
+        M: int,
+        N: int,
+        K: int,
+        topk: int,
+        global_num_experts: int,
+        local_num_experts: int,
+        expert_tokens_meta: Any,
+        activation: MoEActivation,
+    ) -> tuple[tuple[int, ...], ...]:
+        """N counts panels. The first workspace may be the output's memory, so all room is in the second."""
+        return (0,), (M * topk * (N * PANEL // 2 + K),), (M, K)
+
+    def apply(
+        self,
+        output: torch.Tensor,
+        hidden_states: torch.Tensor,
+        w1: torch.Tensor,
+        w2: torch.Tensor,
+        topk_weights: torch.Tensor,
+        topk_ids: torch.Tensor,
+        activation: MoEActivation,
+        global_num_experts: int,
+        expert_map: torch.Tensor | None,
+        a1q_scale: torch.Tensor | None,
+        a2_scale: torch.Tensor | None,
+        workspace13: torch.Tensor,
+        workspace2: torch.Tensor,
+        expert_tokens_meta: Any,
+        apply_router_weight_on_input: bool,
+    ) -> None:
+        if not len(hidden_states):
+            return
+        if apply_router_weight_on_input:  # vLLM has applied them.
+            topk_weights = torch.ones_like(topk_weights)
+        gate_up, down = Panels(w1, self.w1_scale), Panels(w2, self.w2_scale)
+        inner, outer = workspace2.tensor_split([topk_ids.numel() * w1.shape[1] * PANEL // 2])
+
+        def run(x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, tiling: cuda.Tiling) -> None:
+            cuda.experts(x, weights, ids, gate_up, down, expert_map, tiling, output, inner, outer)
+
+        while self.uncompiled:  # The first call is the warm-up's, so no request waits for the compiler.
+            run(hidden_states[:1], topk_weights[:1], topk_ids[:1], self.uncompiled.pop())
+        run(hidden_states, topk_weights, topk_ids, self.tiers.at(topk_ids.numel() / global_num_experts))
+
+
+class TritonInt4Experts(Int4Experts):
+    kernel_name = "snug's Triton kernel"
+
+    def install(self, layer: RoutedExperts, w13: Int4, w2: Int4) -> None:
+        self.replace_weights(layer, to_panels(w13, gated=True), to_panels(w2))
+        self.moe_quant_config = self.get_fused_moe_quant_config(layer)
+        self.moe_kernel = make_moe_kernel(self.moe_quant_config, self.moe, SnugExperts, layer._expert_routing_tables())
+
+    def get_fused_moe_quant_config(self, layer: RoutedExperts) -> FusedMoEQuantConfig:
+        return make_wna16_moe_quant_config(layer.w13_weight_scale, layer.w2_weight_scale, self.group_size, num_bits=4)

@@ -1,0 +1,11 @@
+"""One rank of GLM-5.2 and of Kimi K2.5 at tensor parallel 8, and the whole of Qwen3-30B-A3B."""
+
+from rig.kernels.attention_cases import AttentionShape
+from rig.kernels.expert_cases import ExpertShape
+
+EXPERTS = {
+    "GLM-5.2": ExpertShape(6144, 256, 256, 8),
+    "Kimi K2.5": ExpertShape(7168, 256, 384, 8),
+    "Qwen3-30B-A3B": ExpertShape(2048, 768, 128, 8),
+}
+ATTENTION = {"GLM-5.2 and Kimi K2.5": AttentionShape(8), "Qwen3-30B-A3B": AttentionShape(32, 4, 128)}

@@ -1,0 +1,266 @@
+"""The engine core over the simulated worker, with clients that know the right answers."""
+
+import contextlib
+import copy
+import functools
+import itertools
+import pickle
+import tempfile
+from collections import deque
+from concurrent.futures import Future
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+from vllm import SamplingParams
+from vllm.config import KVTransferConfig
+from vllm.engine.arg_utils import EngineArgs
+from vllm.platforms import current_platform
+from vllm.v1.core import single_type_kv_cache_manager as managers
+from vllm.v1.engine import FinishReason, core
+from vllm.v1.executor.abstract import Executor
+from vllm.v1.kv_cache_interface import AttentionSpec, MambaSpec
+from vllm.v1.outputs import AsyncModelRunnerOutput
+from vllm.v1.request import Request
+
+from engine_ext.extend.subclasses import extended
+from engine_ext.guard.scheduler import seals
+from engine_ext.guard.worker.offload import OffloadedDigests
+
+from rig.models.checkpoints import tiny_config
+from rig.simulation.scalar_triton import scalar_block_tables
+from rig.simulation.worker import SimulatedWorker, continuation, hashes
+
+LAYOUTS = ("full", "window", "chunk", "full+window", "full+state", "full+window+state")
+_OFFLOADED_PAGES = 96
+
+
+class Setting(NamedTuple):
+    layout: str = "full"
+    asynchronous: bool = False
+    drafts: int = 0
+    caching: bool = True
+    offload: bool = False
+    guard: str = "abort"
+    scrub_steps: int = 1  # The simulation's clock ticks once in a step.
+    policy: str = "fcfs"
+    memory: str = "LBHNC"
+    block_size: int = 4
+    pages: int = 32  # For each kind of layer.
+    longest: int = 80
+    requests: int = 4
+    step_tokens: int = 24
+    checkpoints: bool = False  # A step of prefill also leaves a state from its middle, as under gated delta layers.
+
+
+def _layers(setting, config):
+    """Two of each kind. Beside states, a page is two hashes long, so that a hit can end inside one."""
+    size, caching = config.cache_config.block_size, setting.caching
+    spec = AttentionSpec(block_size=size, num_kv_heads=1, head_size=4, dtype=torch.bfloat16)
+    state = MambaSpec(block_size=size if caching else setting.longest, shapes=((8 * size,),), dtypes=(torch.bfloat16,))
+    kinds = {
+        "full": managers.FullAttentionManager.layer_config(spec),
+        "window": managers.SlidingWindowManager.layer_config(spec, sliding_window=10),
+        "chunk": managers.ChunkedLocalAttentionManager.layer_config(spec, attention_chunk_size=12),
+        "state": managers.MambaManager.layer_config(
+            state,
+            enable_prefix_caching=caching,
+            num_speculative_blocks=setting.drafts,
+            num_prefill_checkpoint_blocks=int(setting.checkpoints),
+            prefill_checkpoint_alignment=1 if setting.checkpoints else None,
+        ),
+    }
+    return {f"layers.{i}.{kind}": kinds[kind] for i, kind in enumerate(setting.layout.split("+") * 2)}
+
+
+@functools.cache
+def _model():
+    folder = tempfile.TemporaryDirectory()
+    tiny_config("moe", max_position_embeddings=1 << 18).save_pretrained(folder.name)
+    return folder
+
+
+@functools.cache
+def _config(setting):
+    arguments, model = {}, _model().name
+    if setting.drafts:
+        arguments["speculative_config"] = {
+            "method": "draft_model",
+            "model": model,
+            "num_speculative_tokens": setting.drafts,
+        }
+    if setting.offload:
+        extra = {"num_cpu_blocks": _OFFLOADED_PAGES}
+        arguments["kv_transfer_config"] = KVTransferConfig(
+            kv_connector="SimpleCPUOffloadConnector", kv_role="kv_both", kv_connector_extra_config=extra
+        )
+    copies = setting.layout == "full+state" and setting.caching
+    options = {"guard": setting.guard} | ({} if setting.guard == "off" else {"scrub_seconds": setting.scrub_steps})
+    with mock.patch.object(type(current_platform), "uses_standalone_cpu_model_runner", return_value=False):
+        return EngineArgs(
+            model,
+            skip_tokenizer_init=True,
+            quantization="snug",
+            additional_config={"snug": options},
+            async_scheduling=setting.asynchronous,
+            enable_prefix_caching=setting.caching,
+            scheduling_policy=setting.policy,
+            block_size=setting.block_size * (2 if copies else 1),
+            prefix_match_unit=setting.block_size if copies else None,
+            max_model_len=setting.longest,
+            max_num_seqs=setting.requests,
+            max_num_batched_tokens=setting.step_tokens,
+            **arguments,
+        ).create_engine_config()
+
+
+class _Queued(Future):
+    def __init__(self, device, work):
+        super().__init__()
+        self.device, self.work = device, work
+        device.append(self)
+
+    def result(self, timeout=None):
+        while not self.done():
+            earliest = self.device.popleft()
+            output = earliest.work()
+            earliest.set_result(output.get_output() if isinstance(output, AsyncModelRunnerOutput) else output)
+        return super().result()
+
+
+class _Executor(Executor):
+    """A step runs only when its result is needed, so it is really in flight while the next is scheduled."""
+
+    def __init__(self, setting, worker, config):
+        self.setting, self.worker, self.device, self.sent = setting, worker(config), deque(), 0
+        super().__init__(config)
+
+    def _init_executor(self):
+        pass
+
+    def check_health(self):
+        pass
+
+    def collective_rpc(self, method, timeout=None, args=(), kwargs=None, non_block=False):
+        if method in ("initialize_from_config", "take_draft_token_ids"):
+            return [getattr(self.worker, method)(*(argument[0] for argument in args))]
+        answers = {
+            "get_kv_cache_layer_configs": lambda: [_layers(self.setting, self.vllm_config)],
+            "get_supported_kv_cache_layouts": lambda: [[self.setting.memory]],
+            "determine_available_memory": lambda: [1 << 40],
+        }
+        return answers.get(method, list)()
+
+    def execute_model(self, scheduler_output, non_block=False):
+        if scheduler_output.kv_connector_metadata is not None:
+            self.worker.load(scheduler_output.kv_connector_metadata)
+        self.sent += 1  # Some go as to another process. All would slow a soak by a tenth.
+        sent = pickle.loads(pickle.dumps(scheduler_output)) if self.sent % 16 == 1 else scheduler_output
+        return _Queued(self.device, lambda: self.worker.execute_model(sent))
+
+    def sample_tokens(self, grammar_output, non_block=False):
+        queued = _Queued(self.device, lambda: self.worker.sample_tokens(grammar_output))
+        return queued if non_block else queued.result()
+
+
+class Client:
+    def __init__(self, prompt, salt, count):
+        self.prompt, self.salt, self.answer = prompt, salt, continuation(hashes(prompt, salt), count)
+        self.received, self.ending = [], None
+
+
+class Engine:
+    def __init__(self, setting, worker=SimulatedWorker):
+        self.setting, self.steps, self.clients, self.salts = setting, 0, {}, {}
+        self._names = map(str, itertools.count())
+        with contextlib.ExitStack() as patches:
+            patches.enter_context(scalar_block_tables())
+            patches.enter_context(mock.patch.multiple(seals, monotonic=lambda: self.steps))
+            self._start(setting, worker)
+            self._patches = patches.pop_all()
+
+    def _start(self, setting, worker):
+        config = copy.copy(_config(setting._replace(pages=0, memory="")))  # Making one takes as long as a run.
+        config.cache_config, config.scheduler_config = map(copy.copy, (config.cache_config, config.scheduler_config))
+        config.cache_config.num_gpu_blocks_override = setting.pages * len(setting.layout.split("+"))
+        worker = functools.partial(
+            worker if setting.guard == "off" else extended("GuardedWorker", worker), salts=self.salts
+        )
+        with mock.patch.multiple(core, freeze_gc_heap=list, enable_envs_cache=list):  # They outlast an engine.
+            self.core = core.EngineCore(config, functools.partial(_Executor, setting, worker), collect_stats=False)
+        self.scheduler, self.worker = self.core.scheduler, self.core.model_executor.worker
+        self.manager, self.pool = self.scheduler.kv_cache_manager, self.scheduler.kv_cache_manager.block_pool
+        if setting.offload and setting.guard != "off":
+            self.worker._offloaded = OffloadedDigests(self.worker.inspector, _OFFLOADED_PAGES)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._patches.close()
+
+    @property
+    def violations(self):
+        counts = self.scheduler.guard_counts
+        return {key.partition(":")[2]: count for key, count in counts.items() if ":" in key}
+
+    def add(self, prompt, count, salt=0, priority=0):
+        name = next(self._names)
+        self.clients[name], self.salts[name] = Client(prompt, salt, count), salt
+        request = Request(
+            name,
+            list(prompt),
+            SamplingParams(max_tokens=count, ignore_eos=True),
+            None,
+            arrival_time=int(name),
+            cache_salt=str(salt) if salt else None,
+            priority=priority,
+            block_hasher=self.core.request_block_hasher,
+        )
+        self.scheduler.add_request(request)
+        return request
+
+    def abort(self, name):
+        self.clients[name].ending = FinishReason.ABORT
+        self.core.abort_requests([name])
+
+    @property
+    def is_busy(self):
+        return self.scheduler.has_requests() or bool(self.core.batch_queue)
+
+    def step(self, count=1):
+        """A client gets the right tokens, each once and in order, and nothing after its ending."""
+        for _ in range(count):
+            if not self.is_busy:
+                return
+            self.steps += 1
+            outputs, executed = self.core.step_fn()
+            self.core.post_step(executed)
+            for output in outputs[0].outputs if outputs else ():
+                client = self.clients[output.request_id]
+                assert client.ending is None
+                client.received += output.new_token_ids
+                client.ending = output.finish_reason
+                assert client.received == client.answer[: len(client.received)], "a wrong token got out"
+                assert client.ending != FinishReason.LENGTH or client.received == client.answer
+
+    def step_unchecked(self, count):
+        for _ in range(count):
+            self.steps += 1
+            self.core.step_fn()
+
+    def drain(self):
+        """Then nothing hangs, and no page or record is still held."""
+        self.step(2000)
+        assert not self.is_busy
+        assert all(client.ending is not None for client in self.clients.values())
+        assert self.pool.get_num_free_blocks() == len(self.pool.blocks) - 1
+        assert not any(block.ref_cnt for block in self.pool.blocks[1:])
+        assert (
+            len({block.block_id for block in self.pool.free_block_queue.get_all_free_blocks()})
+            == len(self.pool.blocks) - 1
+        )
+        if self.setting.guard != "off":
+            assert not list(self.scheduler.ledger.holdings())
+            seals = self.scheduler.ledger.seals  # States alone have none.
+            assert seals is None or not any(seals.holders)

@@ -1,0 +1,32 @@
+import torch
+
+# Relative error against float64: the output's own rounding, and for float32 the kernels' 16-bit activations.
+RELATIVE = {torch.bfloat16: 4e-3, torch.float16: 5e-4, torch.float32: 1e-4}
+# Matrix units also want 16 bits for the weights, the activations between two products, and the probabilities.
+TENSOR_CORES = 2.5
+DTYPES = list(RELATIVE)
+
+
+def assert_close(actual, expected, slack=1):
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    error = (actual.double() - expected.double()).norm() / expected.double().norm()
+    assert error < slack * RELATIVE[actual.dtype], f"relative error {error:.2g}"
+
+
+def distance(a, b):
+    return (a - b).abs().mean().item()
+
+
+def assert_agrees(
+    checkpoint, tokens, logprobs, group_size=None, scales=None, dtype=torch.bfloat16, fresh=0, device="cpu"
+):
+    """The yardstick is transformers' own distance from float32 in the model's dtype. The logprobs may be the last."""
+    from rig.models.checkpoints import Reference  # Here, because the kernels' checks run without transformers.
+
+    exact, narrow = (
+        Reference(checkpoint, d, group_size, device).logprobs(tokens, scales, fresh) for d in (torch.float32, dtype)
+    )
+    error = distance(logprobs, exact[-len(logprobs) :])
+    print(f"snug {error:.4f} from float32; transformers in {dtype} {distance(narrow, exact):.4f}")
+    assert error < (1.5 if len(logprobs) == len(exact) else 2.5) * distance(narrow, exact)  # Fewer are noisier.
+    return error

@@ -1,0 +1,103 @@
+import dataclasses
+import inspect
+import pkgutil
+import re
+from pathlib import Path
+
+import msgspec
+import pytest
+import torch
+
+from engine_ext.cpu.communicator import LocalCommunicator
+from engine_ext.cpu.platform import SnugCpuPlatform
+from engine_ext.extend.internals import ATTRIBUTES, CALLABLES, FIELDS
+from engine_ext.extend.subclasses import extended
+from engine_ext.handoff.connector import NixlConnector
+from engine_ext.handoff.decode.receiver import Receiver
+from engine_ext.handoff.decode.scheduler import DecodeSide
+from engine_ext.handoff.prefill.scheduler import PrefillSide
+from engine_ext.handoff.prefill.staging import Sender
+
+from rig.processes import run_python
+
+
+@pytest.mark.parametrize("name", CALLABLES)
+def test_vllm_callable_keeps_its_parameters(name):
+    assert " ".join(inspect.signature(pkgutil.resolve_name(name)).parameters) == CALLABLES[name]
+
+
+@pytest.mark.parametrize("name", FIELDS)
+def test_message_has_no_field_that_snug_has_not_considered(name):
+    message = pkgutil.resolve_name(name)
+    fields = dataclasses.fields(message) if dataclasses.is_dataclass(message) else msgspec.structs.fields(message)
+    assert {field.name for field in fields} == set(FIELDS[name].split())
+
+
+@pytest.mark.parametrize("name", ATTRIBUTES)
+def test_vllm_keeps_its_attributes(name):
+    assert set(ATTRIBUTES[name].split()) <= set(re.findall(r"\w+", inspect.getsource(pkgutil.resolve_name(name))))
+
+
+@pytest.mark.parametrize(
+    ("mixin", "base"),
+    [
+        ("GuardedWorker", "vllm.v1.worker.gpu_worker:Worker"),
+        ("RecordingRunner", "vllm.v1.worker.gpu.model_runner:GPUModelRunner"),
+        ("GuardedScheduler", "vllm.v1.core.sched.scheduler:Scheduler"),
+        ("GatheringExecutor", "vllm.v1.executor.multiproc_executor:MultiprocExecutor"),
+        ("PoolScheduler", "vllm.v1.core.sched.scheduler:Scheduler"),
+        ("PrefillWorker", "vllm.v1.worker.gpu_worker:Worker"),
+        ("FailingResponses", "vllm.entrypoints.openai.responses.serving:OpenAIServingResponses"),
+        ("TaggingPool", "vllm.v1.core.block_pool:BlockPool"),
+        ("TaggingManager", "vllm.v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager"),
+    ],
+)
+def test_every_override_is_in_the_table(mixin, base):
+    assert_listed(extended(mixin, pkgutil.resolve_name(base)), base)
+
+
+@pytest.mark.parametrize("subclass", [NixlConnector, PrefillSide, DecodeSide, Sender, Receiver])
+def test_every_override_of_the_nixl_connector_is_in_the_table(subclass):
+    stock = next(cls for cls in subclass.__mro__ if cls.__module__.startswith("vllm"))
+    assert_listed(subclass, f"{stock.__module__}:{stock.__name__}")
+
+
+@pytest.mark.parametrize("subclass", [SnugCpuPlatform, LocalCommunicator])
+def test_every_method_of_the_cpu_platform_overrides_one_of_vllms(subclass):
+    methods = [name for name in vars(subclass) if callable(getattr(subclass, name)) and not name.startswith("_")]
+    assert methods
+    assert [name for name in methods if not inspect.getattr_static(subclass.__base__, name, None)] == []
+
+
+def assert_listed(subclass, base):
+    stock = pkgutil.resolve_name(base)
+    ours = [cls for cls in subclass.__mro__ if cls.__module__.startswith("engine_ext")]
+    overrides = {name for cls in ours for name in vars(cls) if hasattr(stock, name) and not name.startswith("__")}
+    assert {f"{base}.{name}" for name in overrides - {"_abc_impl"}} <= CALLABLES.keys()
+
+
+def test_every_operation_of_the_cpu_runner_is_defined_with_its_arity():
+    from vllm import _cpu_ops
+    from vllm.v1.worker import cpu
+
+    from engine_ext.cpu.operations import batch as batch_operations  # noqa: F401
+    from engine_ext.cpu.operations import sampling as sampling_operations  # noqa: F401
+
+    sources = "".join(path.read_text() for path in Path(cpu.__path__[0]).rglob("*.py"))
+    names = set(re.findall(r"\bops\.(\w+_cpu)\(", sources))
+    assert len(names) == 10
+    for name in names:
+        arity = len(inspect.signature(getattr(_cpu_ops, name)).parameters)
+        assert len(getattr(torch.ops._C, name).default._schema.arguments) == arity, name
+
+
+def test_kernels_import_neither_vllm_nor_msgspec():
+    code = """
+import importlib, pkgutil, sys
+for root in ("quant_methods.kernels", "attention_backends.kernels", "attention_backends.guard", "engine_ext.cpu.kernels"):
+    for module in pkgutil.walk_packages(importlib.import_module(root).__path__, f"{root}."):
+        importlib.import_module(module.name)
+print(*{name.partition(".")[0] for name in sys.modules})
+"""
+    imported = set(run_python("-c", code).stdout.split())
+    assert imported & {"numba", "triton", "vllm", "msgspec"} == {"numba", "triton"}

@@ -1,0 +1,56 @@
+from array import array
+
+import numpy as np
+import pytest
+import torch
+
+from attention_backends.guard.checksums import cpu as checksums
+from attention_backends.guard.tags import cpu
+from attention_backends.guard.tags.reference import CLEAN, Geometry
+from engine_ext.guard.messages import Load, Update
+from engine_ext.guard.worker.inspector import Inspector
+from engine_ext.guard.worker.self_test import self_test
+
+from rig.kernels.tag_cases import GEOMETRIES
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize("geometry", GEOMETRIES)
+def test_self_test_passes_a_working_guard_and_stops_a_blind_one(geometry, monkeypatch):
+    self_test(geometry, CPU, checksums=True)
+    for kernel in ("check", "check_states"):
+        monkeypatch.setattr(cpu, kernel, lambda *args: args[-1].fill(CLEAN))
+    with pytest.raises(RuntimeError, match="passed a wrong block table"):
+        self_test(geometry, CPU, checksums=True)
+
+
+def test_self_test_stops_checksums_that_see_nothing(monkeypatch):
+    monkeypatch.setattr(checksums, "attest", lambda *args: None)
+    with pytest.raises(RuntimeError, match="passed a wrong page"):
+        self_test(Geometry(16), CPU, checksums=True)
+
+
+def test_self_test_stops_a_guard_that_cries_wolf(monkeypatch):
+    monkeypatch.setattr(cpu, "check", lambda *args: args[-1].fill(0))
+    with pytest.raises(RuntimeError, match="flagged a sound block table"):
+        self_test(Geometry(16), CPU, checksums=True)
+
+
+def test_rows_previous_request_is_hidden_from_the_next():
+    inspector = Inspector({3: Geometry(16)}, {3: 4}, pages=5, rows=2, device=CPU)
+    for tags in ([7, 8, 9, 10], [11]):
+        inspector.records[3].verified.fill_(5)
+        inspector.prepare(Update(0, expectations=[("r", 3, 0, array("q", tags))]), {"r": 1}, {})()
+    assert inspector.records[3].expected[:, :2].tolist() == [[0, 0], [11, 0]]
+    assert inspector.records[3].verified.tolist() == [[5], [0]]
+
+
+def test_digest_of_the_same_bytes_survives_a_new_owner_but_not_an_unwritten_slot():
+    """An offloaded page takes its digest along, and its stamps are then made on the connector's word."""
+    cache = torch.ones(4, 8)
+    inspector = Inspector({0: Geometry(4)}, {0: 1}, pages=4, rows=1, device=CPU, layers={0: [cache]})
+    tags, tokens = {1: 11, 2: 12, 3: 13}, np.arange(4, dtype=np.int32)
+    loads = [Load(0, 0, tokens[: 4 - (page == 3)], np.array([page]), np.array([tag])) for page, tag in tags.items()]
+    inspector.prepare(Update(0, tags, loads=loads, full_pages=[1, 2, 3, 0, 0, 0]), {}, {})()
+    assert inspector.digests[1] == inspector.digests[2] != inspector.digests[3]

@@ -1,0 +1,41 @@
+"""The kernels on other processors' instructions than this host's."""
+
+import pytest
+
+from quant_methods.kernels.simd.vectors import WIDE
+
+from rig.processes import run_python
+
+INT4 = """
+import numpy as np, torch
+from quant_methods.kernels.int4 import dequantize, quantize
+from quant_methods.kernels.linear.cpu_int4 import grouped_linear, to_panels
+from tolerances import assert_close
+
+torch.manual_seed(0)
+x, int4, out = torch.randn(5, 64), quantize(torch.randn(1, 32, 64).bfloat16(), 32), torch.empty(5, 32)
+grouped_linear(x, np.arange(5), np.array([0, 5]), to_panels(int4), out)
+assert_close(out, x @ dequantize(int4)[0].T)
+"""
+ATTENTION = """
+from attention_backends.kernels.gqa import cpu, reference
+
+cache, query = torch.randn(12, 2, 16, 144).to(torch.float8_e4m3fn), torch.randn(42, 4, 72).bfloat16()
+batch = reference.Batch(*(torch.tensor(part).int() for part in ([0, 1, 42], [70, 90], [[*range(6)], [*range(6, 12)]])))
+outs = [torch.empty_like(query) for _ in range(2)]
+for kernels, out in zip((cpu, reference), outs):
+    kernels.attend(query, cache, batch, out, 0.2, window=50)
+assert_close(*outs)
+"""
+AVX2 = "+avx,+avx2,+fma,+f16c"
+
+
+@pytest.mark.parametrize(
+    ("features", "code"),
+    [("", INT4), (AVX2, INT4 + ATTENTION), (f"{AVX2},+evex512,+avx512f,+avx512bw,+avx512vl", INT4)],
+    ids=["portable, as on Arm", "AVX2", "AVX-512 without VNNI"],
+)
+def test_kernels_are_right_with_fewer_instructions(tmp_path, features, code):
+    if features and WIDE < 16:
+        pytest.skip("needs AVX-512")
+    run_python("-c", code, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES=features, NUMBA_CACHE_DIR=str(tmp_path))

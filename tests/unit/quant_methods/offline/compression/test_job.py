@@ -1,0 +1,252 @@
+"""What a run does to the files around it."""
+
+import datetime
+import itertools
+import json
+import os
+import resource
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers.utils import chat_template_utils
+
+from engine_ext.cli.configs import read_config
+from quant_methods.offline.calibration.data import Sampling
+from quant_methods.offline.calibration.file import IN_CHECKPOINT
+from quant_methods.offline.checkpoint.shards import INDEX
+from quant_methods.offline.compression import output
+from quant_methods.offline.compression.job import compress
+
+from rig.models.checkpoints import add_mtp_layer, save_tiny
+from rig.models.published import save_published
+from rig.models.texts import TEMPLATE, add_tokenizer, save_text
+
+SHARD = "part-0.safetensors"
+NESTED = "[" * 100_000 + "]" * 100_000
+
+
+def shard(folder, count=3):
+    """Dealt out in turn, so that an FP8 weight and its scale part company."""
+    tensors = load_file(whole := folder / "model.safetensors")
+    places = {name: f"part-{index % count}.safetensors" for index, name in enumerate(sorted(tensors))}
+    for file in set(places.values()):
+        save_file({name: tensors[name] for name in places if places[name] == file}, folder / file, {"format": "pt"})
+    (folder / INDEX).write_text(json.dumps({"weight_map": places}))
+    whole.unlink()
+
+
+@pytest.fixture
+def source(tmp_path):
+    shard(Path(add_tokenizer(save_tiny(tmp_path / "source", "qwen"))))
+    return tmp_path / "source"
+
+
+def run(source, out, group_size=32, sampling=None):
+    compress(str(source), read_config(str(source)), out, group_size, sampling)
+    return contents(out)
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def tensors_in(folder):
+    places = json.loads((folder / INDEX).read_bytes())["weight_map"]
+    files = {file: load_file(folder / file) for file in set(places.values())}
+    assert sum(map(len, files.values())) == len(places)
+    return {name: files[file][name].flatten().view(torch.uint8) for name, file in places.items()}
+
+
+@pytest.mark.parametrize("has_data", [False, True])
+def test_run_that_dies_at_any_write_resumes_to_the_same_bytes(source, tmp_path, monkeypatch, has_data):
+    sampling, before, flush = save_text(tmp_path, 256) if has_data else None, contents(source), output.flush
+    whole = run(source, tmp_path / "whole", 32, sampling)
+    for stop in itertools.count():
+        calls, out = itertools.count(), tmp_path / f"out-{stop}"
+
+        def dying(path, calls=calls, stop=stop):
+            if next(calls) == stop:
+                raise KeyboardInterrupt  # Nothing tidies up after it, so the folder is as a kill leaves it.
+            flush(path)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(output, "flush", dying)
+            try:
+                run(source, out, 32, sampling)
+                break
+            except KeyboardInterrupt:
+                left = {name: content for name, content in contents(out).items() if not name.startswith(".")}
+        assert left.items() <= whole.items()
+        assert "config.json" not in left or left == whole
+        assert run(source, out, 32, sampling) == whole
+    assert stop > 2 * len(whole)
+    assert contents(source) == before
+
+
+def test_template_that_prints_the_date_resumes_after_midnight(source, tmp_path, monkeypatch):
+    def today_is(day):
+        clock = type("Clock", (), {"now": staticmethod(lambda: datetime.datetime(2026, 12, day))})
+        monkeypatch.setattr(chat_template_utils, "datetime", clock)
+
+    def dying(path):
+        if (tmp_path / "out" / "experts-00000.safetensors").exists():
+            raise KeyboardInterrupt
+
+    add_tokenizer(source, TEMPLATE + " w{{ strftime_now('%d') }}")
+    chats = [{"messages": [{"role": "user", "content": f"w{word} w{word + 1}"}]} for word in range(40, 80)]
+    (tmp_path / "chats.jsonl").write_text("\n".join(map(json.dumps, chats)))
+    sampling = Sampling(tmp_path / "chats.jsonl", 128, 32, False)
+    today_is(20)
+    whole = run(source, tmp_path / "whole", 32, sampling)
+    with monkeypatch.context() as patch:
+        patch.setattr(output, "flush", dying)
+        with pytest.raises(KeyboardInterrupt):
+            run(source, tmp_path / "out", 32, sampling)
+    today_is(21)
+    with pytest.raises(ValueError, match="an unfinished run of another source or settings"):
+        run(source, tmp_path / "out", 32, sampling._replace(tokens=64))
+    assert run(source, tmp_path / "out", 32, sampling) == whole
+    assert run(source, tmp_path / "next-day", 32, sampling) != whole
+
+
+def test_full_disk_is_named_and_a_rerun_finishes(source, tmp_path):
+    whole, limits = run(source, tmp_path / "whole"), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (max(map(len, whole.values())) - 1, limits[1]))
+    try:
+        with pytest.raises(ValueError, match=r"Cannot write .*File too large.*run this again to resume"):
+            run(source, tmp_path / "out")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not (tmp_path / "out" / "config.json").exists()
+    assert run(source, tmp_path / "out") == whole
+
+
+def test_folder_of_something_else_is_left_alone(source, tmp_path):
+    finished = run(source, out := tmp_path / "out")
+    with pytest.raises(ValueError, match="holds other files"):
+        run(source, out)
+    assert contents(out) == finished
+    (out / output.UNFINISHED).mkdir()
+    with pytest.raises(ValueError, match="an unfinished run of another source or settings"):
+        run(source, out)
+    with pytest.raises(ValueError, match="is within the source"):
+        run(source, source / "out")
+    with output.Output(tmp_path / "busy").taken("job"), pytest.raises(ValueError, match="Another run is writing"):
+        run(source, tmp_path / "busy")
+
+
+def renamed(name):
+    return lambda folder: (folder / INDEX).write_text((folder / INDEX).read_text().replace(SHARD, name))
+
+
+def configured(**changes):
+    return lambda folder: (folder / "config.json").write_text(json.dumps(read_config(str(folder)) | changes))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda folder: (folder / SHARD).unlink(), f"{SHARD} is missing; download it"),
+        (lambda folder: (folder / SHARD).write_bytes((folder / SHARD).read_bytes()[:-1]), "cut short or damaged"),
+        (lambda folder: (folder / SHARD).write_text("version https://git-lfs.github.com/spec/v1"), "run git lfs pull"),
+        (lambda folder: shutil.copy(folder / "part-1.safetensors", folder / SHARD), "is in both"),
+        (lambda folder: (folder / INDEX).write_text("[]"), "is not an index of shards"),
+        (renamed(f"../source/{SHARD}"), "names a shard outside its folder"),
+        (renamed(f"/{SHARD}"), "names a shard outside its folder"),
+        (configured(quantization_config={"quant_method": "gptq"}), "cannot read this gptq checkpoint"),
+        (configured(quantization_config={"quant_method": "fp8", "activation_scheme": "static"}), "dynamic activation"),
+        (lambda folder: (folder / INDEX).write_text(f'{{"metadata": {NESTED}}}'), "its brackets are nested"),
+        (lambda folder: (folder / "config.json").write_text(f'{{"a": {NESTED}}}'), "its brackets are nested"),
+        (configured(architectures=json.loads("[" * 200 + "]" * 200)), "its brackets are nested"),
+        (configured(quantization_config="fp8"), "quantization_config is malformed"),
+        (configured(hidden_size="wide"), "cannot build a model from config.json .*hidden_size"),
+    ],
+)
+def test_unsound_source_is_refused_before_anything_is_written(source, tmp_path, damage, message):
+    damage(source)
+    with pytest.raises(ValueError, match=message):
+        run(source, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("name", [SHARD, INDEX, "tokenizer.json"])
+def test_file_that_may_not_be_read_is_named_as_such(source, name):
+    config, user = read_config(str(source)), os.geteuid()
+    with tempfile.TemporaryDirectory() as scratch:  # Another user may not enter pytest's own.
+        shutil.copytree(source, folder := Path(scratch, "source"))
+        run(folder, Path(scratch, "readable"))
+        for path in (Path(scratch), *folder.iterdir()):
+            path.chmod(0 if path.name == name else 0o777)
+        os.seteuid(user or 65534)  # Root may read any file.
+        try:
+            with pytest.raises(ValueError, match=rf"Cannot read .*{name} \(Permission denied\)"):
+                compress(str(folder), config, Path(scratch, "out"), 32)
+        finally:
+            os.seteuid(user)
+        assert not Path(scratch, "out").exists()
+
+
+def test_what_macos_puts_beside_a_shard_is_passed_over(tmp_path):
+    source = Path(save_tiny(tmp_path / "source"))
+    clean = run(source, tmp_path / "clean")
+    (source / "._model.safetensors").write_bytes(b"\0\5\26\7\0\2\0\0Mac OS X".ljust(4096))
+    assert run(source, tmp_path / "out") == clean
+
+
+def test_models_that_cannot_be_compressed_are_refused_by_name(source, tmp_path):
+    def poison(tensors):
+        tensors["model.layers.1.mlp.experts.2.up_proj.weight"][0, 0] = torch.nan
+
+    damaged = add_tokenizer(save_tiny(tmp_path / "nan", "qwen", edit=poison))
+    for out, sampling in (("plain", None), ("data", save_text(tmp_path, 128))):
+        with pytest.raises(ValueError, match=r"layers.1.mlp.experts.2.up_proj holds NaN"):
+            run(damaged, tmp_path / out, 32, sampling)
+    with pytest.raises(ValueError, match="no routed experts"):
+        run(save_tiny(tmp_path / "dense", "hybrid"), tmp_path / "out")
+    with pytest.raises(ValueError, match="64 does not divide the experts' 32 columns; use 32"):
+        run(source, tmp_path / "out", 64)
+    with pytest.raises(ValueError, match=r"FP8 in another form .*or a block-FP8 one"):
+        run(save_published(tmp_path / "fp8", "qwen", "fp8_tensors").path, tmp_path / "out")
+    with pytest.raises(ValueError, match="INT4 already"):
+        run(save_published(tmp_path / "int4", "qwen", "compressed_int4").path, tmp_path / "out")
+
+
+def test_sharding_changes_no_tensor(tmp_path):
+    source = Path(save_published(tmp_path, "qwen", "fp8_blocks").path)
+    run(source, tmp_path / "whole")
+    shard(source)
+    run(source, tmp_path / "parts")
+    torch.testing.assert_close(tensors_in(tmp_path / "parts"), tensors_in(tmp_path / "whole"), rtol=0, atol=0)
+    assert read_config(str(tmp_path / "parts")) == read_config(str(tmp_path / "whole"))
+
+
+def test_data_changes_only_the_experts_that_it_reaches(tmp_path):
+    source = add_tokenizer(save_tiny(tmp_path / "source", "mla", edit=add_mtp_layer))
+    assert IN_CHECKPOINT not in run(source, tmp_path / "plain")
+    assert IN_CHECKPOINT in run(source, tmp_path / "data", 32, save_text(tmp_path, 256))
+    plain, data = tensors_in(tmp_path / "plain"), tensors_in(tmp_path / "data")
+    assert {name: len(tensor) for name, tensor in plain.items()} == {name: len(tensor) for name, tensor in data.items()}
+    reached = {name for name in plain if ".experts." in name and ".layers.2." not in name and "shape" not in name}
+    assert {name for name in plain if not torch.equal(plain[name], data[name])} == reached
+
+
+def test_companions_come_along_and_remote_code_runs_only_if_trusted(source, tmp_path):
+    mark, sampling = tmp_path / "ran", save_text(tmp_path, 128)
+    code = f"open({str(mark)!r}, 'w')\nimport transformers\nclass Own(transformers.PreTrainedTokenizerFast): pass\n"
+    (source / "own.py").write_text(code)
+    (source / "pytorch_model.bin").touch()
+    settings = json.loads((source / "tokenizer_config.json").read_bytes())
+    settings |= {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": [None, "own.Own"]}}
+    (source / "tokenizer_config.json").write_text(json.dumps(settings))
+    written, original = run(source, tmp_path / "plain"), contents(source)
+    for name in ("own.py", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json"):
+        assert written[name] == original[name]
+    assert "pytorch_model.bin" not in written
+    run(source, tmp_path / "untrusted", 32, sampling)
+    assert not mark.exists()
+    run(source, tmp_path / "trusted", 32, sampling._replace(trust_remote_code=True))
+    assert mark.exists()
