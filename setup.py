@@ -16,7 +16,7 @@ setup(
     extras_require={"pools": ["nixl>=1.5", "vllm-router>=0.1.17"]},
     entry_points={
         "console_scripts": ["snug = engine_ext.cli.main:main"],
-        "vllm.general_plugins": ["snug = engine_ext.extend.plugin:register"],
-        "vllm.platform_plugins": ["snug_cpu = engine_ext.extend.plugin:cpu_platform"],
+        "vllm.general_plugins": ["snug = engine_ext.plugin:register"],
+        "vllm.platform_plugins": ["snug_cpu = engine_ext.plugin:cpu_platform"],
     },
 )

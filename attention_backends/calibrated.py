@@ -27,7 +27,7 @@ class CalibratedAttention(Attention):
 
 
 def _set_scales(layer: Any, scales: list[float]) -> None:
-    """A 16-bit layer only keeps them, for the pages that it hands to or takes from an FP8 pool."""
+    """A 16-bit layer only keeps them, for the blocks that it hands to or takes from an FP8 pool."""
     for part, scale in zip("qkv", scales, strict=True):
         if hasattr(layer, f"{part}_scale"):
             getattr(layer, f"{part}_scale").data.fill_(scale)

@@ -12,7 +12,7 @@ from vllm.v1.attention.backend import (
     CommonAttentionMetadata,
 )
 
-from attention_backends.kernels.gqa.reference import Batch
+from attention_backends.kernels.batch import Batch
 
 
 @dataclass

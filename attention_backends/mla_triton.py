@@ -12,7 +12,7 @@ from vllm.model_executor.layers.attention.mla_attention import (
 )
 from vllm.v1.attention.backend import AttentionCGSupport
 
-from attention_backends.kernels.gqa.reference import Batch
+from attention_backends.kernels.batch import Batch
 from attention_backends.kernels.mla import cuda
 from attention_backends.kernels.paged import Tile
 from attention_backends.paged import PagedFp8Backend

@@ -20,7 +20,7 @@ groups:
         labels:
           severity: ticket
         annotations:
-          summary: "{{ $labels.instance }} serves requests, but no cache guard checks their pages."
+          summary: "{{ $labels.instance }} serves requests, but no cache guard checks their blocks."
       - alert: SnugScrubSlow
         expr: vllm:snug_scrub_seconds > 300  # Five times the default scrub_seconds.
         for: 15m

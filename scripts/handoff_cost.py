@@ -10,10 +10,10 @@ from typing import Any
 
 os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
 
-from engine_ext.handoff.checksums import Digester, Pending
+from engine_ext.handoff.checksums import HeadSummer, Pending
 from engine_ext.handoff.decode.scheduler import DecodeSide
 from engine_ext.handoff.prefill.scheduler import PrefillSide
-from engine_ext.handoff.prefill.staging import Sender
+from engine_ext.handoff.prefill.sender import Sender
 from engine_ext.handoff.scheduler import PoolScheduler
 from guard_costs.stopwatch import Stopwatch
 
@@ -22,7 +22,7 @@ from rig.pools import Prefiller, decode, pair
 
 _PARTS: dict[str, list[tuple[type, str]]] = {
     "conversion": [(Sender, "stage")],
-    "digests": [(Digester, "start"), (Pending, "read")],
+    "checksums": [(HeadSummer, "start"), (Pending, "read")],
     "parameters": [(PrefillSide, "update_connector_output"), (DecodeSide, "screen"), (PoolScheduler, "_verify")],
 }
 _watch = Stopwatch()  # Each pool's process has its own.

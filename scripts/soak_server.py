@@ -68,13 +68,13 @@ def main() -> None:
     )
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--minutes", type=float, default=30)
-    parser.add_argument("--pages", type=int, default=160, help="of 16 tokens")
+    parser.add_argument("--blocks", type=int, default=160, help="of 16 tokens")
     arguments, flags = parser.parse_known_args()
     from rig.models.checkpoints import SMOL, save_tiny
     from rig.servers import samples_of, serve
 
     flags += ["--quantization", "snug", "--block-size", "16", "--max-model-len", "256"]
-    flags += ["--num-gpu-blocks-override", str(arguments.pages)]
+    flags += ["--num-gpu-blocks-override", str(arguments.blocks)]
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         model = arguments.model or save_tiny(folder / "model")

@@ -1,4 +1,4 @@
-"""Attention over FP8 pages with a 16-bit query, for both GQA and MLA."""
+"""Attention over FP8 blocks with a 16-bit query, for both GQA and MLA."""
 
 from typing import NamedTuple
 
@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 
 from attention_backends.kernels import products
+from attention_backends.kernels.batch import Batch
 from attention_backends.kernels.fp8 import fp16_unit
-from attention_backends.kernels.gqa.reference import Batch
 from attention_backends.kernels.pieces import LOG2_E, LOWEST, SPLIT_FIELDS, find_piece, merge, natural, row_of
 from quant_methods.kernels.tuning.tiles import gpu_of
 
@@ -33,7 +33,7 @@ def _logits(scores: tl.tensor, factor: tl.tensor, SOFT_CAP: tl.constexpr) -> tl.
 
 
 @triton.jit
-def _pages(block_table: tl.tensor, position: tl.tensor, end: tl.tensor, BLOCK_SIZE: tl.constexpr) -> tl.tensor:
+def _blocks(block_table: tl.tensor, position: tl.tensor, end: tl.tensor, BLOCK_SIZE: tl.constexpr) -> tl.tensor:
     return tl.load(block_table + position.to(tl.uint32) // BLOCK_SIZE, mask=position < end, other=0)
 
 
@@ -118,7 +118,7 @@ def attend_kernel(
     cache += head.to(tl.int64) * cache_strides[1]
     block_table += request.to(tl.int64) * table_stride
     lane = tl.arange(0, POSITIONS)
-    page = _pages(block_table, begin + lane, end, BLOCK_SIZE)  # A step ahead, so that no read waits for its address.
+    block = _blocks(block_table, begin + lane, end, BLOCK_SIZE)  # A step ahead, so that no read waits for its address.
     top = tl.full(row.shape, LOWEST, tl.float32)
     # With FEW, positions lie in several warps, so their sum waits for the end.
     mass = tl.zeros([POSITIONS, ROWS] if FEW else row.shape, tl.float32)
@@ -128,8 +128,8 @@ def attend_kernel(
         live = position < end
         if WINDOW:
             live &= position >= oldest
-        slot = cache + page.to(tl.int64) * cache_strides[0] + position.to(tl.uint32) % BLOCK_SIZE * cache_strides[2]
-        page = _pages(block_table, position + POSITIONS, end, BLOCK_SIZE)
+        slot = cache + block.to(tl.int64) * cache_strides[0] + position.to(tl.uint32) % BLOCK_SIZE * cache_strides[2]
+        block = _blocks(block_table, position + POSITIONS, end, BLOCK_SIZE)
         scores = tl.zeros([POSITIONS, ROWS] if FEW else [ROWS, POSITIONS], tl.float32)
         values: tl.tuple = ()
         for part in tl.static_range(len(totals)):

@@ -15,7 +15,7 @@ def parse_flags(command: str, model: str, flags: list[str]) -> EngineArgs:
         raise ValueError(f"An argument is not JSON that vLLM can read: {TOO_DEEP}.") from None
     parsed.model = model
     arguments = EngineArgs.from_cli_args(parsed)
-    # No page of an experiment may reach a store, or a router, that real traffic uses.
+    # No block of an experiment may reach a store, or a router, that real traffic uses.
     arguments.kv_transfer_config = arguments.kv_offloading_size = arguments.kv_events_config = None
     arguments.disable_log_stats = True
     return arguments

@@ -63,7 +63,7 @@ class SnugCpuPlatform(CpuPlatform):
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: Any) -> None:
-        """vLLM's usual pages, not the 128 tokens that its own CPU kernel wants."""
+        """vLLM's usual blocks, not the 128 tokens that its own CPU kernel wants."""
         Platform.update_block_size_for_backend.__func__(cls, vllm_config)
 
     @classmethod

@@ -8,9 +8,11 @@ from typing import Any
 
 from vllm.config import ModelConfig, VllmConfig
 from vllm.platforms import current_platform
+from vllm.utils.import_utils import resolve_obj_by_qualname
 
+from engine_ext.extend import subclasses
 from engine_ext.extend.cache_format import choose_cache_format
-from engine_ext.extend.subclasses import extended, extended_name, is_extended
+from engine_ext.extend.subclasses import is_extended, subclass_path
 from engine_ext.handoff.configure import join_pool
 from engine_ext.hashing.identity import note_settings
 from engine_ext.hashing.stores import refuse_calibration_by_tokens
@@ -161,13 +163,24 @@ def choose_classes(config: VllmConfig) -> None:
     """Runs after vLLM has chosen its worker and scheduler, and extends whichever they are."""
     parallel, scheduler = config.parallel_config, config.scheduler_config
     options = read_options(config.additional_config)
-    if has_guard := options.guard != "off":
+    if options.guard != "off":
         _refuse_unguarded(config)
-    workers = ["GuardedWorker" if has_guard else "ReportingWorker"] + ["PrefillWorker"] * (options.role == "prefill")
-    parallel.worker_cls = extended_name("+".join(workers), parallel.worker_cls)
-    if schedulers := ["PoolScheduler"] * (options.role != "both") + ["GuardedScheduler"] * has_guard:
+    parallel.worker_cls = subclass_path(_worker_mixin(options), parallel.worker_cls)
+    if mixin := _scheduler_mixin(options):
         stock = scheduler.scheduler_cls or scheduler.get_scheduler_cls()
-        scheduler.scheduler_cls = extended_name("+".join(schedulers), stock)
+        scheduler.scheduler_cls = subclass_path(mixin, stock)
+
+
+def _worker_mixin(options: Options) -> str:
+    if options.role == "prefill":
+        return subclasses.PREFILL_WORKER if options.guard == "off" else subclasses.GUARDED_PREFILL_WORKER
+    return subclasses.REPORTING_WORKER if options.guard == "off" else subclasses.GUARDED_WORKER
+
+
+def _scheduler_mixin(options: Options) -> str | None:
+    if options.role == "both":
+        return None if options.guard == "off" else subclasses.GUARDED_SCHEDULER
+    return subclasses.POOL_SCHEDULER if options.guard == "off" else subclasses.GUARDED_POOL_SCHEDULER
 
 
 def join_front_end(config: VllmConfig) -> None:
@@ -180,7 +193,9 @@ def join_front_end(config: VllmConfig) -> None:
 def choose_executor(config: VllmConfig, stock: type) -> type:
     """A guarded engine hears from every rank, where vLLM listens to one."""
     join_front_end(config)  # A configuration that came from another process has not passed through __post_init__.
-    return extended("GatheringExecutor", stock) if is_guarded(config) and _has_remote_ranks(config) else stock
+    if is_guarded(config) and _has_remote_ranks(config):
+        return resolve_obj_by_qualname(subclass_path(subclasses.GATHERING_EXECUTOR, stock))
+    return stock
 
 
 def _has_remote_ranks(config: VllmConfig) -> bool:

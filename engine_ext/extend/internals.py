@@ -214,7 +214,7 @@ CALLABLES: dict[str, str] = {
 }
 CALLABLES |= CALLABLES_BY_RELEASE[nearest_release()]
 
-# Every field of what passes between the scheduler, the workers and the front end. A new one may name pages that a step
+# Every field of what passes between the scheduler, the workers and the front end. A new one may name blocks that a step
 # writes, which the guard must know, or describe a batch of outputs, which a stop must keep in step.
 FIELDS: dict[str, str] = {
     "vllm.v1.core.sched.output:SchedulerOutput": (

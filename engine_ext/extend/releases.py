@@ -70,12 +70,12 @@ _IS_0_35 = installed_release() == "0.35"
 
 
 def has_kv_checksum(transfer_config: Any) -> bool:
-    """Whether vLLM's own checksums of transferred pages are on. They came with 0.36."""
+    """Whether vLLM's own checksums of transferred blocks are on. They came with 0.36."""
     return not _IS_0_35 and transfer_config.enable_kv_checksum
 
 
 def prefill_checkpoints(input_batch: Any) -> dict[int, dict[int, tuple[int, int]]]:
-    """The Mamba states that a step writes outside its block tables: by group and row, an offset and a page.
+    """The Mamba states that a step writes outside its block tables: by group and row, an offset and a block.
 
     0.35 keeps such a state in the block table.
     """

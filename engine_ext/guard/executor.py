@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields
 from operator import attrgetter
 from typing import Any
 
+from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 
 from engine_ext.extend.outputs import WrappedOutput
@@ -48,3 +49,7 @@ class GatheringExecutor:
             # Of the two aggregators this one runs last, and its result is the reply.
             kwargs["ec_output_aggregator"] = _VerdictAggregator(kwargs.get("ec_output_aggregator"))
         return super().collective_rpc(method, *args, **kwargs)  # type: ignore[misc]
+
+
+class GatheringMultiprocExecutor(GatheringExecutor, MultiprocExecutor):
+    pass

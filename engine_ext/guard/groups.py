@@ -11,7 +11,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from attention_backends.guard.tags.reference import Geometry
 
-# Exact types: their subclasses drop, move or leave out pages by rules of their own.
+# Exact types: their subclasses drop, move or leave out blocks by rules of their own.
 _COVERED = (FullAttentionManager, SlidingWindowManager, ChunkedLocalAttentionManager)
 
 

@@ -13,13 +13,13 @@ from attention_backends.guard.tags.reference import Rule
 UPDATE_ATTRIBUTE = "snug_update"  # On a SchedulerOutput. vLLM's warm-up steps have none.
 
 STOP_REASON = "snug_cache_guard"
-PAGE_FAILED = RequestError(
+BLOCK_FAILED = RequestError(
     code=STOP_REASON,
     message="The cache guard stopped this request, because a cache page failed its check. It is safe to retry.",
     retryable=True,
 )
 
-# A request, a cache group, a logical page, and the tags that its pages must carry from there to its last.
+# A request, a cache group, a logical block, and the tags that its blocks must carry from there to its last.
 Expectation = tuple[str, int, int, array]
 
 # The scheduler finds these itself.
@@ -28,20 +28,20 @@ RULES = (*(rule.name.lower() for rule in Rule), RACE, NO_VERDICT, HANDOFF)
 
 
 class Load(NamedTuple):
-    """Positions that a connector fills without a slot mapping. `pages` and `tags` start at logical page 0."""
+    """Positions that a connector fills without a slot mapping. `blocks` and `tags` start at logical block 0."""
 
     group: int
     start: int
     tokens: np.ndarray
-    pages: np.ndarray
+    blocks: np.ndarray
     tags: np.ndarray
 
-    def count_pages(self, span: int) -> int:
-        return int(np.count_nonzero(self.pages[self.start // span : -(-(self.start + len(self.tokens)) // span)]))
+    def count_blocks(self, span: int) -> int:
+        return int(np.count_nonzero(self.blocks[self.start // span : -(-(self.start + len(self.tokens)) // span)]))
 
 
 class Copy(NamedTuple):
-    """A copy-on-write, with the XOR of the two pages' tags."""
+    """A copy-on-write, with the XOR of the two blocks' tags."""
 
     source: int
     target: int
@@ -49,10 +49,10 @@ class Copy(NamedTuple):
 
 
 class Checkpoint(NamedTuple):
-    """A page outside the block table, where a step of prefill leaves the Mamba state after `offset` of its tokens."""
+    """A block outside the block table, where a step of prefill leaves the Mamba state after `offset` of its tokens."""
 
     offset: int
-    page: int
+    block: int
     tag: int
 
 
@@ -61,13 +61,13 @@ class Update:
     """What changed since the previous step."""
 
     step: int
-    grants: dict[int, int] = field(default_factory=dict)  # Page to tag: of two grants in a step, the later stands.
+    grants: dict[int, int] = field(default_factory=dict)  # Block to tag: of two grants in a step, the later stands.
     expectations: list[Expectation] = field(default_factory=list)
     loads: list[Load] = field(default_factory=list)
-    loads_are_sync: bool = False  # Such a connector may also write over the pages of a local prefix hit.
+    loads_are_sync: bool = False  # Such a connector may also write over the blocks of a local prefix hit.
     copies: list[Copy] = field(default_factory=list)
     checkpoints: dict[tuple[str, int], Checkpoint] = field(default_factory=dict)  # By request and cache group.
-    full_pages: Sequence[int] = ()  # The pages to seal or verify, and then their labels.
+    full_blocks: Sequence[int] = ()  # The blocks to seal or verify, and then their labels.
 
 
 class Violation(NamedTuple):
@@ -75,7 +75,7 @@ class Violation(NamedTuple):
     rank: int
     rule: str
     group: int
-    page: int
+    block: int
     position: int
     tainted_from: int  # What the request wrote from this position on came from a bad read.
 
@@ -83,6 +83,6 @@ class Violation(NamedTuple):
 class Verdict(NamedTuple):
     step: int
     rank: int
-    pages_checked: int
+    blocks_checked: int
     violations: list[Violation]
-    pages_unverified: int = 0
+    blocks_unverified: int = 0

@@ -20,12 +20,12 @@ VIOLATIONS = {rule: f"snug_violations:{rule}" for rule in RULES}
 _SCRUB_MICROSECONDS = "snug_scrub"
 
 _COUNTERS = {
-    CHECKED: "Pages whose tags the cache guard has checked, once for each step and request that read them.",
-    CHECKSUMMED: "Full pages whose bytes the cache guard has sealed or verified.",
+    CHECKED: "Blocks whose tags the cache guard has checked, once for each step and request that read them.",
+    CHECKSUMMED: "Full blocks whose bytes the cache guard has sealed or verified.",
     ABORTED: "Requests that the cache guard has ended with an error.",
     RECOMPUTED: "Requests whose cache the guard has rebuilt.",
-    VERIFIED: "Pages from a prefill pool that matched their digests.",
-    UNVERIFIED: "Pages that a KV connector has loaded without digests, and that the guard took on trust.",
+    VERIFIED: "Blocks from a prefill pool that matched their checksums.",
+    UNVERIFIED: "Blocks that a KV connector has loaded without checksums, and that the guard took on trust.",
 }
 
 

@@ -1,4 +1,4 @@
-"""A rank's digests, from its device to the scheduler. A lane is one head, in all of a cache group's layers."""
+"""A rank's checksums, from its device to the scheduler. A lane is one head, in all of a cache group's layers."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,26 +10,27 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorWorkerM
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from attention_backends.kernels.head_checksums.reference import runs_of
-from engine_ext.guard.worker.inspector import kernels_of
+from attention_backends.kernels import head_checksums
+from attention_backends.kernels.devices import kernels_of
+from attention_backends.kernels.head_checksums.runs import runs_of
 from engine_ext.handoff.layers import Layer
 
 
-class Digests(NamedTuple):
+class Checksums(NamedTuple):
     request_id: str
     rank: int  # Among the tensor parallel ranks.
     group: int
     lane: str
-    indices: range  # Of the pages, in the prompt.
+    indices: range  # Of the blocks, in the prompt.
     values: np.ndarray
 
 
 @dataclass
 class Reports(KVConnectorWorkerMetadata):
-    digests: list[Digests]
+    checksums: list[Checksums]
 
     def aggregate(self, other: "Reports") -> "Reports":
-        return Reports(self.digests + other.digests)
+        return Reports(self.checksums + other.checksums)
 
 
 def lanes_of(group: int, layer: Layer) -> list[str]:
@@ -37,14 +38,14 @@ def lanes_of(group: int, layer: Layer) -> list[str]:
 
 
 class Pending:
-    """Digests that the device is still working on."""
+    """Checksums that the device is still working on."""
 
-    def __init__(self, device: torch.device, parts: list[tuple[Digests, list[str], torch.Tensor]]) -> None:
+    def __init__(self, device: torch.device, parts: list[tuple[Checksums, list[str], torch.Tensor]]) -> None:
         self._parts = [(blank, lanes, sums.to("cpu", non_blocking=True)) for blank, lanes, sums in parts]
         self.copied = torch.get_device_module(device).Event()
         self.copied.record()
 
-    def read(self) -> list[Digests]:
+    def read(self) -> list[Checksums]:
         self.copied.synchronize()
         return [
             blank._replace(lane=lane, values=values.copy())
@@ -53,12 +54,12 @@ class Pending:
         ]
 
 
-class Digester:
+class HeadSummer:
     def __init__(
         self, cache: KVCacheConfig, layers: Mapping[str, Layer], views: Mapping[str, torch.Tensor], rank: int
     ) -> None:
         self.device, self._rank = next(iter(views.values())).device, rank
-        self._kernels, self._groups = kernels_of("digests", self.device), {}
+        self._kernels, self._groups = kernels_of(head_checksums, self.device), {}
         for index, group in enumerate(cache.kv_cache_groups):
             own = {name: lanes_of(index, layers[name]) for name in group.layer_names}
             if lanes := sorted({lane for found in own.values() for lane in found}):  # A pipeline stage may have none.
@@ -67,12 +68,12 @@ class Digester:
         self.start("", [([0], range(1))] * len(cache.kv_cache_groups)).read()  # Compiles the kernel.
 
     def start(self, request_id: str, groups: Sequence[tuple[Sequence[int], range]]) -> Pending:
-        """Given each cache group's pages, and their places in the prompt."""
+        """Given each cache group's blocks, and their places in the prompt."""
         parts = []
         for group, (lanes, runs) in self._groups.items():
-            pages, indices = groups[group]
-            sums = torch.zeros(len(pages), len(lanes), dtype=torch.int64, device=self.device)
-            if pages:
-                self._kernels.digest(runs, async_tensor_h2d(pages, self.device, torch.int64), sums)
-            parts.append((Digests(request_id, self._rank, group, "", indices, np.empty(0)), lanes, sums))
+            blocks, indices = groups[group]
+            sums = torch.zeros(len(blocks), len(lanes), dtype=torch.int64, device=self.device)
+            if blocks:
+                self._kernels.sum_heads(runs, async_tensor_h2d(blocks, self.device, torch.int64), sums)
+            parts.append((Checksums(request_id, self._rank, group, "", indices, np.empty(0)), lanes, sums))
         return Pending(self.device, parts)

@@ -40,7 +40,7 @@ def _refuse_unsupported(config: VllmConfig, options: Options) -> None:
         '"enable_permute_local_kv"': transfer.enable_permute_local_kv,
         '"transfer_mode"': extra("transfer_mode", "pull") != "pull",
         '"bidirectional_kv_xfer"': extra("bidirectional_kv_xfer", False),
-        '"enable_kv_checksum"': has_kv_checksum(transfer),  # It would hash pages that a pool has not yet converted.
+        '"enable_kv_checksum"': has_kv_checksum(transfer),  # It would hash blocks that a pool has not yet converted.
     }
     shards = max(parallel.prefill_context_parallel_size, parallel.decode_context_parallel_size)
     flags = {

@@ -13,7 +13,8 @@ from engine_ext.handoff.decode.receiver import Receiver
 from engine_ext.handoff.decode.scheduler import DecodeSide
 from engine_ext.handoff.layers import LAYOUT
 from engine_ext.handoff.prefill.scheduler import PrefillSide
-from engine_ext.handoff.prefill.staging import Sender, Staging
+from engine_ext.handoff.prefill.sender import Sender
+from engine_ext.handoff.prefill.staging import Staging
 
 
 class NixlConnector(NixlPullConnector):
@@ -38,7 +39,7 @@ class NixlConnector(NixlPullConnector):
             super().register_kv_caches(kv_caches)
 
     def open(self, staging: Staging) -> Sender:
-        """A prefill worker's side starts here, once it has both the cache and the staging pool."""
+        """A prefill worker's side starts here, once it has both the cache and the staging buffer."""
         self.connector_worker = Sender(*self._arguments, self._caches, staging)
         return self.connector_worker
 

@@ -16,12 +16,12 @@ from engine_ext.guard.groups import guarded_groups
 from engine_ext.guard.worker.layers import has_checksums
 from quant_methods.formats import DS_MLA_ROW_BYTES, HANDOFF_FORMATS
 
-LAYOUT = "LBHNC"  # Each head of a page is one run of bytes, which a rank of any pool can take or leave.
+LAYOUT = "LBHNC"  # Each head of a block is one run of bytes, which a rank of any pool can take or leave.
 _DTYPES = {"fp8_e4m3": FP8, "fp8_ds_mla": torch.uint8, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 class Layer(NamedTuple):
-    """One layer's pages as they travel."""
+    """One layer's blocks as they travel."""
 
     dtype: torch.dtype
     size: int  # Of a row.
@@ -90,9 +90,9 @@ def describe_layers(config: VllmConfig, cache: KVCacheConfig, cache_format: str)
         for name, spec in group.kv_cache_specs.items()
     }
     if not len(guarded_groups(config, cache)) == len(cache.transfer_groups) == len(cache.kv_cache_groups):
-        raise _unsupported("pages that this model manages by rules of its own")
+        raise _unsupported("blocks that this model manages by rules of its own")
     if {group.block_size for group in cache.kv_cache_groups} != {config.cache_config.block_size}:
-        raise _unsupported("layers with pages of different lengths")
+        raise _unsupported("layers with blocks of different lengths")
     return layers
 
 
@@ -115,14 +115,14 @@ def typed_views(config: VllmConfig, caches: Mapping[str, torch.Tensor], names: A
         if config.cache_config.get_resolved_kv_cache_layout().name != LAYOUT or not cache[0].is_contiguous():
             raise _unsupported(f"a cache in another layout than {LAYOUT}", "unset VLLM_KV_CACHE_LAYOUT")
         if (slots := cache.shape[2]) != config.cache_config.block_size:
-            raise _unsupported(f"pages that attention splits into blocks of {slots}", f"use --block-size {slots}")
+            raise _unsupported(f"blocks that attention splits into blocks of {slots}", f"use --block-size {slots}")
         is_plain_fp8 = hasattr(modules[name], "_k_scale") and own_format(config, modules[name]) == "fp8_e4m3"
         views[name] = cache.view(FP8) if is_plain_fp8 else cache
     return views
 
 
-def as_staged(cache: KVCacheConfig, layers: Mapping[str, Layer], pages: int) -> KVCacheConfig:
-    """What NIXL is told of a staging pool, in place of the cache."""
+def as_staged(cache: KVCacheConfig, layers: Mapping[str, Layer], blocks: int) -> KVCacheConfig:
+    """What NIXL is told of a staging buffer, in place of the cache."""
 
     def staged(spec: AttentionSpec, layer: Layer) -> AttentionSpec:
         return replace(spec, state_content_bytes=layer.size * layer.dtype.itemsize, page_size_padded=None)
@@ -131,4 +131,4 @@ def as_staged(cache: KVCacheConfig, layers: Mapping[str, Layer], pages: int) -> 
         replace(group, kv_cache_specs={name: staged(spec, layers[name]) for name, spec in group.kv_cache_specs.items()})
         for group in cache.kv_cache_groups
     ]
-    return replace(cache, num_blocks=pages, kv_cache_groups=groups)
+    return replace(cache, num_blocks=blocks, kv_cache_groups=groups)

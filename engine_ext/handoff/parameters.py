@@ -25,8 +25,8 @@ class Manifest(Struct):
     terms: Terms
     prompt: Text
     media: Text
-    # For each lane, the digests of its pages. Ranks that hold copies of a head need not agree to the bit.
-    digests: Annotated[dict[Text, Annotated[list[bytes], Meta(max_length=256)]], Meta(max_length=4096)]
+    # For each lane, the checksums of its blocks. Ranks that hold copies of a head need not agree to the bit.
+    checksums: Annotated[dict[Text, Annotated[list[bytes], Meta(max_length=256)]], Meta(max_length=4096)]
 
 
 class Parameters(Struct):
@@ -83,21 +83,21 @@ def may_be_the_same_media(*both: str) -> bool:
     return len(set(both)) == 1 or (_UNHASHED in both and all(both))
 
 
-def _bound(digests: np.ndarray, prompt: str, lane: str) -> np.ndarray:
-    """Ties each digest to the prompt, the head and the position. A second call undoes the first."""
-    return digests ^ np.frombuffer(hashlib.shake_128(f"{prompt} {lane}".encode()).digest(digests.nbytes), "<i8")
+def _bound(checksums: np.ndarray, prompt: str, lane: str) -> np.ndarray:
+    """Ties each checksum to the prompt, the head and the position. A second call undoes the first."""
+    return checksums ^ np.frombuffer(hashlib.shake_128(f"{prompt} {lane}".encode()).digest(checksums.nbytes), "<i8")
 
 
 def packed(copies: Iterable[np.ndarray], prompt: str, lane: str) -> list[bytes]:
-    return sorted({_bound(digests, prompt, lane).astype("<i8").tobytes() for digests in copies})
+    return sorted({_bound(checksums, prompt, lane).astype("<i8").tobytes() for checksums in copies})
 
 
 def unpacked(manifest: Manifest, lengths: Mapping[str, int]) -> dict[str, np.ndarray]:
-    """Each lane's digests as [copies, pages]. Raises ValueError unless each lane has its length."""
+    """Each lane's checksums as [copies, blocks]. Raises ValueError unless each lane has its length."""
     found = {}
-    for lane, pages in lengths.items():
-        copies = manifest.digests.get(lane)
-        if not copies or any(len(copy) != 8 * pages for copy in copies):
-            raise ValueError("the digests do not cover the pages")
+    for lane, blocks in lengths.items():
+        copies = manifest.checksums.get(lane)
+        if not copies or any(len(copy) != 8 * blocks for copy in copies):
+            raise ValueError("the checksums do not cover the blocks")
         found[lane] = np.stack([_bound(np.frombuffer(copy, "<i8"), manifest.prompt, lane) for copy in copies])
     return found

@@ -10,7 +10,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.nixl.pull_scheduler import Nix
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.pull_worker import NixlPullConnectorWorker
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from engine_ext.handoff.checksums import Digester
+from engine_ext.handoff.checksums import HeadSummer
 from engine_ext.handoff.layers import Layer
 from engine_ext.handoff.terms import Terms, terms_of, with_layers
 from engine_ext.hashing.identity import hashed
@@ -28,7 +28,7 @@ class Introduction(NixlHandshakePayload):
     terms: Terms
     layers: dict[str, Layer]
     groups: dict[str, int]  # Of each layer. A scheduler's own list has only the first pipeline stage's layers.
-    pages: int
+    blocks: int
 
 
 class PeerWorker(NixlPullConnectorWorker):
@@ -40,7 +40,7 @@ class PeerWorker(NixlPullConnectorWorker):
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         super().register_kv_caches(kv_caches)
-        self.digester = Digester(self.kv_cache_config, self.layers, kv_caches, self.tp_rank)
+        self.summer = HeadSummer(self.kv_cache_config, self.layers, kv_caches, self.tp_rank)
         agent, own = self.xfer_handshake_metadata.agent_metadata_bytes, self._hash(self.world_size, self.pp_size)
         layers = self.layers, self.kv_cache_config.transfer_group_index_by_layer
         self.xfer_handshake_metadata: Introduction = Introduction(own, agent, self.terms, *layers, self.num_blocks)
@@ -67,5 +67,5 @@ class PeerScheduler(NixlPullConnectorScheduler):
         groups = {name: group for worker in workers for name, group in worker.groups.items()}
         self.terms = with_layers(workers[0].terms, layers, groups)
 
-    def pages_for(self, tokens: int) -> int:
+    def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.terms.block_size)

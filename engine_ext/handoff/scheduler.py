@@ -4,6 +4,7 @@ from collections import Counter
 from typing import Any
 
 from vllm.outputs import RequestError
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreOutputs, FinishReason
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
@@ -12,21 +13,21 @@ from vllm.v1.request import Request, RequestStatus
 from engine_ext.guard import metrics
 from engine_ext.guard.messages import HANDOFF, STOP_REASON
 from engine_ext.guard.scheduler.recovery import logger
+from engine_ext.guard.scheduler.scheduler import GuardedScheduler
 from engine_ext.guard.scheduler.stops import StoppingScheduler
 from engine_ext.handoff.peer import Refusal
-from quant_methods.options import read_options
 
 UNREAD = RequestError(
     code=STOP_REASON,
     message=(
-        "The handoff failed, because the prompt's pages could not be read from the prefill pool: it has stopped, "
+        "The handoff failed, because the prompt's blocks could not be read from the prefill pool: it has stopped, "
         "cannot be reached, or has let their lease run out. It is safe to retry."
     ),
     retryable=True,
 )
 STALLED = RequestError(
     code=STOP_REASON,
-    message="The handoff failed, because the prefill pool did not send the pages in time. It is safe to retry.",
+    message="The handoff failed, because the prefill pool did not send the blocks in time. It is safe to retry.",
     retryable=True,
 )
 
@@ -35,27 +36,27 @@ class PoolScheduler(StoppingScheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.guard_counts: Counter[str] = Counter()  # Nobody reads them if the guard is off.
         super().__init__(*args, **kwargs)
-        self._options, self._side = read_options(self.vllm_config.additional_config), self.connector.connector_scheduler
+        self._side = self.connector.connector_scheduler
 
     def add_request(self, request: Request) -> None:
         refusal = self._side.screen(request)
         super().add_request(request)
         if refusal is not None and not request.abort_immediately:  # It has no parameters now, so it could compute.
             self._note(request, refusal)
-            if refusal.is_lasting or self._options.guard == "abort":
+            if refusal.is_lasting or self.options.guard == "abort":
                 self._abort(request, refusal)
-            elif self._options.guard == "recompute":
+            elif self.options.guard == "recompute":
                 self.guard_counts[metrics.RECOMPUTED] += 1
 
     def update_from_output(
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> dict[int, EngineCoreOutputs]:
-        if self._options.role == "prefill":
+        if self.options.role == "prefill":
             return super().update_from_output(scheduler_output, model_runner_output)
         awaited = set(self._side.arrivals)
         if model_runner_output.kv_connector_output is not None:
             self._verify(model_runner_output.kv_connector_output)  # First: vLLM publishes a finished load.
-        for request_id in self._side.stalled():  # It cannot be computed here, as the read may yet write its pages.
+        for request_id in self._side.stalled():  # It cannot be computed here, as the read may yet write its blocks.
             logger.error("The handoff of request %s has stalled; check the prefill pool, and the link.", request_id)
             self._stop(self.requests[request_id], STALLED)
         outputs = super().update_from_output(scheduler_output, model_runner_output)
@@ -74,11 +75,11 @@ class PoolScheduler(StoppingScheduler):
                     self.guard_counts[metrics.ABORTED] += 1
 
     def _verify(self, output: KVConnectorOutput) -> None:
-        arrived, mode = self._side.take_arrived(output), self._options.guard
+        arrived, mode = self._side.take_arrived(output), self.options.guard
         for request_id, arrival in arrived.items() if mode != "off" else ():
             if (fault := arrival.first_fault(self.parallel_config.tensor_parallel_size)) is None:
-                pages = {(found.group, index) for found in arrival.found for index in found.indices}
-                self.guard_counts[metrics.VERIFIED] += len(pages)
+                blocks = {(found.group, index) for found in arrival.found for index in found.indices}
+                self.guard_counts[metrics.VERIFIED] += len(blocks)
                 continue
             self._note(request := self.requests[request_id], refusal := Refusal(fault))
             if mode != "log" and not self._recompute(request):
@@ -86,7 +87,7 @@ class PoolScheduler(StoppingScheduler):
 
     def _note(self, request: Request, refusal: Refusal) -> None:
         self.guard_counts[metrics.VIOLATIONS[HANDOFF]] += 1
-        mode, reason = self._options.guard, refusal.reason
+        mode, reason = self.options.guard, refusal.reason
         logger.error("Cache guard (%s): request %s broke rule '%s'. %s", mode, request.request_id, HANDOFF, reason)
 
     def _abort(self, request: Request, refusal: Refusal) -> None:
@@ -97,3 +98,15 @@ class PoolScheduler(StoppingScheduler):
         self.finish_requests(request.request_id, RequestStatus.FINISHED_ERROR)
         self.guard_counts[metrics.ABORTED] += 1
         self.report_stop(request, error)
+
+
+class GuardedPoolScheduler(PoolScheduler, GuardedScheduler):
+    pass
+
+
+class PoolAsyncScheduler(PoolScheduler, AsyncScheduler):
+    pass
+
+
+class GuardedPoolAsyncScheduler(GuardedPoolScheduler, AsyncScheduler):
+    pass

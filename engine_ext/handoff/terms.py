@@ -12,7 +12,7 @@ from engine_ext.hashing.identity import hashed, name_of_weights, settings_of, so
 from engine_ext.loading.calibration import digest_of
 from quant_methods.offline.checkpoint.identity import Identity
 
-PROTOCOL = 2  # Of the digests and the transfer parameters.
+PROTOCOL = 2  # Of the checksums and the transfer parameters.
 
 Text = Annotated[str, msgspec.Meta(max_length=256)]
 
@@ -69,10 +69,10 @@ def difference(theirs: Terms, ours: Terms, same_model: bool) -> str | None:
             "give both the same config.json, --hf-overrides and --dtype"
         ),
         "cache": (
-            f"sends {theirs.cache!r} pages, and this pool's cache is {ours.cache!r}; "
+            f"sends {theirs.cache!r} blocks, and this pool's cache is {ours.cache!r}; "
             f'set the snug option "decode_cache" there to "{ours.cache}"'
         ),
-        "block_size": f"has pages of {theirs.block_size} tokens, and this pool {ours.block_size}; use one --block-size",
+        "block_size": f"has blocks of {theirs.block_size} tokens, and this pool {ours.block_size}; use one --block-size",
         "calibration": (
             f"has another calibration ({theirs.calibration[:8] or 'none'!r}) than this pool "
             f'({ours.calibration[:8] or "none"!r}); give both the same file as the snug option "calibration"'

@@ -73,9 +73,9 @@ class Adapters:
         return loaded
 
     def _version(self, name: str, digest: str) -> str:
-        """Replicas agree on it, and so share a store's pages.
+        """Replicas agree on it, and so share a store's blocks.
 
-        A request that runs through a change writes pages of the new weights under the old version, so an adapter
+        A request that runs through a change writes blocks of the new weights under the old version, so an adapter
         that is changed back does not get its old version again.
         """
         latest, changes = self._history.get(name, (digest, 0))
@@ -91,7 +91,7 @@ class Adapters:
         return self.note_load(adapter).digest
 
     def version_for(self, adapter: LoRARequest) -> str:
-        """For a request. Where nobody can say which weights will serve it, it shares pages with no other."""
+        """For a request. Where nobody can say which weights will serve it, it shares blocks with no other."""
         loaded = self.note_load(adapter)
         states = _file_states(loaded.folder)
         if states in ([], loaded.states):

@@ -1,4 +1,4 @@
-"""Makes block hashes depend on what decides a page's contents, where vLLM's leave that out.
+"""Makes block hashes depend on what decides a block's contents, where vLLM's leave that out.
 
 That is the version of a LoRA adapter, and, for a KV store that outlives the engine, the weights, their rounding and
 the calibration. These functions wrap those of vLLM's engine core, and take the wrapped one first.
@@ -26,7 +26,7 @@ Stock = Callable[..., Any]
 
 @dataclass
 class _Salts:
-    store: str  # Empty where no page outlives the engine.
+    store: str  # Empty where no block outlives the engine.
     adapters: Adapters = field(default_factory=Adapters)
 
 
@@ -37,7 +37,7 @@ def start(stock: Stock, core: EngineCore, vllm_config: VllmConfig) -> Any:
     """Runs once the workers have loaded the model."""
     if configure.is_requested(vllm_config):
         has_store = configure.has_flag(vllm_config) and stores.may_outlive_the_engine(vllm_config)
-        store = core.collective_rpc(stores.pages_version)[0] if has_store else ""
+        store = core.collective_rpc(stores.blocks_version)[0] if has_store else ""
         if store or vllm_config.lora_config is not None:
             _SALTS[core] = _Salts(store)
     return stock(core, vllm_config)

@@ -1,4 +1,4 @@
-"""KV stores that may outlive the engine, and give its pages to one that would read them differently."""
+"""KV stores that may outlive the engine, and give its blocks to one that would read them differently."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ _TRANSIENT = (
     "MooncakePullConnector",
     "SimpleCPUOffloadConnector",
 )
-# These find a page by its tokens alone, so nothing can tell two engines' pages apart.
+# These find a block by its tokens alone, so nothing can tell two engines' blocks apart.
 _BY_TOKENS = ("LMCacheConnectorV1", "FlexKVConnectorV1", "HF3FSKVConnector", "ExampleConnector")
 
 
@@ -27,7 +27,7 @@ def may_outlive_the_engine(config: VllmConfig) -> bool:
 
 
 def goes_by_cache_salt(config: VllmConfig) -> bool:
-    """This store does not use vLLM's block hashes, but does keep apart the pages of each `cache_salt`."""
+    """This store does not use vLLM's block hashes, but does keep apart the blocks of each `cache_salt`."""
     return config.kv_transfer_config is not None and config.kv_transfer_config.has_connector("LMCacheMPConnector")
 
 
@@ -38,13 +38,13 @@ def refuse_calibration_by_tokens(config: VllmConfig) -> None:
     for connector in _BY_TOKENS:
         if config.kv_transfer_config.has_connector(connector):
             raise ValueError(
-                f"{connector} finds pages by their tokens alone, so it would mix those of different calibrations; use "
+                f"{connector} finds blocks by their tokens alone, so it would mix those of different calibrations; use "
                 f"OffloadingConnector, MooncakeStoreConnector or LMCacheMPConnector, or pass {CALIBRATION_OFF}."
             )
 
 
-def pages_version(worker: Any) -> str:
-    """Of all that decides a page's bytes, given its tokens. It runs on a worker, where the checkpoint's files are."""
+def blocks_version(worker: Any) -> str:
+    """Of all that decides a block's bytes, given its tokens. It runs on a worker, where the checkpoint's files are."""
     config = worker.vllm_config
     options = read_options(config.additional_config)
     is_rounded = config.model_config.quantization == NAME and options.experts != "keep"

@@ -77,7 +77,7 @@ def choose_calibration(config: VllmConfig, has_flag: bool) -> None:
     is_named_under_default = is_default_format(config) and options.calibration != "auto"
     obstacles = {
         "only the guard is on; use --quantization snug": not has_flag,
-        # Whatever its own cache, a pool needs the basis of the pages that it exchanges.
+        # Whatever its own cache, a pool needs the basis of the blocks that it exchanges.
         f"it is for an FP8 e4m3 cache, and this one is {cache}; remove it, or --kv-cache-dtype": (
             cache not in FP8_CACHES and options.role == "both" and not is_named_under_default
         ),

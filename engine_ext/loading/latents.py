@@ -46,7 +46,7 @@ def folding_latent_scales(config: VllmConfig, calibration: Calibration | None) -
 
 
 def _scale(config: VllmConfig, layer: Any, calibration: Calibration | None) -> float:
-    # Whatever its own cache, a pool needs the latents of the pages that it exchanges.
+    # Whatever its own cache, a pool needs the latents of the blocks that it exchanges.
     if layer.kv_cache_dtype not in FP8_CACHES and read_options(config.additional_config).role == "both":
         return 1.0
     return stored_scale(layer) if calibration is None else calibrated_latent_scale(layer, calibration)

@@ -16,7 +16,7 @@ from engine_ext.loading.calibration import digest_of
 from engine_ext.loading.worker import LoadingWorker
 from quant_methods.experts.int4 import Int4Experts
 from quant_methods.formats import DS_MLA_ROW_BYTES
-from quant_methods.options import NAME, read_options
+from quant_methods.options import NAME
 
 logger = init_logger(f"vllm.{NAME}")
 
@@ -84,7 +84,7 @@ class ReportingWorker(LoadingWorker):
         return text + describe_other_format(self.get_model(), tokens)
 
     def _describe_pool(self) -> str:
-        role = read_options(self.vllm_config.additional_config).role
+        role = self.options.role
         return "" if role == "both" else f"\n  pool:    {role}, {get_kv_transfer_group().connector_worker.describe()}"
 
     def finish_start_up(self) -> None:

@@ -11,7 +11,7 @@ from attention_backends.selection import require_honoured
 from engine_ext.extend.configure import has_flag
 from engine_ext.loading.calibration import own_calibration
 from engine_ext.loading.latents import folding_latent_scales
-from quant_methods.options import NAME
+from quant_methods.options import NAME, read_options
 
 
 def _has_nan(weight: torch.Tensor) -> bool:
@@ -28,6 +28,10 @@ def _require_finite_weights(model: torch.nn.Module) -> None:
 
 
 class LoadingWorker(WorkerBase):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.options = read_options(self.vllm_config.additional_config)
+
     def load_model(self, **kwargs: Any) -> None:
         calibration = own_calibration(self.vllm_config)
         with folding_latent_scales(self.vllm_config, calibration):

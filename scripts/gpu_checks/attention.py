@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from attention_backends.kernels.gqa.reference import Batch
+from attention_backends.kernels.batch import Batch
 from attention_backends.kernels.paged import Tile
 from gpu_checks.bench import BF16, COPY, Work, relative_error, varied
 from gpu_checks.plan import Plan
@@ -29,8 +29,8 @@ _RANGES = {
 class AttentionBench:
     def __init__(self, plan: Plan, shape: Any) -> None:
         self.plan, self.shape, self.token_bytes = plan, shape, shape.kv_heads * shape.row
-        pages = plan.pool_bytes // (shape.block_size * self.token_bytes)
-        self.cache = empty_cache(shape, pages, "cuda", token_major=True, apart=1)
+        blocks = plan.pool_bytes // (shape.block_size * self.token_bytes)
+        self.cache = empty_cache(shape, blocks, "cuda", token_major=True, apart=1)
         for part in self.cache.chunk(16):
             part.view(FP8).copy_(torch.randn(part.shape, device="cuda"))
 
@@ -42,14 +42,14 @@ class AttentionBench:
         return self.shape.tiles(gpu)
 
     def _work(self, batch: int, context: int, fed: int = 1) -> Work:
-        """Pages are shuffled. A batch that is larger than the pool goes through it again, in another order."""
+        """Blocks are shuffled. A batch that is larger than the pool goes through it again, in another order."""
         nbytes, width = batch * context * self.token_bytes, context // self.shape.block_size
         cases = [
             AttentionCase(self.shape, self.cache, [fed] * batch, context, None) for _ in range(copies_past_l2(nbytes))
         ]
         count = len(cases) * batch * width
-        pages = torch.cat([torch.randperm(len(self.cache), device="cuda") for _ in range(0, count, len(self.cache))])
-        for case, own in zip(cases, pages[:count].chunk(len(cases)), strict=True):
+        blocks = torch.cat([torch.randperm(len(self.cache), device="cuda") for _ in range(0, count, len(self.cache))])
+        for case, own in zip(cases, blocks[:count].chunk(len(cases)), strict=True):
             case.fill_batch(case.fed, [context] * batch, own)
             case.scales.fill_(1)
             case.scale = 2 * self.shape.size**-0.5

@@ -21,7 +21,7 @@ def _keys_and_values(case: Any, rows: torch.Tensor) -> tuple[torch.Tensor, torch
 
 
 def _sdpa(bench: Any, case: Any) -> Launch:
-    """Without pages, which favours it. The heads that share a key are its queries."""
+    """Without blocks, which favours it. The heads that share a key are its queries."""
     if case.fed[0] > 1 or len(case.fed) * case.longest * bench.token_bytes > bench.plan.pool_bytes:
         raise NotImplementedError("This peer serves decode only, and needs a copy of every request's cache.")
     rows = bench.bf16_cache[case.batch.block_table].transpose(1, 2).flatten(2, 3)
@@ -76,10 +76,10 @@ def _triton_mla(case: Any, cache: torch.Tensor) -> Launch:
     splits = triton_mla._compute_num_kv_splits(case.longest, torch.cuda.get_device_properties(0).multi_processor_count)
     query, room = _whole_query(case), case.lse.new_empty(*case.lse.shape, splits, case.shape.size + 1)
     tensors = query, *_keys_and_values(case, cache.transpose(1, 2)), case.out, case.lse
-    pages = case.batch.block_table, case.batch.seq_lens, room, splits, case.scale, case.shape.block_size
+    blocks = case.batch.block_table, case.batch.seq_lens, room, splits, case.scale, case.shape.block_size
 
     def launch() -> torch.Tensor:
-        triton_mla.decode_attention_fwd(*tensors, *pages, k_scale=case.scales[0], v_scale=case.scales[0], is_mla=True)
+        triton_mla.decode_attention_fwd(*tensors, *blocks, k_scale=case.scales[0], v_scale=case.scales[0], is_mla=True)
         return case.out
 
     return launch

@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 
 from engine_ext.cli.drill.faults import FAULTS, NEW_TOKENS, add
-from engine_ext.extend.plugin import register
+from engine_ext.plugin import register
 from gpu_checks import features
 from gpu_checks.features import OURS
 from gpu_checks.plan import Model, Plan

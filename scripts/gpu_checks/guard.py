@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from attention_backends.guard.checksums import cuda as checksums
+from attention_backends.guard.checksums import cuda as checksum_kernels
 from attention_backends.guard.checksums.reference import pieces_of
 from attention_backends.guard.tags import cuda, reference
 from attention_backends.guard.tags.reference import CLEAN, TILE, Geometry, Records, Step
@@ -40,11 +40,11 @@ def _decode_step(batch: int, context: int, verdicts: torch.Tensor) -> Callable[[
     return launch
 
 
-def _attest(cache: torch.Tensor) -> Callable[[], None]:
-    pages = cache.shape[1]
-    pieces, owners, digests = pieces_of({0: list(cache)}).cuda(), *torch.zeros(2, pages, dtype=torch.int64).cuda()
-    work = torch.cat([torch.arange(pages), torch.zeros(3 * pages, dtype=torch.int64)]).cuda()
-    return lambda: checksums.attest(pieces, owners, digests, work.clone())
+def _seal_or_verify(cache: torch.Tensor) -> Callable[[], None]:
+    blocks = cache.shape[1]
+    pieces, owners, checksums = pieces_of({0: list(cache)}).cuda(), *torch.zeros(2, blocks, dtype=torch.int64).cuda()
+    work = torch.cat([torch.arange(blocks), torch.zeros(3 * blocks, dtype=torch.int64)]).cuda()
+    return lambda: checksum_kernels.seal_or_verify(pieces, owners, checksums, work.clone())
 
 
 def measure(report: Report, plan: Plan) -> None:
@@ -62,5 +62,6 @@ def measure(report: Report, plan: Plan) -> None:
             2 if plan.rehearsal else 61, 2 if plan.rehearsal else 256, 64 * 576, dtype=torch.uint8, device="cuda"
         )
         report.add(
-            "Checksums", {"MiB": cache.nbytes >> 20, "GB/s": cache.nbytes / microseconds([_attest(cache)]) / 1e3}
+            "Checksums",
+            {"MiB": cache.nbytes >> 20, "GB/s": cache.nbytes / microseconds([_seal_or_verify(cache)]) / 1e3},
         )

@@ -19,7 +19,7 @@ _ROUNDS = 10
 
 @contextlib.contextmanager
 def _decoding(llm: Any, batch: int, context: int, steps: int) -> Iterator[Any]:
-    """Lengths differ by a few tokens, so that the requests do not all fill a page in the same step."""
+    """Lengths differ by a few tokens, so that the requests do not all fill a block in the same step."""
     traffic = Traffic(llm)
     params = SamplingParams(temperature=0, max_tokens=steps + batch * context // 256 + 64, ignore_eos=True)
     for request in range(batch):

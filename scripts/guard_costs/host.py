@@ -38,7 +38,7 @@ def measure(context: int, block_size: int, steps: int) -> dict[str, Any]:
         asynchronous=True,
         scrub_steps=60,
         block_size=block_size,
-        pages=_REQUESTS * (longest // block_size + 2),
+        blocks=_REQUESTS * (longest // block_size + 2),
         longest=longest,
         requests=_REQUESTS,
         step_tokens=context + _REQUESTS,
@@ -49,13 +49,13 @@ def measure(context: int, block_size: int, steps: int) -> dict[str, Any]:
         kernel = watch.timed("kernels", lambda *args: None)
         stamp = watch.timed("kernels", lambda *args: args[-1].copy_(torch.tensor([CLEAN, 0, 0])))
         inspector.tag_kernels = SimpleNamespace(operands=lambda *args: args, stamp=stamp, check=kernel)
-        inspector.checksum_kernels = SimpleNamespace(attest=kernel)
+        inspector.checksum_kernels = SimpleNamespace(seal_or_verify=kernel)
         inputs = tables.input_block_tables, tables.slot_mappings
         Runner.prepare_attn = lambda *args: inputs
         engine.scheduler.collect_stats, engine.manager.collect_stats = True, True
         engine.manager.prefix_cache_stats = PrefixCacheStats()
 
-        # One is admitted in each step, so as many cross into a new page in every step.
+        # One is admitted in each step, so as many cross into a new block in every step.
         for number in range(_REQUESTS):
             engine.add([number] + [0] * (context - 1), answer)
             engine.core.step_fn()

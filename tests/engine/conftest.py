@@ -17,7 +17,7 @@ def pytest_configure():
         pytest.exit("These tests were asked to run on CUDA, but vLLM found no GPU.", returncode=1)
     if os.environ.get("TRITON_INTERPRET") and current_platform.is_cpu():
         # vLLM's GPU runner and snug's Triton guard, interpreted, around the CPU's model kernels.
-        from engine_ext.guard.worker.inspector import KERNELS
+        from attention_backends.kernels.devices import KERNELS
 
         type(current_platform).uses_standalone_cpu_model_runner = classmethod(lambda cls: False)
         KERNELS["cpu"] = "cuda"

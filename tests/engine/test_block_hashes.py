@@ -1,4 +1,4 @@
-"""A page is never a hit for a request that would have computed other bytes."""
+"""A block is never a hit for a request that would have computed other bytes."""
 
 import shutil
 from pathlib import Path
@@ -37,7 +37,7 @@ def hashes_of(checkpoint, options=None):
         return [request.block_hashes[0] for request in requests]
 
 
-def test_store_keeps_apart_the_pages_of_each_calibration_and_each_rounding(tmp_path):
+def test_store_keeps_apart_the_blocks_of_each_calibration_and_each_rounding(tmp_path):
     source, calibration = STORED / "source", {"calibration": str(STORED / "calibration.safetensors")}
     plain = hashes_of(source)
     assert hashes_of(shutil.copytree(source, tmp_path / "replica")) == plain
@@ -55,7 +55,7 @@ def test_store_that_goes_by_tokens_alone_is_refused_with_a_calibration():
         arguments = {"quantization": "snug", "kv_transfer_config": transfer, "additional_config": {"snug": options}}
         return EngineArgs(str(STORED / "compressed"), skip_tokenizer_init=True, **arguments).create_engine_config()
 
-    with pytest.raises(ValueError, match="ExampleConnector finds pages by their tokens alone"):
+    with pytest.raises(ValueError, match="ExampleConnector finds blocks by their tokens alone"):
         configure()
     assert configure(calibration="off").kv_transfer_config.kv_connector == "ExampleConnector"
 
@@ -86,7 +86,7 @@ class TestAdapterRewrittenInItsFolder:
         adapter = LoRARequest("adapter", 1, path)
         assert [self.ask(llm, adapter)[0] for _ in range(2)] == [0, 64]
         rewrite(path)
-        self.ask(llm, adapter)  # The workers still hold the old weights, so these pages are the old adapter's too.
+        self.ask(llm, adapter)  # The workers still hold the old weights, so these blocks are the old adapter's too.
         if way == "in_place":
             llm.llm_engine.add_lora(LoRARequest("adapter", 1, path, load_inplace=True))
         elif way == "in_place_by_a_request":

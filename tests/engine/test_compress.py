@@ -103,7 +103,7 @@ def test_granites_stacked_experts_decompress_in_the_library_and_serve(tmp_path):
 
 
 def peak_bytes(*arguments, **environment):
-    """Of the command, with the pages of the files that it has mapped."""
+    """Of the command, with the blocks of the files that it has mapped."""
     script = "from engine_ext.cli.main import main; main(); print(open('/proc/self/status').read())"
     status = run_python("-c", script, *map(str, arguments), **environment).stdout
     return 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])

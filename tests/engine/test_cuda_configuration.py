@@ -180,8 +180,8 @@ def test_flag_gets_tuned_kernels_and_keeps_vllms_fast_paths(on, gpu, attention, 
     expected = {
         "platform": "NvmlCudaPlatform",
         "quantization": "snug",
-        "worker": "engine_ext.extend.subclasses.GuardedWorker+vllm/v1/worker/gpu_worker/Worker",
-        "scheduler": "engine_ext.extend.subclasses.GuardedScheduler+vllm/v1/core/sched/async_scheduler/AsyncScheduler",
+        "worker": "engine_ext.extend.cuda_workers.GuardedCudaWorker",
+        "scheduler": "engine_ext.guard.scheduler.scheduler.GuardedAsyncScheduler",
         "graphs": on(gpu)["stock"]["graphs"],
         "extensible": True,
         "backends_imported": False,  # That would start CUDA in the front end.

@@ -36,7 +36,7 @@ def test_every_fault_passes_unguarded_and_is_caught_guarded(tiny, tmp_path):
         assert off["logprob_shift"] > 0 or "flipped" in name
         assert (on["rule"], on["action"]) == (FAULTS[name].rule, "aborted" if "running" in name else "recomputed")
     assert "19/19" in result.stderr
-    assert re.search(r"page freed early +answered, .* recomputed by 'owner' before a token\n", drill.render(found))
+    assert re.search(r"block freed early +answered, .* recomputed by 'owner' before a token\n", drill.render(found))
 
 
 @pytest.mark.slow
@@ -62,7 +62,7 @@ def test_settings_that_cannot_be_drilled_are_refused(tiny, flags, message):
         session.engine_arguments(tiny(), flags, guarded=True)
 
 
-def test_damaged_pages_reach_no_connector(tiny):
+def test_damaged_blocks_reach_no_connector(tiny):
     flags = ["--kv-transfer-config", '{"kv_connector": "ExampleConnector", "kv_role": "kv_both"}']
     arguments = session.engine_arguments(tiny(), [*flags, "--kv-offloading-size", "1"], guarded=True)
     assert (arguments.quantization, arguments.create_engine_config().kv_transfer_config) == ("snug", None)

@@ -41,8 +41,8 @@ class TestAbort:
             pytest.skip("the interpreter is slow, and these differ only in their bytes")
         assert_stopped(llm, log, *FAULTS[name])
 
-    def test_hit_on_a_page_computed_from_a_bad_read_is_stopped_too(self, llm, log):
-        """The follower's own pages pass every rule; one of them was written while the writer read a wrong page."""
+    def test_hit_on_a_block_computed_from_a_bad_read_is_stopped_too(self, llm, log):
+        """The follower's own blocks pass every rule; one of them was written while the writer read a wrong block."""
         assert llm.reset_prefix_cache()
         traffic, prompt = Traffic(llm), [*PROMPTS["victim"], *PROMPTS["newcomer"]] * 2
         traffic.add("writer", prompt, greedy(2))
@@ -52,7 +52,7 @@ class TestAbort:
         traffic.add("early_sharer", prompt[: 2 * BLOCK_SIZE + 1], greedy(2))
         reasons = {name: (output.finish_reason, len(output.token_ids)) for name, output in traffic.finish().items()}
         assert reasons == {"writer": ("error", 0), "follower": ("error", 0), "early_sharer": ("length", 2)}
-        assert f"request {traffic.ids['follower']} holds a page that a stopped request wrote" in log.text
+        assert f"request {traffic.ids['follower']} holds a block that a stopped request wrote" in log.text
         assert generate(llm, prompt, greedy(2)).num_cached_tokens <= 8 * BLOCK_SIZE
 
     def test_missing_verdict_is_a_failure(self, llm, log):
@@ -113,17 +113,17 @@ class TestRecompute:
 
 def test_without_checksums_changed_bytes_pass_and_start_up_says_so(tiny, log):
     with start(tiny(), {"checksums": False}) as llm:
-        assert log.text.endswith("it does not check the bytes in a page")
+        assert log.text.endswith("it does not check the bytes in a block")
         assert_changes_the_victim(llm, FAULTS["cached_page_is_zeroed"].scenario)
 
 
-def test_page_freed_early_is_not_freed_again_when_the_window_passes_it(tiny):
+def test_block_freed_early_is_not_freed_again_when_the_window_passes_it(tiny):
     with start(tiny("windowed_moe")) as llm:
         traffic = Traffic(llm)
         traffic.add("victim", PROMPTS["victim"][:30], greedy(40))
         traffic.step()
         traffic.pool.free_blocks(traffic.blocks("victim")[:1])
-        assert traffic.finish()["victim"].finish_reason == "length"  # Nobody else was given the page.
+        assert traffic.finish()["victim"].finish_reason == "length"  # Nobody else was given the block.
         assert not traffic.has_leaked()
 
 
@@ -132,7 +132,7 @@ def test_log_mode_reports_once_and_stops_nothing(tiny, log):
         log.clear()
         assert_changes_the_victim(llm, partial(table_names, "null"))
     (message,) = log.messages
-    assert re.match(r"Cache guard \(log\): request victim\S* broke rule 'owner' on rank 0, at page 0 ", message)
+    assert re.match(r"Cache guard \(log\): request victim\S* broke rule 'owner' on rank 0, at block 0 ", message)
 
 
 def test_guard_works_alone(tiny, log):

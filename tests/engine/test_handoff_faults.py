@@ -46,8 +46,8 @@ def fresh(length=70):
     return random_tokens(next(seeds), length)
 
 
-def one_page_of_many():
-    """NIXL moves the first page, and reports success."""
+def one_block_of_many():
+    """NIXL moves the first block, and reports success."""
     stock = Receiver._apply_prefix_caching
 
     def shortened(*arguments, **keywords):
@@ -58,12 +58,12 @@ def one_page_of_many():
 
 @contextlib.contextmanager
 def short_transfer(prefiller, prompt):
-    with one_page_of_many():
+    with one_block_of_many():
         yield prefiller.prefill(prompt)
 
 
 @contextlib.contextmanager
-def reused_pages(prefiller, prompt):
+def reused_blocks(prefiller, prompt):
     prefiller.call(free_early, parameters := prefiller.prefill(prompt))
     assert prefiller.prefill(fresh(len(prompt)))["remote_block_ids"] == parameters["remote_block_ids"]
     yield parameters
@@ -76,13 +76,13 @@ def changed_byte(prefiller, prompt):
 
 
 @contextlib.contextmanager
-def changed_byte_in_the_last_page(prefiller, prompt):
+def changed_byte_in_the_last_block(prefiller, prompt):
     prefiller.call(change_a_byte, parameters := prefiller.prefill(prompt), -1)
     yield parameters
 
 
 @contextlib.contextmanager
-def pages_out_of_order(prefiller, prompt):
+def blocks_out_of_order(prefiller, prompt):
     (parameters := prefiller.prefill(prompt))["remote_block_ids"][0].reverse()
     yield parameters
 
@@ -93,20 +93,20 @@ def another_prompts_parameters(prefiller, prompt):
 
 
 @contextlib.contextmanager
-def another_prompts_pages_and_digests(prefiller, prompt):
+def another_prompts_blocks_and_checksums(prefiller, prompt):
     parameters = prefiller.prefill(fresh(len(prompt)))
     parameters["snug"]["prompt"] = prefiller.prefill(prompt)["snug"]["prompt"]
     yield parameters
 
 
 FAULTS = {
-    short_transfer: "Page 1 of the prompt arrived changed",
-    reused_pages: "Page 0 of the prompt arrived changed",
-    changed_byte: "Page 2 of the prompt arrived changed",
-    changed_byte_in_the_last_page: "Page 4 of the prompt arrived changed",
-    pages_out_of_order: "Page 0 of the prompt arrived changed",
+    short_transfer: "Block 1 of the prompt arrived changed",
+    reused_blocks: "Block 0 of the prompt arrived changed",
+    changed_byte: "Block 2 of the prompt arrived changed",
+    changed_byte_in_the_last_block: "Block 4 of the prompt arrived changed",
+    blocks_out_of_order: "Block 0 of the prompt arrived changed",
     another_prompts_parameters: "they were made for another",
-    another_prompts_pages_and_digests: "Page 0 of the prompt arrived changed",
+    another_prompts_blocks_and_checksums: "Block 0 of the prompt arrived changed",
 }
 
 
@@ -233,7 +233,7 @@ class TestAbort:
             {"remote_num_tokens": 16},
             {"remote_host": "a/b\n"},
         ],
-        ids=["many_pages", "far_pages", "two_groups", "fewer_tokens", "host"],
+        ids=["many_blocks", "far_blocks", "two_groups", "fewer_tokens", "host"],
     )
     def test_parameters_that_do_not_fit_are_an_error(self, prefiller, traffic, change):
         prompt = fresh(20)
@@ -242,36 +242,36 @@ class TestAbort:
         assert answer(traffic, prompt, prefiller.prefill(prompt)).finish_reason == "length"
         prefiller.call(expire_leases)
 
-    def test_aborted_request_keeps_its_pages_until_the_transfer_ends(self, prefiller, traffic):
+    def test_aborted_request_keeps_its_blocks_until_the_transfer_ends(self, prefiller, traffic):
         parameters = prefiller.prefill(prompt := fresh(200))
         with prefiller.frozen():
             decode(traffic, "aborted", prompt, parameters)
             wait_for_the_read(traffic, "aborted")
-            pages = traffic.blocks("aborted")
+            blocks = traffic.blocks("aborted")
             traffic.engine.abort_request(["aborted"])
             traffic.add("next", fresh(200), greedy(30))
             traffic.step(20)
-            assert [page.ref_cnt for page in pages] == [1] * 13
-            assert not {page.block_id for page in pages} & {page.block_id for page in traffic.blocks("next")}
+            assert [block.ref_cnt for block in blocks] == [1] * 13
+            assert not {block.block_id for block in blocks} & {block.block_id for block in traffic.blocks("next")}
         assert len(traffic.finish()["next"].token_ids) == 30
         assert not traffic.has_leaked()
         assert prefiller.call(is_empty)
 
-    def test_read_that_stalls_ends_its_request_but_keeps_its_pages(self, prefiller, traffic, errors, monkeypatch):
+    def test_read_that_stalls_ends_its_request_but_keeps_its_blocks(self, prefiller, traffic, errors, monkeypatch):
         prompt = fresh()
         assert answer(traffic, prompt, prefiller.prefill(prompt)).finish_reason == "length"  # With the handshake.
         parameters = prefiller.prefill(prompt := fresh(200))
         with prefiller.frozen():
             decode(traffic, "stalled", prompt, parameters)
             wait_for_the_read(traffic, "stalled")
-            pages = traffic.blocks("stalled")
+            blocks = traffic.blocks("stalled")
             monkeypatch.setattr(
                 "engine_ext.handoff.decode.scheduler.monotonic", lambda: time.monotonic() + 301, raising=False
             )
             traffic.step(3)
             assert "stalled" in traffic.outputs
-            assert_retryable(errors, "the prefill pool did not send the pages in time")
-            assert [page.ref_cnt for page in pages] == [1] * 13
+            assert_retryable(errors, "the prefill pool did not send the blocks in time")
+            assert [block.ref_cnt for block in blocks] == [1] * 13
         traffic.finish()
         assert not traffic.has_leaked()
         assert prefiller.call(is_empty)
@@ -292,7 +292,7 @@ class TestAbort:
 
     def test_samples_of_one_request_share_one_read(self, prefiller, traffic):
         traffic.scheduler.guard_counts.clear()
-        parameters = prefiller.prefill(prompt := fresh(), n=8)  # The staging pool holds only six of it.
+        parameters = prefiller.prefill(prompt := fresh(), n=8)  # The staging buffer holds only six of it.
         params = SamplingParams(n=3, max_tokens=4, detokenize=False, extra_args={"kv_transfer_params": parameters})
         traffic.add("three", prompt, params)
         requests = list(traffic.scheduler.requests.values())
@@ -302,7 +302,7 @@ class TestAbort:
         assert traffic.scheduler.guard_counts["snug_handoff_pages_verified"] == 5
         assert prefiller.call(is_empty)
 
-    def test_pages_of_a_prompt_with_media_do_not_serve_one_without(self, prefiller, traffic):
+    def test_blocks_of_a_prompt_with_media_do_not_serve_one_without(self, prefiller, traffic):
         parameters = prefiller.prefill(prompt := fresh())
         for media in ("unhashed", "0" * 32):
             assert answer(traffic, prompt, mutated(parameters, ("snug", "media"), media)).finish_reason == "error"
@@ -318,7 +318,7 @@ class TestAbort:
         assert request.sampling_params.extra_args == {}
         assert traffic.finish()["shifted"].finish_reason == "length"
 
-    def test_prompts_wait_in_order_for_a_full_staging_pool(self, prefiller, traffic):
+    def test_prompts_wait_in_order_for_a_full_staging_buffer(self, prefiller, traffic):
         rng = random.Random(0)
         prompts = [fresh(300), fresh(400), *(fresh(rng.randint(1, 250)) for _ in range(14))]
         prefiller.call(queue_prompts, prompts, [])
@@ -334,7 +334,7 @@ class TestAbort:
         assert traffic.scheduler.guard_counts["snug_handoff_pages_verified"] == sum(-(-len(p) // 16) for p in prompts)
         assert prefiller.call(is_empty)
 
-    def test_prompt_that_is_aborted_gives_its_staging_pages_back(self, prefiller, traffic):
+    def test_prompt_that_is_aborted_gives_its_staging_blocks_back(self, prefiller, traffic):
         assert not prefiller.call(queue_prompts, [fresh(400), fresh(400)], ["0", "1"])
         assert prefiller.call(is_empty)
 
@@ -365,7 +365,7 @@ class TestRecompute:
             ({"weights": True}, "serves another model, '.*other.*' .* than this pool's '.*tiny"),
             ({"options": {"decode_cache": "bfloat16"}}, 'set the snug option "decode_cache" there to "fp8_e4m3"'),
             ({"hf_overrides": {"rms_norm_eps": 0.01}}, "with the weights of this pool's but not its settings"),
-            ({"block_size": 32}, "has pages of 32 tokens, and this pool 16"),
+            ({"block_size": 32}, "has blocks of 32 tokens, and this pool 16"),
         ],
         ids=["model", "cache", "settings", "block_size"],
     )
@@ -423,7 +423,7 @@ def test_short_transfer_leaks_an_earlier_secret_only_without_the_guard(prefiller
     with pair(prefiller, SMOL, {"guard": guard}, sizes, **sizes, num_gpu_blocks_override=9) as traffic:
         assert "swordfish" not in tokenizer.decode(answer(traffic, probe, prefiller.prefill(probe)).token_ids)
         assert answer(traffic, secret, prefiller.prefill(secret), 16).finish_reason == "length"
-        with one_page_of_many():
+        with one_block_of_many():
             result = answer(traffic, probe, prefiller.prefill(probe), 16)
     assert "swordfish" in tokenizer.decode(result.token_ids) if guard == "off" else not result.token_ids
 

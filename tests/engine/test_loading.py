@@ -44,11 +44,11 @@ def test_same_bytes_hold_twice_the_tokens_and_the_guard_stays_small(tiny):
 
 
 @on_the_cpu
-def test_a_heads_part_of_a_page_is_one_run_of_bytes(tiny):
+def test_a_heads_part_of_a_block_is_one_run_of_bytes(tiny):
     with start(tiny()) as llm:
-        (page,) = llm.collective_rpc(lambda worker: worker.model_runner.kv_caches[0][0])
-    assert len(page) > 1
-    assert page[0].is_contiguous()
+        (block,) = llm.collective_rpc(lambda worker: worker.model_runner.kv_caches[0][0])
+    assert len(block) > 1
+    assert block[0].is_contiguous()
 
 
 def test_experts_take_four_and_a_half_bits_and_the_message_says_so(tiny, log):

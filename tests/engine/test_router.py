@@ -21,7 +21,7 @@ from rig.models.checkpoints import GRANITE, SMOL
 from rig.servers import POOLS_SCRIPT, free_port, route, samples_of, serve, serve_pools
 
 pytestmark = [pytest.mark.slow, on_the_cpu]  # The two pools would need a GPU each.
-PAGE = 64
+BLOCK = 64
 COMPUTED, RECEIVED = (
     f"vllm:prompt_tokens_by_source_total {name}" for name in ("local_compute", "external_kv_transfer")
 )
@@ -45,7 +45,7 @@ def pools(tmp_path_factory):
         yield GRANITE, client, prefill, decode
 
 
-def test_answer_streams_from_pages_that_were_sent_at_half_size_and_not_recomputed(pools):
+def test_answer_streams_from_blocks_that_were_sent_at_half_size_and_not_recomputed(pools):
     model, client, _, decode = pools
     story = "My dog is called Biscuit. " + " ".join(f"On day {day} we walked {day + 2} miles." for day in range(1, 9))
     before, messages = counts(decode), [{"role": "user", "content": f"{story} What is my dog called?"}]
@@ -55,9 +55,9 @@ def test_answer_streams_from_pages_that_were_sent_at_half_size_and_not_recompute
     assert "Biscuit" in "".join(piece.choices[0].delta.content or "" for piece in pieces)
 
     added, tokens, config = counts(decode) - before, last.usage.prompt_tokens, AutoConfig.from_pretrained(model)
-    pages, head = -(-tokens // PAGE), config.hidden_size // config.num_attention_heads
-    bf16_bytes = pages * PAGE * config.num_hidden_layers * config.num_key_value_heads * 2 * head * 2
-    assert (added[COMPUTED], added[RECEIVED], added[VERIFIED]) == (0, tokens, pages)
+    blocks, head = -(-tokens // BLOCK), config.hidden_size // config.num_attention_heads
+    bf16_bytes = blocks * BLOCK * config.num_hidden_layers * config.num_key_value_heads * 2 * head * 2
+    assert (added[COMPUTED], added[RECEIVED], added[VERIFIED]) == (0, tokens, blocks)
     assert added["vllm:nixl_bytes_transferred_sum"] == bf16_bytes / 2
 
 

@@ -112,7 +112,7 @@ def test_stopped_request_gets_a_503_or_an_error_event_and_the_server_serves_on(t
         assert "Paris" in bystander.result()
         after = metrics_of(client)
     log = (tmp_path / "server.log").read_text()
-    assert log.count("broke rule 'owner' on rank 0, at page 0 ") == 2
+    assert log.count("broke rule 'owner' on rank 0, at block 0 ") == 2
     assert "swordfish" not in log
     assert "KV fetch" not in log  # The counts ride beside those, and must not be taken for them.
 

@@ -40,9 +40,9 @@ def explore_until(machine, events, **attributes):
 
 
 def test_sound_traffic_raises_no_alarm():
-    events = ("preemptions", "aborts", "prefix hits", "drafts accepted", "drafts rejected", "pages loaded", "sleeps")
+    events = ("preemptions", "aborts", "prefix hits", "drafts accepted", "drafts rejected", "blocks loaded", "sleeps")
     explore_until(SoundTraffic, events)
-    explore_until(SoundTraffic, ["pages copied"], fixed={"layout": "full+state"})
+    explore_until(SoundTraffic, ["blocks copied"], fixed={"layout": "full+state"})
 
 
 def test_checkpoints_of_states_raise_no_alarm():
@@ -58,19 +58,19 @@ def test_no_fault_lets_a_wrong_token_out():
 
 @pytest.mark.parametrize("fault", injections.FAULTS, ids=lambda fault: fault.__name__)
 def test_each_fault_gets_a_wrong_token_out_where_the_guard_only_logs(fault):
-    needs = {"wrong_state": {"layout": "full+state"}, "offloaded_page_changes": {"offload": True}}
+    needs = {"wrong_state": {"layout": "full+state"}, "offloaded_block_changes": {"offload": True}}
     setting = Setting(guard="log", **needs.get(fault.__name__, {}))
     with pytest.raises((AssertionError, ExceptionGroup)) as failure:
         explore(FaultyTraffic, 0, examples=20, faults=[fault], setting=lambda *_: setting)
     assert WRONG_TOKEN in str(failure.getrepr())
 
 
-@pytest.mark.parametrize("page", range(6))
-def test_changed_bytes_are_found_within_one_scrub_that_reads_each_page_once(page):
+@pytest.mark.parametrize("index", range(6))
+def test_changed_bytes_are_found_within_one_scrub_that_reads_each_block_once(index):
     with Engine(Setting(guard="log", scrub_steps=10)) as engine:
         requests = [engine.add(prompt(0, 24) + prompt(seed, 1), 40) for seed in (1, 2)]
-        engine.step(8 + page)
-        engine.worker.pages[0][1][engine.manager.get_block_ids(requests[0].request_id)[0][page], 2, 1] ^= 1 << 40
+        engine.step(8 + index)
+        engine.worker.blocks[0][1][engine.manager.get_block_ids(requests[0].request_id)[0][index], 2, 1] ^= 1 << 40
         before = engine.scheduler.guard_counts[CHECKSUMMED]
         engine.step_unchecked(10)
         assert engine.violations == {"checksum": 2}
@@ -79,16 +79,16 @@ def test_changed_bytes_are_found_within_one_scrub_that_reads_each_page_once(page
         assert 6 <= engine.scheduler.guard_counts[CHECKSUMMED] - before <= held + 6  # With those that it sealed.
 
 
-def test_only_pages_that_were_read_count_as_checksummed(monkeypatch):
+def test_only_blocks_that_were_read_count_as_checksummed(monkeypatch):
     """A copy-on-write lists its source, which the kernel skips unless it is full."""
-    read, stock = [], checksums.attest
+    read, stock = [], checksums.seal_or_verify
 
-    def attest(pieces, owners, digests, work):
+    def seal_or_verify(pieces, owners, checksums, work):
         read.extend(label >= 0 for label in work.view(4, -1)[1].tolist())
-        stock(pieces, owners, digests, work)
+        stock(pieces, owners, checksums, work)
 
     with Engine(Setting("full+state")) as engine:
-        monkeypatch.setattr(checksums, "attest", attest)
+        monkeypatch.setattr(checksums, "seal_or_verify", seal_or_verify)
         for seed in (1, 2, 3):
             engine.add(prompt(0, 13) + prompt(seed, 2), 1)
             engine.drain()
@@ -97,18 +97,18 @@ def test_only_pages_that_were_read_count_as_checksummed(monkeypatch):
 
 
 def test_cap_on_the_scrub_wins(monkeypatch):
-    monkeypatch.setattr("engine_ext.guard.scheduler.scheduler.SCRUB_RATES", {"cpu": 2 * 128})  # Two pages in a step.
+    monkeypatch.setattr("engine_ext.guard.scheduler.scheduler.SCRUB_RATES", {"cpu": 2 * 128})  # Two blocks in a step.
     with Engine(Setting()) as engine:
         engine.add(prompt(0, 48), 12)
         engine.drain()
         assert engine.scheduler.ledger.seals.last_scrub_seconds >= 12 / 2
 
 
-def test_pages_computed_from_changed_bytes_leave_the_prefix_cache_though_their_writer_has_gone():
+def test_blocks_computed_from_changed_bytes_leave_the_prefix_cache_though_their_writer_has_gone():
     with Engine(Setting(scrub_steps=10**6)) as engine:
         writer = engine.add(prompt(0, 13), 12)
         engine.step(4)
-        engine.worker.pages[0][0][engine.manager.get_block_ids(writer.request_id)[0][0]] = 0
+        engine.worker.blocks[0][0][engine.manager.get_block_ids(writer.request_id)[0][0]] = 0
         engine.step_unchecked(12)
         assert writer.is_finished()
         assert not engine.violations  # The scrub came too late.
@@ -119,7 +119,7 @@ def test_pages_computed_from_changed_bytes_leave_the_prefix_cache_though_their_w
         assert endings(engine) == [FinishReason.ERROR, FinishReason.LENGTH, FinishReason.LENGTH]
 
 
-def test_page_freed_early_and_filled_by_two_requests_does_not_stop_the_engine():
+def test_block_freed_early_and_filled_by_two_requests_does_not_stop_the_engine():
     with Engine(Setting(asynchronous=True)) as engine:
         victim = engine.add(prompt(0, 3), 8)
         engine.step()
@@ -149,7 +149,7 @@ class TestPublicFailures:
         assert engine.core.reset_prefix_cache()
 
     def test_finished_requests_step_in_flight_overwrites_the_next_owner(self):
-        """vllm#45357: its pages are freed at once, and a load lands in one before the step writes there."""
+        """vllm#45357: its blocks are freed at once, and a load lands in one before the step writes there."""
 
         def scenario(engine):
             self.offload(engine, prompt(0, 25))
@@ -162,8 +162,8 @@ class TestPublicFailures:
 
         self.replay(scenario, Setting(asynchronous=True, offload=True), "race")
 
-    def test_window_page_is_loaded_over_while_a_step_still_reads_it(self):
-        """vllm#47728: pages are freed by the tokens scheduled, not by those that have run."""
+    def test_window_block_is_loaded_over_while_a_step_still_reads_it(self):
+        """vllm#47728: blocks are freed by the tokens scheduled, not by those that have run."""
 
         def scenario(engine):
             self.offload(engine, prompt(0, 25))
@@ -173,10 +173,10 @@ class TestPublicFailures:
                 engine.add(prompt(0, 25), 4)
                 engine.drain()
 
-        self.replay(scenario, Setting("full+window", asynchronous=True, offload=True, pages=16, longest=56), "race")
+        self.replay(scenario, Setting("full+window", asynchronous=True, offload=True, blocks=16, longest=56), "race")
 
-    def test_window_page_is_reused_after_drafts_were_rejected(self):
-        """vllm#47728 again: the rejections move the window back onto a page that has been freed."""
+    def test_window_block_is_reused_after_drafts_were_rejected(self):
+        """vllm#47728 again: the rejections move the window back onto a block that has been freed."""
 
         def scenario(engine):
             with frees_too_early(engine):
@@ -188,7 +188,7 @@ class TestPublicFailures:
 
         self.replay(scenario, Setting("window", asynchronous=True, drafts=3, caching=False), "owner", False)
 
-    def test_preemption_leaves_a_hash_on_an_unwritten_page(self):
+    def test_preemption_leaves_a_hash_on_an_unwritten_block(self):
         """vllm#43569, which vLLM 0.35 still has: a request is scheduled, and then preempted in the same step."""
 
         def scenario(engine):
@@ -200,10 +200,10 @@ class TestPublicFailures:
             engine.add(prompt(2, 32), 1, priority=0)
             engine.drain()
 
-        self.replay(scenario, Setting(policy="priority", pages=18, longest=64), "stamp")
+        self.replay(scenario, Setting(policy="priority", blocks=18, longest=64), "stamp")
 
-    def test_offloaded_page_comes_back_different(self):
-        """vllm#45704: the store read the page before the step had written it."""
+    def test_offloaded_block_comes_back_different(self):
+        """vllm#45704: the store read the block before the step had written it."""
 
         def scenario(engine):
             self.offload(engine, prompt(0, 25))

@@ -1,4 +1,4 @@
-"""Mamba states that go to the wrong page, or come from one, in the simulation. Unguarded, a wrong token gets out."""
+"""Mamba states that go to the wrong block, or come from one, in the simulation. Unguarded, a wrong token gets out."""
 
 import random
 
@@ -20,13 +20,13 @@ def prompt(seed, length):
     return random.Random(seed).choices(range(5), k=length)
 
 
-def last_page(engine, request, group):
+def last_block(engine, request, group):
     return engine.manager.get_block_ids(request.request_id)[group][-1]
 
 
-def set_entry(engine, request, index, page):
+def set_entry(engine, request, index, block):
     row = engine.worker.requests[request.request_id].row
-    engine.worker.model_runner.block_tables.block_tables[0].gpu[row, index] = page
+    engine.worker.model_runner.block_tables.block_tables[0].gpu[row, index] = block
 
 
 def assert_stopped(scenario, setting, expected):
@@ -49,7 +49,7 @@ def test_state_that_is_written_over_anothers_stops_both():
         victim, writer = engine.add(prompt(0, 5), 8), engine.add(prompt(1, 5), 8)
         engine.add(prompt(2, 5), 8)
         engine.step(2)
-        set_entry(engine, writer, 0, last_page(engine, victim, 0))
+        set_entry(engine, writer, 0, last_block(engine, victim, 0))
 
     assert_stopped(scenario, Setting("state", caching=False), [ERROR, ERROR, LENGTH])
 
@@ -65,13 +65,13 @@ def test_hit_on_a_sound_checkpoint_passes():
 
 @with_checkpoints
 @pytest.mark.parametrize(("layout", "group"), [("state", 0), ("full+state", 0), ("full+state", 1)])
-def test_checkpoint_that_is_written_over_anothers_page_stops_both(layout, group):
+def test_checkpoint_that_is_written_over_anothers_block_stops_both(layout, group):
     def scenario(engine):
         victim = engine.add(prompt(0, 1), 6)
         engine.add(prompt(1, 1), 6)
         engine.step()
-        page = last_page(engine, victim, group)
-        engine.worker.misdirect = lambda offset, _: (offset, page)
+        block = last_block(engine, victim, group)
+        engine.worker.misdirect = lambda offset, _: (offset, block)
         engine.add(prompt(2, 14), 2)
 
     assert_stopped(scenario, STATES._replace(layout=layout, asynchronous=False), [ERROR, LENGTH, ERROR])
@@ -80,7 +80,7 @@ def test_checkpoint_that_is_written_over_anothers_page_stops_both(layout, group)
 @with_checkpoints
 @pytest.mark.parametrize(
     "misdirect",
-    [lambda offset, page: None, lambda offset, page: (offset, 0), lambda offset, page: (offset - 1, page)],
+    [lambda offset, block: None, lambda offset, block: (offset, 0), lambda offset, block: (offset - 1, block)],
     ids=["left_out", "null_page", "wrong_offset"],
 )
 def test_checkpoint_that_is_published_but_not_written_serves_no_hit(misdirect):

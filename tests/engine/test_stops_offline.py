@@ -41,8 +41,8 @@ class TestGenerate:
     @classmethod
     def llm(cls, model):
         """With the arguments that the docs give for `get_metrics`."""
-        page = (rig.CLONE / "docs" / "operations.md").read_text()
-        documented = dict.fromkeys(re.findall(r"(disable_log_stats)=False", page), False)
+        manual = (rig.CLONE / "docs" / "operations.md").read_text()
+        documented = dict.fromkeys(re.findall(r"(disable_log_stats)=False", manual), False)
         with start(model, **FAULTY, **documented) as llm:
             yield llm
 

@@ -19,9 +19,9 @@ OFFLOAD |= {"kv_connector_extra_config": {"num_cpu_blocks": 32}}
 
 
 @pytest.mark.parametrize("asynchronous", [*slow(False), True], ids=["sync", "async"])
-@pytest.mark.parametrize(("family", "pages"), [*slow(("moe", 18), ("windowed_moe", 14)), ("hybrid", 28)])
-def test_mixed_traffic_raises_no_alarm(tiny, log, family, pages, asynchronous):
-    limits = {"num_gpu_blocks_override": pages, "max_model_len": 144, "max_num_batched_tokens": 40}
+@pytest.mark.parametrize(("family", "blocks"), [*slow(("moe", 18), ("windowed_moe", 14)), ("hybrid", 28)])
+def test_mixed_traffic_raises_no_alarm(tiny, log, family, blocks, asynchronous):
+    limits = {"num_gpu_blocks_override": blocks, "max_model_len": 144, "max_num_batched_tokens": 40}
     with start(tiny(family), async_scheduling=asynchronous, **limits) as llm:
         assert ("AsyncScheduler" in type(Traffic(llm).scheduler).__name__) == asynchronous
         log.clear()
@@ -53,7 +53,7 @@ def test_step_made_up_by_fault_recovery_is_passed_on(tiny):
 
 
 @pytest.mark.slow
-def test_offloaded_page_is_verified_when_it_comes_back(tiny, log):
+def test_offloaded_block_is_verified_when_it_comes_back(tiny, log):
     def ask():
         traffic = Traffic(llm)
         traffic.add("request", random_tokens(0, 70), greedy(4))
@@ -73,7 +73,7 @@ def test_offloaded_page_is_verified_when_it_comes_back(tiny, log):
 
 @pytest.mark.slow
 def test_store_among_several_connectors_is_reset_after_a_fault(tiny, log):
-    """Otherwise it would finish storing a page whose hash has been evicted, which vLLM asserts against."""
+    """Otherwise it would finish storing a block whose hash has been evicted, which vLLM asserts against."""
     connector = KVTransferConfig(
         kv_connector="MultiConnector", kv_role="kv_both", kv_connector_extra_config={"connectors": [OFFLOAD]}
     )
@@ -88,7 +88,7 @@ def test_store_among_several_connectors_is_reset_after_a_fault(tiny, log):
 
 
 @pytest.mark.slow
-def test_pages_that_a_connector_loads_raise_no_alarm(tiny, log, tmp_path):
+def test_blocks_that_a_connector_loads_raise_no_alarm(tiny, log, tmp_path):
     connector = KVTransferConfig(
         kv_connector="ExampleConnector",
         kv_role="kv_both",
@@ -102,7 +102,7 @@ def test_pages_that_a_connector_loads_raise_no_alarm(tiny, log, tmp_path):
         loaded, hit = (generate(llm, random_tokens(0, 70), greedy(8)) for _ in range(2))
         assert scheduler_of(llm).guard_counts["snug_pages_unverified"] == 4
 
-        # It also loads over the pages of a shorter local hit, whose bytes need not be those that it stored.
+        # It also loads over the blocks of a shorter local hit, whose bytes need not be those that it stored.
         assert llm.reset_prefix_cache()
         generate(llm, random_tokens(0, 70)[:20], greedy(1))
         for path in tmp_path.rglob("*.safetensors"):

@@ -16,13 +16,13 @@ from rig.outcomes import assert_changes_the_victim, assert_stopped
 from rig.tolerances import assert_agrees
 
 pytestmark = pytest.mark.two_ranks
-WRONG_PAGES = ("neighbour", "own", "null")
+WRONG_BLOCKS = ("neighbour", "own", "null")
 
 
 @pytest.mark.slow
 def test_unguarded_fault_on_rank_1_changes_the_victims_logits(tiny):
     with start(tiny(), {"guard": "off"}, tensor_parallel_size=2) as llm:
-        for whose in WRONG_PAGES:
+        for whose in WRONG_BLOCKS:
             assert_changes_the_victim(llm, partial(table_names, whose, rank=1))
 
 
@@ -36,7 +36,7 @@ class TestGuarded:
     def test_logprobs_agree_with_a_reference_that_rounds_alike(self, llm, tiny):
         assert_agrees(tiny(), *score(llm, random_tokens(0, 300), 40), 32, (1.0, 1.0))
 
-    @pytest.mark.parametrize("whose", WRONG_PAGES)
+    @pytest.mark.parametrize("whose", WRONG_BLOCKS)
     def test_fault_on_rank_1_alone_is_stopped(self, llm, log, whose):
         assert_stopped(llm, log, partial(table_names, whose, rank=1), "owner", rank=1)
         assert "rank 0" not in log.text

@@ -13,7 +13,7 @@ from rig.processes import run_python
 
 PRODUCTS = {"few_gate_up_kernel", "few_down_kernel", "many_kernel", "attend_kernel"}
 OTHERS = {"align_kernel", "sum_kernel", "merge_kernel", "write_kernel", "stamp_kernel", "check_kernel"}
-OTHERS |= {"check_states_kernel", "attest_kernel", "round_kernel", "round_tiles_kernel", "digest_kernel"}
+OTHERS |= {"check_states_kernel", "seal_or_verify_kernel", "round_kernel", "round_tiles_kernel", "sum_heads_kernel"}
 
 
 @functools.cache

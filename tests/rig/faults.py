@@ -15,13 +15,13 @@ PROMPTS = {name: faults.prompt_of(name, BLOCK_SIZE) for name in faults.NAMES}
 def flip_a_bit_in(layer, traffic):
     """Through the tensor that the layer itself reads, which the drill and the guard do not go by."""
 
-    def flip(worker, page):
-        cache = worker.vllm_config.compilation_config.static_forward_context[layer].kv_cache[page].view(torch.uint8)
+    def flip(worker, block):
+        cache = worker.vllm_config.compilation_config.static_forward_context[layer].kv_cache[block].view(torch.uint8)
         cache[(-1,) * cache.ndim] ^= 1
 
-    _, pages = faults.about_to_hit(traffic)
+    _, blocks = faults.about_to_hit(traffic)
     yield
-    traffic.engine.collective_rpc(flip, args=(pages[0],))
+    traffic.engine.collective_rpc(flip, args=(blocks[0],))
 
 
 FAULTY_SEED, LASTING_SEED = 666, 667
@@ -33,7 +33,7 @@ StockWorker = resolve_obj_by_qualname(_STOCK_WORKER)
 
 
 class FaultyWorker(StockWorker):
-    """For a server: a request with the faulty seed has its first page replaced by the null page after three tokens.
+    """For a server: a request with the faulty seed has its first block replaced by the null block after three tokens.
 
     With the lasting seed, that happens in every step of decode from then on. For a route that takes no seed, it
     happens at once to a prompt that holds the faulty token.
@@ -43,7 +43,7 @@ class FaultyWorker(StockWorker):
         new, cached = scheduler_output.scheduled_new_reqs, scheduler_output.scheduled_cached_reqs
         for request in new:
             if FAULTY_TOKEN in request.prompt_token_ids:
-                request.block_ids = tuple([0, *pages[1:]] for pages in request.block_ids)
+                request.block_ids = tuple([0, *blocks[1:]] for blocks in request.block_ids)
         seeds = vars(self).setdefault("seeds", {})
         seeds |= {request.req_id: request.sampling_params.seed for request in new if request.sampling_params}
         for request_id, produced in zip(cached.req_ids, cached.num_output_tokens, strict=True):

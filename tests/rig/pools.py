@@ -32,12 +32,12 @@ def start_pool(role, checkpoint, options=None, port=None, **arguments):
         yield Traffic(llm)
 
 
-def pages_of(worker, pages):
-    """Through the tensors that the layers themselves read. `pages` has a list for each cache group."""
+def blocks_of(worker, blocks):
+    """Through the tensors that the layers themselves read. `blocks` has a list for each cache group."""
     modules, groups = worker.vllm_config.compilation_config.static_forward_context, worker.model_runner.kv_cache_config
     return {
         name: modules[name].kv_cache[list(ids)].cpu()
-        for group, ids in zip(groups.kv_cache_groups, pages, strict=True)
+        for group, ids in zip(groups.kv_cache_groups, blocks, strict=True)
         for name in group.layer_names
     }
 
@@ -80,25 +80,25 @@ def queue_prompts(traffic, prompts, aborted):
     return {output.request_id: output.kv_transfer_params for output in itertools.chain(*steps) if output.finished}
 
 
-def cached_pages(traffic, parameters):
-    """The prefill pool's own pages, which it holds until the handoff ends."""
+def cached_blocks(traffic, parameters):
+    """The prefill pool's own blocks, which it holds until the handoff ends."""
     return traffic.engine.collective_rpc(
-        pages_of, args=(traffic.manager.get_block_ids(parameters["remote_request_id"]),)
+        blocks_of, args=(traffic.manager.get_block_ids(parameters["remote_request_id"]),)
     )
 
 
-def staged_pages(traffic, parameters):
+def staged_blocks(traffic, parameters):
     views = get_kv_transfer_group().connector_worker.staging.views
     return {name: view.view(torch.uint8)[parameters["remote_block_ids"][0]].cpu() for name, view in views.items()}
 
 
-def change_a_byte(traffic, parameters, page, layer=-1):
+def change_a_byte(traffic, parameters, block, layer=-1):
     view = [*get_kv_transfer_group().connector_worker.staging.views.values()][layer]
-    view.view(torch.uint8)[parameters["remote_block_ids"][-1][page], -1, 0, 0] ^= 1
+    view.view(torch.uint8)[parameters["remote_block_ids"][-1][block], -1, 0, 0] ^= 1
 
 
 def free_early(traffic, parameters):
-    """As if the lease had ended. Its staging pages are the next to be dealt out."""
+    """As if the lease had ended. Its staging blocks are the next to be dealt out."""
     expire_leases(traffic)
     assert is_empty(traffic)
     traffic.scheduler.connector.connector_scheduler.free.rotate(len(parameters["remote_block_ids"][0]))
@@ -111,7 +111,7 @@ def expire_leases(traffic):
 
 
 def is_empty(traffic):
-    """Whether every page, of the cache and of the staging pool, comes back well before a lease would end."""
+    """Whether every block, of the cache and of the staging buffer, comes back well before a lease would end."""
     deadline, side = time.monotonic() + 10, traffic.scheduler.connector.connector_scheduler
     while traffic.is_busy and time.monotonic() < deadline:
         traffic.step()
@@ -177,9 +177,9 @@ def answer(traffic, prompt, parameters, tokens=8):
     return traffic.finish()[name]
 
 
-def received_pages(traffic, name):
-    """Steps until the request's pages have arrived, and returns each rank's before the request has run."""
+def received_blocks(traffic, name):
+    """Steps until the request's blocks have arrived, and returns each rank's before the request has run."""
     while traffic.ids[name] not in traffic.scheduler.finished_recving_kv_req_ids:
         assert traffic.ids[name] in traffic.scheduler.requests
         traffic.step()
-    return traffic.engine.collective_rpc(pages_of, args=(traffic.manager.get_block_ids(traffic.ids[name]),))
+    return traffic.engine.collective_rpc(blocks_of, args=(traffic.manager.get_block_ids(traffic.ids[name]),))

@@ -20,15 +20,15 @@ def keyed_sum(address: int, count: int, first: int, tag: int) -> np.int64:
 
 
 @v.serial
-def _piece_sum(pieces: Array, owners: Array, label: int, piece: int, page: int) -> np.int64:
+def _piece_sum(pieces: Array, owners: Array, label: int, piece: int, block: int) -> np.int64:
     if label < 0:
         return np.int64(0)
     address, stride, count = pieces[label & GROUP_BITS, piece]
-    return keyed_sum(address + page * stride, count, piece * PIECE + 1, 0 if piece else owners[page])
+    return keyed_sum(address + block * stride, count, piece * PIECE + 1, 0 if piece else owners[block])
 
 
 @v.threaded
-def _attest(pieces: Array, owners: Array, digests: Array, work: Array) -> None:
+def _seal_or_verify(pieces: Array, owners: Array, checksums: Array, work: Array) -> None:
     count, width = len(work) // 4, pieces.shape[1]
     sums = np.empty((count, width), np.int64)
     for task in numba.prange(count * width):
@@ -36,14 +36,14 @@ def _attest(pieces: Array, owners: Array, digests: Array, work: Array) -> None:
         sums[item, piece] = _piece_sum(pieces, owners, work[count + item], piece, work[item])
     for item in range(count):
         if work[count + item] >= 0:
-            page, digest = work[item], SEED + work[count + item]
+            block, checksum = work[item], SEED + work[count + item]
             for piece in range(width):
-                digest += sums[item, piece]
-            if digests[page] == UNSEALED:
-                digests[page] = digest
-            elif digests[page] != digest:
-                owners[page] = CORRUPT
+                checksum += sums[item, piece]
+            if checksums[block] == UNSEALED:
+                checksums[block] = checksum
+            elif checksums[block] != checksum:
+                owners[block] = CORRUPT
 
 
-def attest(pieces: torch.Tensor, owners: torch.Tensor, digests: torch.Tensor, work: torch.Tensor) -> None:
-    _attest(pieces.numpy(), owners.numpy(), digests.numpy(), work.numpy())
+def seal_or_verify(pieces: torch.Tensor, owners: torch.Tensor, checksums: torch.Tensor, work: torch.Tensor) -> None:
+    _seal_or_verify(pieces.numpy(), owners.numpy(), checksums.numpy(), work.numpy())

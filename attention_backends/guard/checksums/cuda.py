@@ -1,4 +1,4 @@
-"""Checksums in Triton, in one launch: a program sums one piece of a page, and the last to finish judges the page."""
+"""Checksums in Triton, in one launch: a program sums one piece of a block, and the last to finish judges the block."""
 
 import torch
 import triton
@@ -22,24 +22,24 @@ def keyed_sum(address: tl.tensor, count: tl.tensor, first: tl.tensor, tag: tl.te
     return tl.sum(sums, 0).to(tl.int64)
 
 
-@triton.jit(do_not_specialize_on_alignment=["pieces", "owners", "digests", "work"])
-def attest_kernel(pieces: tl.tensor, owners: tl.tensor, digests: tl.tensor, work: tl.tensor) -> None:
+@triton.jit(do_not_specialize_on_alignment=["pieces", "owners", "checksums", "work"])
+def seal_or_verify_kernel(pieces: tl.tensor, owners: tl.tensor, checksums: tl.tensor, work: tl.tensor) -> None:
     item, items, piece, width = tl.program_id(0), tl.num_programs(0), tl.program_id(1), tl.num_programs(1)
-    page, label = tl.load(work + item), tl.load(work + items + item)
+    block, label = tl.load(work + item), tl.load(work + items + item)
     if label < 0:
         return
     entry = pieces + ((label & _GROUP_BITS) * width + piece) * 3
-    address, count = tl.load(entry) + page * tl.load(entry + 1), tl.load(entry + 2).to(tl.int32)
-    tag = tl.load(owners + page, mask=piece == 0, other=0).to(tl.uint32)
+    address, count = tl.load(entry) + block * tl.load(entry + 1), tl.load(entry + 2).to(tl.int32)
+    tag = tl.load(owners + block, mask=piece == 0, other=0).to(tl.uint32)
     tl.atomic_add(work + 2 * items + item, keyed_sum(address, count, piece * _PIECE + 1, tag))
     if tl.atomic_add(work + 3 * items + item, 1) == width - 1:
-        # A page may be listed twice. Both then seal it with the same digest, in one word.
-        digest, sealed = tl.atomic_add(work + 2 * items + item, 0) + _SEED + label, tl.load(digests + page)
+        # A block may be listed twice. Both then seal it with the same checksum, in one word.
+        checksum, sealed = tl.atomic_add(work + 2 * items + item, 0) + _SEED + label, tl.load(checksums + block)
         if sealed == _UNSEALED:
-            tl.store(digests + page, digest)
-        elif sealed != digest:
-            tl.store(owners + page, _CORRUPT)
+            tl.store(checksums + block, checksum)
+        elif sealed != checksum:
+            tl.store(owners + block, _CORRUPT)
 
 
-def attest(pieces: torch.Tensor, owners: torch.Tensor, digests: torch.Tensor, work: torch.Tensor) -> None:
-    attest_kernel[len(work) // 4, pieces.shape[1]](pieces, owners, digests, work)
+def seal_or_verify(pieces: torch.Tensor, owners: torch.Tensor, checksums: torch.Tensor, work: torch.Tensor) -> None:
+    seal_or_verify_kernel[len(work) // 4, pieces.shape[1]](pieces, owners, checksums, work)

@@ -1,10 +1,10 @@
-"""Checksums of full pages, as plain tensor code.
+"""Checksums of full blocks, as plain tensor code.
 
-A page's digest is its label, plus each of its 32-bit words times a key that no other word of the page has. The products
+A block's checksum is its label, plus each of its 32-bit words times a key that no other word of the block has. The products
 are exact in 64 bits, so a change within one word, or an exchange of two, always changes it.
 
-A group's first piece is the page's stamps, which count without their owner's tag. So wherever a page is copied, its
-digest also says that each slot was written for its position and token.
+A group's first piece is the block's stamps, which count without their owner's tag. So wherever a block is copied, its
+checksum also says that each slot was written for its position and token.
 """
 
 import ctypes
@@ -16,28 +16,28 @@ import torch
 from attention_backends.guard.tags.reference import CORRUPT
 
 UNSEALED = 0
-SEED = 0x5851F42D4C957F2D  # Or a page of zeros would count as unsealed.
+SEED = 0x5851F42D4C957F2D  # Or a block of zeros would count as unsealed.
 KEY = 0x9E3779B1
-GROUP_BITS = 0xFF  # Of a label. The others say what the page holds, and a negative label is skipped.
+GROUP_BITS = 0xFF  # Of a label. The others say what the block holds, and a negative label is skipped.
 PIECE = 8192  # The most words that one program reads.
 
 
-def _runs(page: torch.Tensor) -> Iterator[tuple[int, int]]:
-    """The address and the length of each unbroken run of a page's bytes."""
+def _runs(block: torch.Tensor) -> Iterator[tuple[int, int]]:
+    """The address and the length of each unbroken run of a block's bytes."""
     length, outer = 1, []
-    for stride, size in sorted(zip(page.stride(), page.shape, strict=True)):
+    for stride, size in sorted(zip(block.stride(), block.shape, strict=True)):
         if stride == length:
             length *= size
         elif size > 1:
             outer.append(range(0, size * stride, stride))
     for offsets in itertools.product(*outer):
-        yield page.data_ptr() + sum(offsets) * page.element_size(), length * page.element_size()
+        yield block.data_ptr() + sum(offsets) * block.element_size(), length * block.element_size()
 
 
 def pieces_of(layers: Mapping[int, Sequence[torch.Tensor]]) -> torch.Tensor:
-    """Where pages lie, given each cache group's stamps and layers as views whose first dimension is the page.
+    """Where blocks lie, given each cache group's stamps and layers as views whose first dimension is the block.
 
-    int64 [groups, pieces, 3]: a piece's address in page 0, the bytes from page to page, and its words (0 for padding).
+    int64 [groups, pieces, 3]: a piece's address in block 0, the bytes from block to block, and its words (0 for padding).
     """
     groups: list[list[tuple[int, int, int]]] = [[] for _ in range(max(layers) + 1)]
     for group, views in layers.items():
@@ -46,7 +46,7 @@ def pieces_of(layers: Mapping[int, Sequence[torch.Tensor]]) -> torch.Tensor:
             for address, size in _runs(view[0]):
                 if (address | stride | size) % 4:
                     raise ValueError(
-                        'Checksums need pages of whole 32-bit words; set the snug option "checksums" false.'
+                        'Checksums need blocks of whole 32-bit words; set the snug option "checksums" false.'
                     )
                 groups[group] += [
                     (address + at, stride, min((size - at) // 4, PIECE)) for at in range(0, size, 4 * PIECE)
@@ -62,23 +62,23 @@ def keyed_sum(address: int, count: int, first: int, tag: int) -> torch.Tensor:
     return ((words ^ tag & 0xFFFFFFFF) * (keys ^ keys >> 15)).sum()
 
 
-def _digest(pieces: torch.Tensor, page: int, tag: int) -> torch.Tensor:
+def _checksum(pieces: torch.Tensor, block: int, tag: int) -> torch.Tensor:
     total = torch.tensor(SEED)
     for piece, (address, stride, count) in enumerate(pieces.tolist()):
-        total += keyed_sum(address + page * stride, count, piece * PIECE + 1, 0 if piece else tag)
+        total += keyed_sum(address + block * stride, count, piece * PIECE + 1, 0 if piece else tag)
     return total
 
 
-def attest(pieces: torch.Tensor, owners: torch.Tensor, digests: torch.Tensor, work: torch.Tensor) -> None:
-    """Seal each page that has no digest. Mark one that differs from its digest as corrupt, in place of its owner.
+def seal_or_verify(pieces: torch.Tensor, owners: torch.Tensor, checksums: torch.Tensor, work: torch.Tensor) -> None:
+    """Seal each block that has no checksum. Mark one that differs from its checksum as corrupt, in place of its owner.
 
-    `work` is int64 [4 * n]: n pages, then their labels, then zeros for a kernel's own use.
+    `work` is int64 [4 * n]: n blocks, then their labels, then zeros for a kernel's own use.
     """
-    pages, labels, _, _ = work.view(4, -1).tolist()
-    for page, label in zip(pages, labels, strict=True):
+    blocks, labels, _, _ = work.view(4, -1).tolist()
+    for block, label in zip(blocks, labels, strict=True):
         if label >= 0:
-            digest = _digest(pieces[label & GROUP_BITS], page, int(owners[page])) + label
-            if digests[page] == UNSEALED:
-                digests[page] = digest
-            elif digests[page] != digest:
-                owners[page] = CORRUPT
+            checksum = _checksum(pieces[label & GROUP_BITS], block, int(owners[block])) + label
+            if checksums[block] == UNSEALED:
+                checksums[block] = checksum
+            elif checksums[block] != checksum:
+                owners[block] = CORRUPT

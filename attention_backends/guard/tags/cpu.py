@@ -1,4 +1,4 @@
-"""The guard's rules on the CPU. Tags are compared once for each page, and its stamps in one vector loop."""
+"""The guard's rules on the CPU. Tags are compared once for each block, and its stamps in one vector loop."""
 
 from typing import Any
 
@@ -28,19 +28,19 @@ def _entry(row: Array, index: int) -> int:
 
 @v.serial
 def _stamp(records: Arrays, geometry: tuple[int, ...], step: Arrays, verdicts: Array) -> None:
-    (owners, stamps, digests, expected), (block_size, _, _, cp_size, _, _, _) = records, geometry
+    (owners, stamps, checksums, expected), (block_size, _, _, cp_size, _, _, _) = records, geometry
     rows, query_start_loc, seq_lens, input_ids, _, _, slots = step
     for request, row in enumerate(rows):
         begin, end = query_start_loc[request], query_start_loc[request + 1]
         start = seq_lens[request] - (end - begin)
         verdicts[request, 0], verdicts[request, 1], verdicts[request, 2] = CLEAN, start, 0
         for at in range(begin, end):
-            position, (page, offset) = start + at - begin, divmod(slots[at], block_size)
-            if 0 < page < len(owners):
+            position, (block, offset) = start + at - begin, divmod(slots[at], block_size)
+            if 0 < block < len(owners):
                 tag = abs(_entry(expected[row], position // (block_size * cp_size)))
-                stamps[page, offset], digests[page] = _stamp_of(tag, position, input_ids[at]), 0
-                if owners[page] != tag:
-                    owners[page] = POISON
+                stamps[block, offset], checksums[block] = _stamp_of(tag, position, input_ids[at]), 0
+                if owners[block] != tag:
+                    owners[block] = POISON
 
 
 @v.inlined
@@ -57,23 +57,23 @@ def _first_violation(
 ) -> int:
     """`tokens` belong to the positions from `first` on, and so do `slots` if this step wrote them."""
     (owners, stamps, expected), (block_size, _, _, cp_size, cp_rank, interleave, _) = records, geometry
-    run_size = block_size if cp_size == 1 else interleave  # Positions that lie side by side in one page.
+    run_size = block_size if cp_size == 1 else interleave  # Positions that lie side by side in one block.
     for run in range(first // run_size, (first + len(tokens) - 1) // run_size + 1):
         low, high = max(run * run_size, first), min((run + 1) * run_size, first + len(tokens))
         if run % cp_size != cp_rank or low >= high:
             continue
         index, offset = divmod(run // cp_size * run_size + low % run_size, block_size)
-        tag, page = _entry(expected[row], index), _entry(table, index)
-        owner = _entry(owners, page)
+        tag, block = _entry(expected[row], index), _entry(table, index)
+        owner = _entry(owners, block)
         if tag <= 0 or owner != tag:
             rule = _PREFIX if tag < 0 else _POISON if owner == POISON else _CHECKSUM if owner == CORRUPT else _OWNER
-            return low << 35 | rule << 32 | page & 0xFFFFFFFF
-        if len(slots) or not _intact(stamps[page, offset:], tokens[low - first : high - first], tag, low):
+            return low << 35 | rule << 32 | block & 0xFFFFFFFF
+        if len(slots) or not _intact(stamps[block, offset:], tokens[low - first : high - first], tag, low):
             for position in range(low, high):
                 at = offset + position - low
-                strayed = len(slots) > 0 and 0 <= slots[position - first] != page * block_size + at
-                if strayed or stamps[page, at] != _stamp_of(tag, position, tokens[position - first]):
-                    return position << 35 | _STAMP << 32 | page
+                strayed = len(slots) > 0 and 0 <= slots[position - first] != block * block_size + at
+                if strayed or stamps[block, at] != _stamp_of(tag, position, tokens[position - first]):
+                    return position << 35 | _STAMP << 32 | block
     return CLEAN
 
 
@@ -111,9 +111,9 @@ def _check_states(records: Arrays, block_size: int, states: int, step: Arrays, v
         source = (start - 1) // block_size if start else last
         for i in range(states + 1):
             index = last + i if i < states else source
-            tag, page = _entry(expected[row], index), _entry(block_table[request], index)
-            if (_entry(owners, page) != tag) if tag else page != 0:
-                code = min(code, start << 35 | _OWNER << 32 | page & 0xFFFFFFFF)
+            tag, block = _entry(expected[row], index), _entry(block_table[request], index)
+            if (_entry(owners, block) != tag) if tag else block != 0:
+                code = min(code, start << 35 | _OWNER << 32 | block & 0xFFFFFFFF)
         verdicts[request, 0], verdicts[request, 1], verdicts[request, 2] = code, start, states + (source != last)
 
 

@@ -13,7 +13,7 @@ _CLEAN, _POISON_TAG, _CORRUPT_TAG = map(tl.constexpr, (CLEAN, POISON, CORRUPT))
 _PREFIX, _POISON, _OWNER, _STAMP, _CHECKSUM = (tl.constexpr(int(rule)) for rule in Rule)
 
 # With sizes and addresses left general, the self-test at start-up compiles all that serving needs.
-_SIZES = ["pages", "stamps_stride", "expected_width", "table_width", "table_stride", "tokens_stride", "tiles"]
+_SIZES = ["blocks", "stamps_stride", "expected_width", "table_width", "table_stride", "tokens_stride", "tiles"]
 _TENSORS = ["owners", "stamps", "expected", "rows", "query_start_loc", "input_ids", "verdicts"]
 
 
@@ -24,17 +24,17 @@ def _stamp_of(tag: tl.tensor, position: tl.tensor, token: tl.tensor) -> tl.tenso
 
 
 @triton.jit
-def _store_verdict(verdict: tl.tensor, code: tl.tensor, start: tl.tensor, pages: tl.tensor) -> None:
+def _store_verdict(verdict: tl.tensor, code: tl.tensor, start: tl.tensor, blocks: tl.tensor) -> None:
     tl.store(verdict, code)
     tl.store(verdict + 1, start)
-    tl.store(verdict + 2, pages)
+    tl.store(verdict + 2, blocks)
 
 
-@triton.jit(do_not_specialize=_SIZES[:3], do_not_specialize_on_alignment=[*_TENSORS, "digests", "seq_lens", "slots"])
+@triton.jit(do_not_specialize=_SIZES[:3], do_not_specialize_on_alignment=[*_TENSORS, "checksums", "seq_lens", "slots"])
 def stamp_kernel(
     owners: tl.tensor,
     stamps: tl.tensor,
-    digests: tl.tensor,
+    checksums: tl.tensor,
     expected: tl.tensor,
     rows: tl.tensor,
     query_start_loc: tl.tensor,
@@ -42,7 +42,7 @@ def stamp_kernel(
     input_ids: tl.tensor,
     slots: tl.tensor,
     verdicts: tl.tensor,
-    pages: tl.tensor,
+    blocks: tl.tensor,
     stamps_stride: tl.tensor,
     expected_width: tl.tensor,
     BLOCK_SIZE: tl.constexpr,
@@ -58,16 +58,16 @@ def stamp_kernel(
         at = tile + tl.arange(0, TILE)
         position = start + at - begin
         slot = tl.load(slots + at, mask=at < end, other=0)
-        page = slot // BLOCK_SIZE
-        written = (page > 0) & (page < pages)
+        block = slot // BLOCK_SIZE
+        written = (block > 0) & (block < blocks)
         index = position // (BLOCK_SIZE * CP_SIZE)
         tag = tl.abs(tl.load(expected + row * expected_width + index, mask=written & (index < expected_width), other=0))
         token = tl.load(input_ids + at, mask=written, other=0)
-        tl.store(stamps + page * stamps_stride + slot % BLOCK_SIZE, _stamp_of(tag, position, token), mask=written)
-        tl.store(digests + page, 0, mask=written)
+        tl.store(stamps + block * stamps_stride + slot % BLOCK_SIZE, _stamp_of(tag, position, token), mask=written)
+        tl.store(checksums + block, 0, mask=written)
         # The owner's own write may race with this one, but it can only store POISON too.
-        foreign = written & (tl.load(owners + page, mask=written, other=0) != tag)
-        tl.store(owners + page, _POISON_TAG, mask=foreign)
+        foreign = written & (tl.load(owners + block, mask=written, other=0) != tag)
+        tl.store(owners + block, _POISON_TAG, mask=foreign)
 
 
 @triton.jit(
@@ -85,7 +85,7 @@ def check_kernel(
     block_table: tl.tensor,
     slots: tl.tensor,
     verdicts: tl.tensor,
-    pages: tl.tensor,
+    blocks: tl.tensor,
     stamps_stride: tl.tensor,
     expected_width: tl.tensor,
     table_width: tl.tensor,
@@ -123,17 +123,17 @@ def check_kernel(
         local = run // CP_SIZE * CP_INTERLEAVE + position % CP_INTERLEAVE
         index = local // BLOCK_SIZE
         tag = tl.load(expected + row * expected_width + index, mask=read & (index < expected_width), other=0)
-        page = tl.load(block_table + request * table_stride + index, mask=read & (index < table_width), other=0)
-        page = page.to(tl.int64)
-        exists = read & (page >= 0) & (page < pages)
-        owner = tl.load(owners + page, mask=exists, other=0)
-        found = tl.load(stamps + page * stamps_stride + local % BLOCK_SIZE, mask=exists, other=0)
+        block = tl.load(block_table + request * table_stride + index, mask=read & (index < table_width), other=0)
+        block = block.to(tl.int64)
+        exists = read & (block >= 0) & (block < blocks)
+        owner = tl.load(owners + block, mask=exists, other=0)
+        found = tl.load(stamps + block * stamps_stride + local % BLOCK_SIZE, mask=exists, other=0)
 
         # vLLM keeps `tokens` in host memory. Once a tile of accepted tokens has passed, its stamps are compared with
-        # their digest instead, so a step reads across the bus only the tiles that are new or have changed.
+        # their checksum instead, so a step reads across the bus only the tiles that are new or have changed.
         settled = ((tile + 1) * TILE <= start) & (tile < tiles)
-        digest = tl.sum(tl.where(read, (found.to(tl.int64) + (1 << 32)) * (2 * lane + 1), 0), 0)
-        unproven = read & (digest != tl.load(verified + row * tiles + tile, mask=settled, other=0))
+        checksum = tl.sum(tl.where(read, (found.to(tl.int64) + (1 << 32)) * (2 * lane + 1), 0), 0)
+        unproven = read & (checksum != tl.load(verified + row * tiles + tile, mask=settled, other=0))
         old = tl.load(tokens + row * tokens_stride + position, mask=unproven & (position < start), other=0)
         new = tl.load(input_ids + begin + position - start, mask=unproven & (position >= start), other=0)
 
@@ -141,11 +141,11 @@ def check_kernel(
         broken = (read & ~owned) | (unproven & (found != _stamp_of(tag, position, old + new)))
         if (tile + 1) * TILE > start:
             slot = tl.load(slots + begin + position - start, mask=read & (position >= start), other=-1)
-            broken |= (slot >= 0) & (slot != page * BLOCK_SIZE + local % BLOCK_SIZE)
-        tl.store(verified + row * tiles + tile, digest, mask=settled & (tl.max(broken.to(tl.int32), 0) == 0))
+            broken |= (slot >= 0) & (slot != block * BLOCK_SIZE + local % BLOCK_SIZE)
+        tl.store(verified + row * tiles + tile, checksum, mask=settled & (tl.max(broken.to(tl.int32), 0) == 0))
         rule = tl.where(owner == _CORRUPT_TAG, _CHECKSUM, tl.where(owned, _STAMP, _OWNER))
         rule = tl.where(tag < 0, _PREFIX, tl.where(owner == _POISON_TAG, _POISON, rule))
-        code = position.to(tl.int64) << 35 | rule.to(tl.int64) << 32 | page & 0xFFFFFFFF
+        code = position.to(tl.int64) << 35 | rule.to(tl.int64) << 32 | block & 0xFFFFFFFF
         codes = tl.minimum(codes, tl.where(broken, code, _CLEAN))
     earliest = tl.min(codes, 0)
     if earliest != _CLEAN:
@@ -161,7 +161,7 @@ def check_states_kernel(
     seq_lens: tl.tensor,
     block_table: tl.tensor,
     verdicts: tl.tensor,
-    pages: tl.tensor,
+    blocks: tl.tensor,
     expected_width: tl.tensor,
     table_width: tl.tensor,
     table_stride: tl.tensor,
@@ -177,10 +177,10 @@ def check_states_kernel(
     lane = tl.arange(0, LANES)
     index = tl.where(lane < STATES, last + lane, source)
     tag = tl.load(expected + row * expected_width + index, mask=index < expected_width, other=0)
-    page = tl.load(block_table + request * table_stride + index, mask=index < table_width, other=0).to(tl.int64)
-    owner = tl.load(owners + page, mask=(page >= 0) & (page < pages), other=0)
-    code = start.to(tl.int64) << 35 | tl.full([], _OWNER, tl.int64) << 32 | page & 0xFFFFFFFF
-    earliest = tl.min(tl.where(tl.where(tag != 0, owner != tag, page != 0), code, _CLEAN), 0)
+    block = tl.load(block_table + request * table_stride + index, mask=index < table_width, other=0).to(tl.int64)
+    owner = tl.load(owners + block, mask=(block >= 0) & (block < blocks), other=0)
+    code = start.to(tl.int64) << 35 | tl.full([], _OWNER, tl.int64) << 32 | block & 0xFFFFFFFF
+    earliest = tl.min(tl.where(tl.where(tag != 0, owner != tag, block != 0), code, _CLEAN), 0)
     _store_verdict(verdicts + 3 * request, earliest, start, STATES + (source != last).to(tl.int32))
 
 

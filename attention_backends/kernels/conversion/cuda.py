@@ -1,4 +1,4 @@
-"""Rounds pages to either FP8 format in one pass, in Triton. The rarer conversions run as the reference."""
+"""Rounds blocks to either FP8 format in one pass, in Triton. The rarer conversions run as the reference."""
 
 import torch
 import triton
@@ -12,10 +12,10 @@ _TILE, _LEAST_SCALE, _ROWS = map(tl.constexpr, (TILE, LEAST_SCALE, 16))
 
 
 @triton.jit
-def _rows_of(cache: tl.tensor, pages: tl.tensor, stride: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """This program's rows. Within a page, those of all heads follow each other."""
+def _rows_of(cache: tl.tensor, blocks: tl.tensor, stride: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """This program's rows. Within a block, those of all heads follow each other."""
     rows = tl.program_id(1) * _ROWS + tl.arange(0, _ROWS)
-    return cache + tl.load(pages + tl.program_id(0)) * stride + rows[:, None] * SIZE
+    return cache + tl.load(blocks + tl.program_id(0)) * stride + rows[:, None] * SIZE
 
 
 @triton.jit(do_not_specialize_on_alignment=["read", "written"])
@@ -64,13 +64,13 @@ def round_tiles_kernel(
     tl.store((target + LATENT + SCALES).to(tl.pointer_type(tl.int16)) + at, rotary)
 
 
-def convert(source: torch.Tensor, target: torch.Tensor, pages: torch.Tensor, row: Row) -> None:
+def convert(source: torch.Tensor, target: torch.Tensor, blocks: torch.Tensor, row: Row) -> None:
     _, heads, slots, size = source.shape
-    grid = pages.shape[1], heads * slots // _ROWS.value
-    shared = source, target.view(torch.uint8), *pages, (source.stride(0), target.stride(0))
+    grid = blocks.shape[1], heads * slots // _ROWS.value
+    shared = source, target.view(torch.uint8), *blocks, (source.stride(0), target.stride(0))
     if source.element_size() == 2 and target.dtype == FP8:
         round_kernel[grid](*shared, row.first_scale, row.second_scale, row.first, size)
     elif source.dtype == torch.bfloat16 and target.dtype == torch.uint8:
         round_tiles_kernel[grid](*shared, row.first, size - row.first)
     else:
-        reference.convert(source, target, pages, row)
+        reference.convert(source, target, blocks, row)

@@ -1,6 +1,6 @@
-"""Copies pages of one layer from one cache format to another, as plain tensor code.
+"""Copies blocks of one layer from one cache format to another, as plain tensor code.
 
-A cache is [pages, heads, slots, row], and its dtype tells the format. A float8 row has two parts, each divided by a
+A cache is [blocks, heads, slots, row], and its dtype tells the format. A float8 row has two parts, each divided by a
 scale of the layer's. A uint8 row is vLLM's `fp8_ds_mla`: the latent in FP8, a float32 scale for each of its tiles, and
 the rotary part in BF16. Between equal dtypes the bytes are copied, whatever they mean.
 """
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from attention_backends.kernels.gqa.reference import FP8_MAX, to_fp8
+from attention_backends.kernels.e4m3 import FP8_MAX, to_fp8
 
 FP8 = torch.float8_e4m3fn
 TILE = 128
@@ -44,9 +44,9 @@ def _narrow(values: torch.Tensor, dtype: torch.dtype, row: Row) -> torch.Tensor:
     return to_fp8(values / _scales(values, row)) if dtype == FP8 else values.to(dtype)
 
 
-def convert(source: torch.Tensor, target: torch.Tensor, pages: torch.Tensor, row: Row) -> None:
-    """`pages` is int64 [2, n]: those to read, and those to write."""
-    for read, written in pages.split(_ELEMENTS // source[0].numel() + 1, 1):
+def convert(source: torch.Tensor, target: torch.Tensor, blocks: torch.Tensor, row: Row) -> None:
+    """`blocks` is int64 [2, n]: those to read, and those to write."""
+    for read, written in blocks.split(_ELEMENTS // source[0].numel() + 1, 1):
         rows = source.view(torch.uint8).index_select(0, read).view(source.dtype)
         if source.dtype != target.dtype:
             rows = _narrow(_widen(rows, row), target.dtype, row)

@@ -4,8 +4,8 @@ import numba
 import numpy as np
 import torch
 
+from attention_backends.kernels.batch import Batch
 from attention_backends.kernels.gqa.cpu_tasks import Layout, few_rows, many_rows
-from attention_backends.kernels.gqa.reference import Batch
 from quant_methods.kernels.simd import vectors as v
 from quant_methods.kernels.simd.launches import launch
 from quant_methods.kernels.simd.vectors import LANES, ONE, WIDE, Array
@@ -13,11 +13,11 @@ from quant_methods.kernels.simd.vectors import LANES, ONE, WIDE, Array
 _TASK_TOKENS = 32
 
 
-def _pages(cache: torch.Tensor) -> tuple[torch.Tensor, Layout]:
-    """The memory that the cache spans; its pages, heads, block size and row length; and its first three strides."""
-    (pages, heads, block_size, row), (page_stride, head_stride, slot_stride, _) = cache.shape, cache.stride()
-    span = (pages - 1) * page_stride + (heads - 1) * head_stride + (block_size - 1) * slot_stride + row
-    layout = (pages, heads, block_size, row, page_stride, head_stride, slot_stride)
+def _blocks(cache: torch.Tensor) -> tuple[torch.Tensor, Layout]:
+    """The memory that the cache spans; its blocks, heads, block size and row length; and its first three strides."""
+    (blocks, heads, block_size, row), (block_stride, head_stride, slot_stride, _) = cache.shape, cache.stride()
+    span = (blocks - 1) * block_stride + (heads - 1) * head_stride + (block_size - 1) * slot_stride + row
+    layout = (blocks, heads, block_size, row, block_stride, head_stride, slot_stride)
     return cache.as_strided((span,), (1,)), layout
 
 
@@ -25,13 +25,13 @@ def _pages(cache: torch.Tensor) -> tuple[torch.Tensor, Layout]:
 def _write(
     cache: Array, layout: Layout, key: Array, value: Array, size: int, slots: Array, scales: tuple[float, float]
 ) -> None:
-    pages, heads, block_size, row, page_stride, head_stride, slot_stride = layout
+    blocks, heads, block_size, row, block_stride, head_stride, slot_stride = layout
     for token in numba.prange(len(slots)):
-        page, offset = divmod(slots[token], block_size)
-        if 0 <= page < pages:
+        block, offset = divmod(slots[token], block_size)
+        if 0 <= block < blocks:
             for head in range(heads):
                 source = token * heads + head
-                at = page * page_stride + head * head_stride + offset * slot_stride
+                at = block * block_stride + head * head_stride + offset * slot_stride
                 for i in range(0, size, LANES):
                     v.store(cache, at + i, ONE, v.load(key, source * size + i, ONE) / scales[0])
                 for i in range(0, row - size, LANES):
@@ -42,7 +42,7 @@ def write(
     cache: torch.Tensor, key: torch.Tensor, value: torch.Tensor, slots: torch.Tensor, k_scale: float, v_scale: float
 ) -> None:
     """The two parts of a row may differ in size, as MLA's do."""
-    launch(_write, *_pages(cache), key.contiguous(), value.contiguous(), key.shape[-1], slots, (k_scale, v_scale))
+    launch(_write, *_blocks(cache), key.contiguous(), value.contiguous(), key.shape[-1], slots, (k_scale, v_scale))
 
 
 @v.serial
@@ -98,7 +98,7 @@ def attend(
     launch(
         _attend,
         query.contiguous(),
-        *_pages(cache),
+        *_blocks(cache),
         batch.query_start_loc,
         batch.seq_lens,
         batch.block_table.contiguous(),

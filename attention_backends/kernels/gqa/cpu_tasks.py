@@ -11,7 +11,7 @@ from quant_methods.kernels.simd import vectors as v
 from quant_methods.kernels.simd.vectors import LANES, ONE, WIDE, Array, Offsets
 
 _CHUNK = 32  # Positions widened to float32 at a time: they stay in L1 for all of a task's rows.
-_PAGES_AHEAD = 3
+_BLOCKS_AHEAD = 3
 _SCORES = tuple(range(0, _CHUNK, WIDE))
 _SIXTEEN = tuple(range(0, 16, WIDE))
 _RUN = tuple(range(0, 64, WIDE))
@@ -37,8 +37,8 @@ def _aligned(count: int) -> Array:
 
 @v.inlined
 def _slot(layout: Layout, table: Array, head: int, index: int) -> int:
-    page = table[index] if 0 <= table[index] < layout[0] else 0  # A wild entry is for the guard to report.
-    return page * layout[4] + head * layout[5]
+    block = table[index] if 0 <= table[index] < layout[0] else 0  # A wild entry is for the guard to report.
+    return block * layout[4] + head * layout[5]
 
 
 @v.inlined
@@ -48,7 +48,7 @@ def _widen(cache: Array, layout: Layout, table: Array, head: int, first: int, en
     at, left, last = 0, min(_CHUNK, end - first), (end - 1) // block_size
     while left:
         here, count = _slot(layout, table, head, index), min(block_size - offset, left)
-        ahead = _slot(layout, table, head, min(index + _PAGES_AHEAD, last)) - here
+        ahead = _slot(layout, table, head, min(index + _BLOCKS_AHEAD, last)) - here
         for slot in range(offset, offset + count):
             source, runs = here + slot * slot_stride, row & ~63
             for i in range(0, runs, 64):

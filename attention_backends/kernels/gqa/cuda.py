@@ -1,9 +1,9 @@
-"""Grouped-query attention in Triton, over FP8 pages."""
+"""Grouped-query attention in Triton, over FP8 blocks."""
 
 import torch
 
 from attention_backends.kernels import paged
-from attention_backends.kernels.gqa.reference import Batch
+from attention_backends.kernels.batch import Batch
 from quant_methods.kernels.tuning.tiles import Gpu, Tiers, tiers_for
 
 HEAD_SIZES = range(16, 257, 16)

@@ -1,23 +1,12 @@
-"""Grouped-query attention over vLLM's pages.
+"""Grouped-query attention over vLLM's blocks.
 
-A cache is [pages, key heads, block size, 2 * head size], each key followed by its value, with any strides but the last.
+A cache is [blocks, key heads, block size, 2 * head size], each key followed by its value, with any strides but the last.
 """
-
-from typing import NamedTuple
 
 import torch
 
-FP8_MAX = 448.0
-
-
-class Batch(NamedTuple):
-    query_start_loc: torch.Tensor  # int32 [requests + 1]
-    seq_lens: torch.Tensor  # int32 [requests], the new tokens included
-    block_table: torch.Tensor  # int32 [requests, pages]
-
-
-def to_fp8(values: torch.Tensor) -> torch.Tensor:
-    return values.nan_to_num(0.0).clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn)
+from attention_backends.kernels.batch import Batch
+from attention_backends.kernels.e4m3 import to_fp8
 
 
 def write(

@@ -1,4 +1,4 @@
-"""Digests on the CPU."""
+"""Checksums on the CPU."""
 
 import numba
 import torch
@@ -9,12 +9,12 @@ from quant_methods.kernels.simd.vectors import Array
 
 
 @v.threaded
-def _digest(runs: Array, pages: Array, sums: Array) -> None:
-    for item in numba.prange(len(pages)):
+def _sum_heads(runs: Array, blocks: Array, sums: Array) -> None:
+    for item in numba.prange(len(blocks)):
         for run in range(len(runs)):
             address, stride, count, first, column = runs[run]
-            sums[item, column] += keyed_sum(address + pages[item] * stride, count, first, 0)
+            sums[item, column] += keyed_sum(address + blocks[item] * stride, count, first, 0)
 
 
-def digest(runs: torch.Tensor, pages: torch.Tensor, sums: torch.Tensor) -> None:
-    _digest(runs.numpy(), pages.numpy(), sums.numpy())
+def sum_heads(runs: torch.Tensor, blocks: torch.Tensor, sums: torch.Tensor) -> None:
+    _sum_heads(runs.numpy(), blocks.numpy(), sums.numpy())

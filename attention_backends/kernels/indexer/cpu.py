@@ -1,12 +1,13 @@
 """Sparse MLA's indexer, which picks the positions that each token attends to.
 
-A cache is uint8 [pages, block size, key size + 4]. As on CUDA, a page holds all its FP8 keys and then their float32
+A cache is uint8 [blocks, block size, key size + 4]. As on CUDA, a block holds all its FP8 keys and then their float32
 scales, which are powers of two.
 """
 
 import torch
 
-from attention_backends.kernels.gqa.reference import FP8_MAX, Batch
+from attention_backends.kernels.batch import Batch
+from attention_backends.kernels.e4m3 import FP8_MAX
 
 _SCORES = 1 << 24  # At a time, over tokens, heads and positions.
 
@@ -35,8 +36,8 @@ def choose(query: torch.Tensor, weights: torch.Tensor, cache: torch.Tensor, batc
         tokens, positions = torch.arange(starts[request], starts[request + 1]), torch.arange(max(length, most))
         if length > most:
             # A wild entry is for the guard to report.
-            pages = batch.block_table[request, : -(-length // cache.shape[1])].clamp(0, len(cache) - 1)
-            keys = codes[pages].view(torch.float8_e4m3fn).float() * scales[pages][..., None]
+            blocks = batch.block_table[request, : -(-length // cache.shape[1])].clamp(0, len(cache) - 1)
+            keys = codes[blocks].view(torch.float8_e4m3fn).float() * scales[blocks][..., None]
         for some in tokens.split(max(_SCORES // (query.shape[1] * len(positions)), 1)):
             own, best = (length - starts[request + 1] + some)[:, None], positions
             if length > most:

@@ -4,8 +4,8 @@ import math
 
 import torch
 
+from attention_backends.kernels.batch import Batch
 from attention_backends.kernels.gqa import cpu as gqa
-from attention_backends.kernels.gqa.reference import Batch
 
 
 def write(cache: torch.Tensor, latent: torch.Tensor, rope: torch.Tensor, slots: torch.Tensor, k_scale: float) -> None:
@@ -31,13 +31,13 @@ def attend_sparse(
 ) -> None:
     """A token sees only its row of `chosen` positions, which ends with any -1.
 
-    Each token becomes a request, and each slot a page.
+    Each token becomes a request, and each slot a block.
     """
-    (pages, block_size, row), (page_stride, slot_stride, _) = cache.shape, cache.stride()
-    unit = math.gcd(page_stride, slot_stride)
-    last = ((pages - 1) * page_stride + (block_size - 1) * slot_stride) // unit
+    (blocks, block_size, row), (block_stride, slot_stride, _) = cache.shape, cache.stride()
+    unit = math.gcd(block_stride, slot_stride)
+    last = ((blocks - 1) * block_stride + (block_size - 1) * slot_stride) // unit
     requests, positions = torch.repeat_interleave(batch.query_start_loc.diff())[:, None], chosen.clamp(min=0)
-    page = batch.block_table[requests, positions // block_size].long()
-    slots = (page * page_stride + positions % block_size * slot_stride) // unit
+    block = batch.block_table[requests, positions // block_size].long()
+    slots = (block * block_stride + positions % block_size * slot_stride) // unit
     tokens = Batch(torch.arange(len(chosen) + 1, dtype=torch.int32), (chosen >= 0).sum(1, dtype=torch.int32), slots)
     attend(query, cache.as_strided((last + 1, 1, row), (unit, 0, 1)), tokens, out, scale, k_scale)

@@ -1,9 +1,9 @@
-"""MLA's decode and its cache write in Triton, over FP8 pages."""
+"""MLA's decode and its cache write in Triton, over FP8 blocks."""
 
 import torch
 
 from attention_backends.kernels import fp8, paged
-from attention_backends.kernels.gqa.reference import Batch
+from attention_backends.kernels.batch import Batch
 from quant_methods.kernels.tuning.tiles import Gpu, Tiers, tiers_for
 
 LATENT, ROPE = 512, 64

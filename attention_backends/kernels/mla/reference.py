@@ -1,11 +1,11 @@
-"""Multi-head latent attention over vLLM's pages, with the key projection absorbed into the query.
+"""Multi-head latent attention over vLLM's blocks, with the key projection absorbed into the query.
 
-A cache is [pages, block size, latent + rotary size]. The latent is also the value, and all heads share it.
+A cache is [blocks, block size, latent + rotary size]. The latent is also the value, and all heads share it.
 """
 
 import torch
 
-from attention_backends.kernels.gqa.reference import Batch
+from attention_backends.kernels.batch import Batch
 
 
 def attend(
@@ -24,8 +24,8 @@ def attend(
     """
     starts, block_size = batch.query_start_loc.tolist(), cache.shape[1]
     for request, length in enumerate(batch.seq_lens.tolist()):
-        pages = batch.block_table[request, : -(-length // block_size)]
-        rows = cache.view(torch.uint8)[pages].view(cache.dtype).flatten(0, 1).double() * k_scale
+        blocks = batch.block_table[request, : -(-length // block_size)]
+        rows = cache.view(torch.uint8)[blocks].view(cache.dtype).flatten(0, 1).double() * k_scale
         for token in range(starts[request], starts[request + 1]):
             seen = rows[: max(length - (starts[request + 1] - 1 - token), 0)]
             scores = torch.cat([query[token], query_rope[token]], -1).double() @ seen.T * scale

@@ -1,6 +1,6 @@
 """Faults in vLLM's own state. None of them touches the guard.
 
-A scenario runs a victim beside a neighbour, whose pages a fault may involve, and a bystander. It is a generator that
+A scenario runs a victim beside a neighbour, whose blocks a fault may involve, and a bystander. It is a generator that
 yields just before its fault, so that closing it there gives the clean run.
 """
 
@@ -26,7 +26,7 @@ class NotStaged(Exception):
 
 
 def prompt_of(name: str, block_size: int) -> list[int]:
-    """Two full pages and a little more, in ids that any vocabulary has."""
+    """Two full blocks and a little more, in ids that any vocabulary has."""
     generator = torch.Generator().manual_seed(NAMES.index(name))
     return torch.randint(3, 256, (2 * block_size + 5,), generator=generator).tolist()
 
@@ -57,7 +57,7 @@ def _decoding(traffic: Traffic, steps: int = NEW_TOKENS) -> None:
 
 
 def about_to_hit(traffic: Traffic) -> tuple[Request, list[int]]:
-    """The victim waits, and an earlier request has left it these pages in the prefix cache."""
+    """The victim waits, and an earlier request has left it these blocks in the prefix cache."""
     prompt = prompt_of("victim", traffic.block_size)
     traffic.add("earlier", prompt, answer_of(prompt, 1))
     add(traffic, "neighbour", "bystander")
@@ -73,8 +73,8 @@ def about_to_hit(traffic: Traffic) -> tuple[Request, list[int]]:
 def table_names(whose: str, traffic: Traffic, rank: int | None = None) -> Iterator[None]:
     _decoding(traffic)
     yield
-    page = {"neighbour": traffic.blocks("neighbour")[1], "own": traffic.blocks("victim")[0]}.get(whose)
-    entry = traffic.ids["victim"], traffic.group, 1, page.block_id if page else 0, rank
+    block = {"neighbour": traffic.blocks("neighbour")[1], "own": traffic.blocks("victim")[0]}.get(whose)
+    entry = traffic.ids["victim"], traffic.group, 1, block.block_id if block else 0, rank
     traffic.engine.collective_rpc(set_table_entry, args=entry)
 
 
@@ -88,8 +88,8 @@ def page_freed_early(traffic: Traffic) -> Iterator[None]:
 def write_lands_in_victims_page(traffic: Traffic) -> Iterator[None]:
     _decoding(traffic)
     yield
-    pages = traffic.blocks("neighbour")[-1].block_id, traffic.blocks("victim")[1].block_id
-    traffic.engine.collective_rpc(redirect_next_write, args=(traffic.group, *pages))
+    blocks = traffic.blocks("neighbour")[-1].block_id, traffic.blocks("victim")[1].block_id
+    traffic.engine.collective_rpc(redirect_next_write, args=(traffic.group, *blocks))
 
 
 def hash_maps_to(whose: str, traffic: Traffic) -> Iterator[None]:
@@ -116,21 +116,21 @@ def tokens_count_as_computed(traffic: Traffic) -> Iterator[None]:
     victim.num_computed_tokens = 2 * traffic.block_size
 
 
-def _change(traffic: Traffic, how: str, page: int, other_page: int) -> None:
-    if not any(traffic.engine.collective_rpc(change_bytes, args=(how, traffic.group, page, other_page))):
+def _change(traffic: Traffic, how: str, block: int, other_block: int) -> None:
+    if not any(traffic.engine.collective_rpc(change_bytes, args=(how, traffic.group, block, other_block))):
         raise NotStaged("no layer with checksums allows it")
 
 
 def cached_bytes(how: str, traffic: Traffic) -> Iterator[None]:
-    pages = about_to_hit(traffic)[1][1], traffic.blocks("neighbour")[1].block_id
+    blocks = about_to_hit(traffic)[1][1], traffic.blocks("neighbour")[1].block_id
     yield
-    _change(traffic, how, *pages)
+    _change(traffic, how, *blocks)
 
 
 def running_bytes(how: str, traffic: Traffic) -> Iterator[None]:
-    """The requests outlast a scrub at its slowest, which is one page in a step."""
-    pages = sum(2 * traffic.block_size // geometry.span for geometry in traffic.groups.values())
-    _decoding(traffic, NEW_TOKENS + 4 * pages)
+    """The requests outlast a scrub at its slowest, which is one block in a step."""
+    blocks = sum(2 * traffic.block_size // geometry.span for geometry in traffic.groups.values())
+    _decoding(traffic, NEW_TOKENS + 4 * blocks)
     yield
     _change(traffic, how, *(traffic.blocks(name)[1].block_id for name in ("victim", "neighbour")))
 

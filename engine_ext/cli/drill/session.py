@@ -36,7 +36,7 @@ def engine_arguments(model: str, flags: list[str], guarded: bool) -> EngineArgs:
     if given is None and arguments.quantization is None:
         arguments.quantization = NAME
     ours = {key: value for key, value in (given or {}).items() if key not in _REPLACED}
-    if options.role != "both":  # A pool's pages and precision, without its connector.
+    if options.role != "both":  # A pool's blocks and precision, without its connector.
         ours["experts"], arguments.block_size = options.experts, arguments.block_size or BLOCK_SIZE
         if options.role == "prefill" and arguments.kv_cache_dtype == "auto":
             arguments.kv_cache_dtype = str(arguments.create_model_config().dtype).removeprefix("torch.")

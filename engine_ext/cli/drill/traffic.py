@@ -23,7 +23,7 @@ class Traffic:
         groups = guarded_groups(engine.vllm_config, self.scheduler.kv_cache_config)
         self.groups = {group: geometry for group, geometry in groups.items() if not geometry.states}
         self.group = min(self.groups, key=lambda group: any(self.groups[group][1:3]), default=0)
-        # A hit ends where every group's pages do. Without a prefix cache, a page of states spans the whole context.
+        # A hit ends where every group's blocks do. Without a prefix cache, a block of states spans the whole context.
         spans = (geometry.span for geometry in self.groups.values())
         self.block_size = self.scheduler.block_size if self.manager.enable_caching else math.lcm(*spans)
 

@@ -28,7 +28,7 @@ class Trial:
 
 def run(engine: LLMEngine, scenario: Scenario, faulty: bool) -> Trial:
     if not engine.reset_prefix_cache():
-        raise RuntimeError("An earlier fault has left pages in use.")
+        raise RuntimeError("An earlier fault has left blocks in use.")
     traffic = Traffic(engine)
     try:
         steps = scenario(traffic)

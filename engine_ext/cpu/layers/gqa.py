@@ -50,7 +50,7 @@ class CpuGqaBackend(GqaBackend):
 
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
-        """Any, but a task reads one head, and is quickest where that head's part of a page is one run of bytes."""
+        """Any, but a task reads one head, and is quickest where that head's part of a block is one run of bytes."""
         return tuple(sorted(KVCacheLayout, key=lambda layout: layout is not KVCacheLayout.LBHNC))
 
     @classmethod

@@ -6,7 +6,7 @@ import torch
 from vllm.v1.attention.backend import AttentionBackend, CommonAttentionMetadata, MLAAttentionImpl
 
 from attention_backends.gqa import GqaMetadataBuilder
-from attention_backends.kernels.gqa.reference import Batch
+from attention_backends.kernels.batch import Batch
 from attention_backends.kernels.mla import cpu
 from engine_ext.cpu.layers.gqa import CpuGqaBackend
 from quant_methods.kernels.simd.vectors import LANES

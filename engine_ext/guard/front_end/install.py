@@ -42,7 +42,9 @@ def _extend_responses() -> None:
         await stock(engine_client, state, *args, **kwargs)
         config = engine_client.vllm_config
         if is_requested(config) and can_stop_requests(config):
-            extend_instance(state.openai_serving_responses, "FailingResponses")
+            from engine_ext.guard.front_end.responses import FailingResponses
+
+            extend_instance(state.openai_serving_responses, FailingResponses)
 
     api_router.init_generate_state = init_generate_state
 

@@ -12,7 +12,7 @@ from vllm.entrypoints.pooling.pooling.io_processor import PluginWithIOProcessorP
 from vllm.outputs import PoolingRequestOutput, RequestOutput, ScoringRequestOutput
 from vllm.v1.engine.output_processor import RequestState
 
-from engine_ext.guard.messages import PAGE_FAILED, STOP_REASON
+from engine_ext.guard.messages import BLOCK_FAILED, STOP_REASON
 
 
 def install() -> None:
@@ -42,7 +42,7 @@ def _keep_pooling_errors() -> None:
     ) -> Any:
         output = stock(state, new_token_ids, pooling_output, finish_reason, stop_reason, *args, **kwargs)
         if stop_reason == STOP_REASON and isinstance(output, PoolingRequestOutput):
-            output.error = PAGE_FAILED
+            output.error = BLOCK_FAILED
         return output
 
     RequestState.make_request_output = make_request_output

@@ -6,7 +6,13 @@ from typing import Any
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.kv_cache_utils import BlockHash, BlockHashWithGroupId, KVCacheBlock
-from vllm.v1.core.single_type_kv_cache_manager import SingleTypeKVCacheManager
+from vllm.v1.core.single_type_kv_cache_manager import (
+    ChunkedLocalAttentionManager,
+    FullAttentionManager,
+    MambaManager,
+    SingleTypeKVCacheManager,
+    SlidingWindowManager,
+)
 from vllm.v1.request import Request
 
 from attention_backends.guard.tags.reference import Geometry
@@ -19,14 +25,14 @@ def watch(
     manager: KVCacheManager, ledger: Ledger, requests: Mapping[str, Request], races: Races | None = None
 ) -> list["TaggingManager"]:
     pool, members = manager.block_pool, []
-    extend_instance(pool, "TaggingPool")
+    extend_instance(pool, TaggingPool)
     pool.ledger = ledger
     pool.stamped_groups = {}
     for group, geometry in ledger.groups.items():
         members.append(member := manager.coordinator.single_type_managers[group])
-        extend_instance(member, "TaggingManager")
+        extend_instance(member, TaggingManager)
         member.ledger, member.geometry, member.requests, member.races = ledger, geometry, requests, races
-        if not geometry.states:  # Mamba moves hashes from page to page, so its states get the owner rule alone.
+        if not geometry.states:  # Mamba moves hashes from block to block, so its states get the owner rule alone.
             pool.stamped_groups[group] = member.req_to_blocks
     return members
 
@@ -44,7 +50,7 @@ class TaggingPool(BlockPool):
         return blocks
 
     def free_blocks(self, ordered_blocks: Iterable[KVCacheBlock], evict_first: bool = False) -> None:
-        """After a page has been freed early, its last holder must not take its count below zero."""
+        """After a block has been freed early, its last holder must not take its count below zero."""
         super().free_blocks((block for block in ordered_blocks if block.ref_cnt > 0), evict_first)
 
     def cache_full_blocks(
@@ -100,7 +106,7 @@ class TaggingManager(SingleTypeKVCacheManager):
         return self.ledger.holding(request_id, self.kv_cache_group_id, self.req_to_blocks.get(request_id, ()))
 
     def send_expectations(self, request_ids: Iterable[str], admitted: bool) -> None:
-        """For the scheduled requests that have new pages. The workers give an admitted one a fresh row."""
+        """For the scheduled requests that have new blocks. The workers give an admitted one a fresh row."""
         ledger, group = self.ledger, self.kv_cache_group_id
         seals_here = ledger.seals and not (self.enable_caching or self.geometry.states)  # Or as it is published.
         for request_id in request_ids:
@@ -108,7 +114,7 @@ class TaggingManager(SingleTypeKVCacheManager):
             first, holding.sent = 0 if admitted else holding.sent, len(holding.tags)
             ledger.update.expectations.append((request_id, group, first, holding.tags[first:]))
             if admitted and ledger.seals:  # Not at the hit itself, which a connector's load may follow.
-                ledger.seals.due += holding.pages[holding.passed : holding.inherited]
+                ledger.seals.due += holding.blocks[holding.passed : holding.inherited]
             if seals_here:
                 request = self.requests[request_id]
                 for index in range(
@@ -129,7 +135,7 @@ class TaggingManager(SingleTypeKVCacheManager):
         request, pool, holding = self.requests[request_id], self.block_pool, self._holding(request_id)
 
         def hashes(index: int) -> list[BlockHash]:
-            # Another group may cut a hit short inside a page, which was then found under a longer hash.
+            # Another group may cut a hit short inside a block, which was then found under a longer hash.
             end = min((index + 1) * self.block_size, len(request.block_hashes) * pool.hash_block_size)
             lengths = range(min(end, num_local_computed_tokens), end + 1, pool.hash_block_size)
             return [pool.own_hash(request, length) for length in lengths]
@@ -141,7 +147,7 @@ class TaggingManager(SingleTypeKVCacheManager):
         self, request_id: str, num_local_computed_tokens: int, num_external_computed_tokens: int, **kwargs: Any
     ) -> None:
         start, count = num_local_computed_tokens, num_external_computed_tokens
-        held = len(self._holding(request_id).pages)
+        held = len(self._holding(request_id).blocks)
         super().allocate_external_computed_blocks(request_id, start, count, **kwargs)
         holding = self._holding(request_id)
         if self.races:
@@ -165,9 +171,9 @@ class TaggingManager(SingleTypeKVCacheManager):
         self.ledger.copy(holding, block_idx, cow_block.block_id)
 
     def _remove_blocks_in_range(self, request_id: str, first_block: int, last_block: int) -> None:
-        """Frees the pages that a window has passed, with the care of `pop_blocks_for_free`."""
+        """Frees the blocks that a window has passed, with the care of `pop_blocks_for_free`."""
         holding = self.ledger.live[self.kv_cache_group_id].get(request_id)
-        if holding is not None and holding.passed < (end := min(last_block, len(holding.pages))):
+        if holding is not None and holding.passed < (end := min(last_block, len(holding.blocks))):
             blocks = self.req_to_blocks[request_id]
             for index in range(holding.passed, end):
                 block = blocks[index]
@@ -177,9 +183,9 @@ class TaggingManager(SingleTypeKVCacheManager):
         super()._remove_blocks_in_range(request_id, first_block, last_block)
 
     def pop_blocks_for_free(self, request_id: str) -> list[KVCacheBlock]:
-        """Leaves out a page that is now another's: freeing it would spread the fault."""
+        """Leaves out a block that is now another's: freeing it would spread the fault."""
         holding = self._holding(request_id)
-        self._let_go(holding, len(holding.pages))
+        self._let_go(holding, len(holding.blocks))
         self.ledger.release(holding)
         own, blocks = set(map(abs, holding.tags)), []
         for block in super().pop_blocks_for_free(request_id):
@@ -194,3 +200,19 @@ class TaggingManager(SingleTypeKVCacheManager):
             settled = max(request.num_computed_tokens - request.num_in_flight_tokens, 0)
             self.races.freed(holding, max(self.geometry.first_read(settled) // self.block_size, holding.passed), end)
         self.ledger.let_go(holding, end)
+
+
+class TaggingFullAttentionManager(TaggingManager, FullAttentionManager):
+    pass
+
+
+class TaggingSlidingWindowManager(TaggingManager, SlidingWindowManager):
+    pass
+
+
+class TaggingChunkedLocalAttentionManager(TaggingManager, ChunkedLocalAttentionManager):
+    pass
+
+
+class TaggingMambaManager(TaggingManager, MambaManager):
+    pass

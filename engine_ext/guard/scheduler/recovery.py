@@ -1,4 +1,4 @@
-"""What the scheduler does about a failed check: it takes the bad pages out of use, then recomputes or aborts."""
+"""What the scheduler does about a failed check: it takes the bad blocks out of use, then recomputes or aborts."""
 
 import time
 from collections import Counter
@@ -14,9 +14,9 @@ from vllm.v1.request import Request, RequestStatus
 
 from engine_ext.guard.messages import Violation
 from engine_ext.guard.metrics import ABORTED, RECOMPUTED
-from engine_ext.guard.scheduler.ledger import NULL_PAGE, Ledger
+from engine_ext.guard.scheduler.ledger import NULL_BLOCK, Ledger
 from engine_ext.guard.scheduler.stops import StoppingScheduler
-from quant_methods.options import NAME, read_options
+from quant_methods.options import NAME
 
 logger = init_logger(f"vllm.{NAME}")
 
@@ -43,7 +43,7 @@ class RecoveringScheduler(StoppingScheduler):
     guard_mode: str
     guard_counts: Counter[str]
     _store_is_suspect = False
-    _rebuilt_after: WeakKeyDictionary[Request, int]  # The last step that ran on a recomputed request's old pages.
+    _rebuilt_after: WeakKeyDictionary[Request, int]  # The last step that ran on a recomputed request's old blocks.
 
     def _is_outdated(self, request_id: str, step: int) -> bool:
         request = self.requests.get(request_id)
@@ -51,17 +51,17 @@ class RecoveringScheduler(StoppingScheduler):
 
     def _recover(self, step: int, violations: list[Violation]) -> list[Request]:
         """Returns the requests that it has aborted."""
-        # A page computed from a bad read passes every rule, so those who hold one are stopped from here.
-        # The holders of a page that itself breaks a rule each get their own verdict.
+        # A block computed from a bad read passes every rule, so those who hold one are stopped from here.
+        # The holders of a block that itself breaks a rule each get their own verdict.
         starts = _earliest((violation.request_id, violation.tainted_from) for violation in violations)
         overwritten = self._overwritten_by_states(violations)
-        readers = [reader for page in overwritten for reader in self.ledger.readers_of(page)]
+        readers = [reader for block_id in overwritten for reader in self.ledger.readers_of(block_id)]
         tainted = self.ledger.spread(_earliest([*starts.items(), *readers]))
-        # Nobody knows when a page's bytes changed, so its holders may have returned tokens from them already.
+        # Nobody knows when a block's bytes changed, so its holders may have returned tokens from them already.
         changed = _earliest((found.request_id, found.position) for found in violations if found.rule == "checksum")
         late = self.ledger.spread(changed)
         tainted = _earliest([*tainted.items(), *((found.request_id, found.position) for found in violations)])
-        pages = self._suspect_pages(tainted) | overwritten
+        suspects = self._suspect_blocks(tainted) | overwritten
 
         doomed = []
         for request_id in tainted:
@@ -70,7 +70,7 @@ class RecoveringScheduler(StoppingScheduler):
                 continue
             if request_id not in starts:
                 logger.error(
-                    "Cache guard (%s): request %s holds a page that a stopped request wrote.",
+                    "Cache guard (%s): request %s holds a block that a stopped request wrote.",
                     self.guard_mode,
                     request_id,
                 )
@@ -84,28 +84,28 @@ class RecoveringScheduler(StoppingScheduler):
         has_states = any(geometry.states for geometry in self.ledger.groups.values())
         if untraced := tainted if has_states else changed:
             depth, blocks = min(untraced.values()), self.kv_cache_manager.block_pool.blocks
-            pages.update(block.block_id for block in blocks if (block.block_hash_num_tokens or 0) > depth)
-        self._evict(pages, tainted)
+            suspects.update(block.block_id for block in blocks if (block.block_hash_num_tokens or 0) > depth)
+        self._evict(suspects, tainted)
         return stopped
 
     def _overwritten_by_states(self, violations: list[Violation]) -> set[int]:
-        """A Mamba state has no slot mapping, so a write to the wrong page leaves no mark for that page's holders."""
+        """A Mamba state has no slot mapping, so a write to the wrong block leaves no mark for that block's holders."""
         states = [group for group, geometry in self.ledger.groups.items() if geometry.states]
-        pages = {found.page for found in violations if found.group in states}
-        return {page for page in pages if NULL_PAGE < page < len(self.ledger.tags)}
+        blocks = {found.block for found in violations if found.group in states}
+        return {block for block in blocks if NULL_BLOCK < block < len(self.ledger.tags)}
 
     def _recompute(self, request: Request) -> bool:
-        """Once for each request: a fault that outlives new pages will not go away."""
+        """Once for each request: a fault that outlives new blocks will not go away."""
         if self.guard_mode != "recompute" or request in self._rebuilt_after:
             return False
         if request.status == RequestStatus.RUNNING:
             self.running.remove(request)
             self._preempt_request(request, time.monotonic(), drop_stale_output=True)
-        elif request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:  # It keeps its pages until the load has ended.
+        elif request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:  # It keeps its blocks until the load has ended.
             request.num_computed_tokens = 0
             self._refresh_queued_workload(request)
             self.failed_recving_kv_req_ids.add(request.request_id)
-        elif self._holds_kv_blocks(request):  # vLLM can take pages only from a request that runs.
+        elif self._holds_kv_blocks(request):  # vLLM can take blocks only from a request that runs.
             return False
         else:  # Preempted already, perhaps with the bad step's token still to come.
             request.drop_stale_output = True
@@ -114,32 +114,32 @@ class RecoveringScheduler(StoppingScheduler):
         self.guard_counts[RECOMPUTED] += 1
         return True
 
-    def _suspect_pages(self, first_positions: Mapping[str, int]) -> set[int]:
-        """These requests' pages from a position on, and all that they hold in groups that the guard does not cover."""
-        ledger, pages = self.ledger, set[int]()
+    def _suspect_blocks(self, first_positions: Mapping[str, int]) -> set[int]:
+        """These requests' blocks from a position on, and all that they hold in groups that the guard does not cover."""
+        ledger, blocks = self.ledger, set[int]()
         for holding in ledger.holdings():
             if holding.request_id in first_positions:
                 first = first_positions[holding.request_id] // ledger.groups[holding.group].span
-                pages.update(
-                    holding.pages[i] for i in range(first, len(holding.pages)) if ledger.still_holds(holding, i)
+                blocks.update(
+                    holding.blocks[i] for i in range(first, len(holding.blocks)) if ledger.still_holds(holding, i)
                 )
         for group, manager in enumerate(self.kv_cache_manager.coordinator.single_type_managers):
             for request_id in () if group in ledger.groups else first_positions:
-                pages.update(block.block_id for block in manager.req_to_blocks.get(request_id, ()))
-        return pages
+                blocks.update(block.block_id for block in manager.req_to_blocks.get(request_id, ()))
+        return blocks
 
-    def _evict(self, pages: set[int], tainted: Mapping[str, int]) -> None:
-        self.kv_cache_manager.evict_blocks(pages)
+    def _evict(self, blocks: set[int], tainted: Mapping[str, int]) -> None:
+        self.kv_cache_manager.evict_blocks(blocks)
         cached = self.kv_cache_manager.block_pool.cached_block_hash_to_block
         for holding in self.ledger.holdings():
-            while holding.request_id in tainted and holding.false_hits:  # Or each retry would hit the same page.
-                block_hash, page = holding.false_hits.pop()
-                cached.pop(make_block_hash_with_group_id(block_hash, holding.group), page)
-        self._reset_stores()  # At once: a store in flight must not end on a page that has lost its hash.
-        is_pool = read_options(self.vllm_config.additional_config).role != "both"
+            while holding.request_id in tainted and holding.false_hits:  # Or each retry would hit the same block.
+                block_hash, block = holding.false_hits.pop()
+                cached.pop(make_block_hash_with_group_id(block_hash, holding.group), block)
+        self._reset_stores()  # At once: a store in flight must not end on a block that has lost its hash.
+        is_pool = self.options.role != "both"
         if not is_pool and not all(map(_is_own_store, _connectors(self.connector))):
             logger.error(
-                "Cache guard (%s): if a KV connector stores pages, it may hold bad ones; clear it.", self.guard_mode
+                "Cache guard (%s): if a KV connector stores blocks, it may hold bad ones; clear it.", self.guard_mode
             )
 
     def _reset_stores(self) -> None:

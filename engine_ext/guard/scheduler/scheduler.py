@@ -6,20 +6,20 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from vllm.platforms import current_platform
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.outputs import ModelRunnerOutput
 
 from engine_ext.guard import metrics
 from engine_ext.guard.groups import guarded_groups
-from engine_ext.guard.messages import NO_VERDICT, PAGE_FAILED, UPDATE_ATTRIBUTE, Violation
+from engine_ext.guard.messages import BLOCK_FAILED, NO_VERDICT, UPDATE_ATTRIBUTE, Violation
 from engine_ext.guard.scheduler.allocation import watch
 from engine_ext.guard.scheduler.ledger import Ledger
 from engine_ext.guard.scheduler.peers import share_verdicts
 from engine_ext.guard.scheduler.races import Races
 from engine_ext.guard.scheduler.recovery import RecoveringScheduler, logger
 from engine_ext.guard.scheduler.seals import SCRUB_RATES, Seals, count_checksummed
-from quant_methods.options import read_options
 
 
 class GuardedScheduler(RecoveringScheduler):
@@ -27,12 +27,12 @@ class GuardedScheduler(RecoveringScheduler):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        options, cache = read_options(self.vllm_config.additional_config), self.kv_cache_config
+        options, cache = self.options, self.kv_cache_config
         groups, seals = guarded_groups(self.vllm_config, cache), None
         sizes = [cache.kv_cache_groups[group].page_size_bytes for group, shape in groups.items() if not shape.states]
         if options.checksums and sizes:
-            pages_per_second = SCRUB_RATES[current_platform.device_type] / max(*sizes, 1)
-            seals = Seals(cache.num_blocks, options.scrub_seconds, pages_per_second)
+            blocks_per_second = SCRUB_RATES[current_platform.device_type] / max(*sizes, 1)
+            seals = Seals(cache.num_blocks, options.scrub_seconds, blocks_per_second)
         self.ledger = Ledger(cache.num_blocks, groups, seals)
         self._races = Races(groups) if self.defer_block_free else None  # Where vLLM undertakes to prevent them.
         self._tagging = watch(self.kv_cache_manager, self.ledger, self.requests, self._races)
@@ -63,12 +63,12 @@ class GuardedScheduler(RecoveringScheduler):
         if not scheduler_output.num_scheduled_tokens and not hasattr(scheduler_output, UPDATE_ATTRIBUTE):
             return super().update_from_output(scheduler_output, model_runner_output)  # Made up by fault recovery.
         update = getattr(scheduler_output, UPDATE_ATTRIBUTE)
-        self.guard_counts[metrics.CHECKSUMMED] += count_checksummed(update.full_pages)
+        self.guard_counts[metrics.CHECKSUMMED] += count_checksummed(update.full_blocks)
         if violations := self._violations(update.step, scheduler_output, model_runner_output):
             self._log(violations)
             if self.guard_mode != "log":  # First: vLLM drops the tokens of a request that has finished or is stale.
                 for request in self._recover(update.step, violations):
-                    self.report_stop(request, PAGE_FAILED)
+                    self.report_stop(request, BLOCK_FAILED)
         outputs = super().update_from_output(scheduler_output, model_runner_output)
         self.ledger.settle(update.step)
         self._is_idle = not self.get_num_unfinished_requests()
@@ -89,8 +89,8 @@ class GuardedScheduler(RecoveringScheduler):
                 silent.discard(verdict.rank)
                 violations += verdict.violations
                 if verdict.rank == 0:
-                    self.guard_counts[metrics.CHECKED] += verdict.pages_checked
-                    self.guard_counts[metrics.UNVERIFIED] += verdict.pages_unverified
+                    self.guard_counts[metrics.CHECKED] += verdict.blocks_checked
+                    self.guard_counts[metrics.UNVERIFIED] += verdict.blocks_unverified
         for rank in silent:
             violations += [Violation(id_, rank, NO_VERDICT, 0, 0, 0, 0) for id_ in scheduled.num_scheduled_tokens]
         return violations and [found for found in violations if not self._is_outdated(found.request_id, step)]
@@ -103,14 +103,18 @@ class GuardedScheduler(RecoveringScheduler):
                 self.reported[key] = violation.rule
                 self.guard_counts[metrics.VIOLATIONS[violation.rule]] += 1
                 logger.error(
-                    "Cache guard (%s): request %s broke rule '%s' on rank %d, at page %d of group %d, position %d.",
+                    "Cache guard (%s): request %s broke rule '%s' on rank %d, at block %d of group %d, position %d.",
                     self.guard_mode,
                     violation.request_id,
                     violation.rule,
                     violation.rank,
-                    violation.page,
+                    violation.block,
                     violation.group,
                     violation.position,
                 )
         known = {*self.requests, *(violation.request_id for violation in violations)}
         self.reported = {key: rule for key, rule in self.reported.items() if key[0] in known}
+
+
+class GuardedAsyncScheduler(GuardedScheduler, AsyncScheduler):
+    pass

@@ -9,11 +9,13 @@ from vllm.v1.engine import EngineCoreOutput, FinishReason
 from vllm.v1.request import Request
 
 from engine_ext.guard.messages import STOP_REASON
+from quant_methods.options import read_options
 
 
 class StoppingScheduler(Scheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self.options = read_options(self.vllm_config.additional_config)
         self._stopped: list[tuple[Request, RequestError]] = []
 
     def report_stop(self, request: Request, error: RequestError) -> None:

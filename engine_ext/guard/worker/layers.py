@@ -1,4 +1,4 @@
-"""The tensors that hold a cache group's pages on this rank."""
+"""The tensors that hold a cache group's blocks on this rank."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ def has_checksums(spec: KVCacheSpec) -> bool:
 
 
 def layer_views(runner: Any, group: int) -> dict[str, torch.Tensor]:
-    """Those that checksums cover, each as [pages, kernel blocks, heads, slots, content].
+    """Those that checksums cover, each as [blocks, kernel blocks, heads, slots, content].
 
     A drafter's are left out. It writes by slots of its own, and changed bytes there cost speed but never a token.
     """

@@ -12,9 +12,9 @@ from quant_methods.options import GUARD_OFF
 
 
 def self_test(geometry: Geometry, device: torch.device, checksums: bool) -> None:
-    """Prefills two pages. It also compiles every kernel that serving will launch."""
+    """Prefills two blocks. It also compiles every kernel that serving will launch."""
     cache = torch.ones(3, 64, dtype=torch.uint8, device=device)
-    inspector = Inspector({0: geometry}, {0: 2}, pages=3, rows=1, device=device, layers={0: [cache]})
+    inspector = Inspector({0: geometry}, {0: 2}, blocks=3, rows=1, device=device, layers={0: [cache]})
     tokens = torch.arange(2 * geometry.span, dtype=torch.int32) if not geometry.states else torch.zeros(1).int()
     index, offset, held = reference.locate(geometry, torch.arange(len(tokens)))
     slots = torch.where(held, (index + 1) * geometry.block_size + offset, -1)
@@ -33,8 +33,8 @@ def self_test(geometry: Geometry, device: torch.device, checksums: bool) -> None
     require(True, "block table", Update(0, {1: 11, 2: 12}, [("test", 0, 0, array("q", [11, 12]))]), [1, 2], slots)
     require(False, "block table", Update(1), [2, 1], slots)
     if checksums and not geometry.states:
-        verify, unwritten = Update(2, full_pages=[1, 0]), torch.full_like(slots, -1)
-        require(True, "page", verify, [1, 2], slots)
-        require(True, "page", verify, [1, 2], unwritten)
+        verify, unwritten = Update(2, full_blocks=[1, 0]), torch.full_like(slots, -1)
+        require(True, "block", verify, [1, 2], slots)
+        require(True, "block", verify, [1, 2], unwritten)
         cache[1, 37:38] ^= 4
-        require(False, "page", verify, [1, 2], unwritten)
+        require(False, "block", verify, [1, 2], unwritten)

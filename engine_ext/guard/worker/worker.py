@@ -20,42 +20,28 @@ from engine_ext.guard.messages import UPDATE_ATTRIBUTE, Update, Verdict, Violati
 from engine_ext.guard.worker.checkpoints import Stray, stray_checkpoints
 from engine_ext.guard.worker.inspector import Inspection, Inspector
 from engine_ext.guard.worker.layers import has_checksums, layer_views
-from engine_ext.guard.worker.offload import OffloadedDigests, offloaded_pages
+from engine_ext.guard.worker.offload import OffloadedChecksums, offloaded_blocks
+from engine_ext.guard.worker.runner import RecordingRunner
 from engine_ext.guard.worker.self_test import self_test
 from engine_ext.loading.report import ReportingWorker
-from quant_methods.options import read_options
 
 _CLEAN_BYTES = array("q", [CLEAN]).tobytes()
-
-
-class RecordingRunner:
-    """Keeps the very tensors that attention is given."""
-
-    attention_inputs: tuple[Any, tuple[torch.Tensor, ...], torch.Tensor] | None = None
-    before_forward: Callable[[], object] | None = None
-
-    def prepare_attn(self, input_batch: Any) -> tuple[tuple[torch.Tensor, ...], torch.Tensor]:
-        block_tables, slot_mappings = super().prepare_attn(input_batch)  # type: ignore[misc]
-        self.attention_inputs = input_batch, block_tables, slot_mappings
-        if self.before_forward is not None:
-            self.before_forward()
-        return block_tables, slot_mappings
 
 
 class GuardedWorker(ReportingWorker):
     _verdict: Callable[[], Verdict] | None = None
     _inspection: Inspection | None = None
-    _offloaded: OffloadedDigests | None = None
+    _offloaded: OffloadedChecksums | None = None
     _trusts_loads = False
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         """Allocates before warm-up, so an extensible cache is sized around the guard, and outside sleep's pools.
 
-        Such a cache only shrinks from this many pages. Its addresses stay, as CUDA graphs need them to.
+        Such a cache only shrinks from this many blocks. Its addresses stay, as CUDA graphs need them to.
         """
         super().initialize_from_config(kv_cache_config)
-        runner, checksums = self.model_runner, read_options(self.vllm_config.additional_config).checksums
-        extend_instance(runner, "RecordingRunner")
+        runner, checksums = self.model_runner, self.options.checksums
+        extend_instance(runner, RecordingRunner)
         groups = guarded_groups(self.vllm_config, kv_cache_config, getattr(runner, "dcp_rank", 0))
         for geometry in set(groups.values()):
             self_test(geometry, self.device, checksums)
@@ -71,16 +57,16 @@ class GuardedWorker(ReportingWorker):
 
     def _follow_connector(self) -> None:
         """An extensible cache has no connector until it has its size. A pool's verifies its own loads."""
-        if has_kv_transfer_group() and read_options(self.vllm_config.additional_config).role == "both":
-            pages = offloaded_pages(get_kv_transfer_group(), self.model_runner.kv_cache_config)
-            if pages and self.inspector.pieces is not None:
-                self._offloaded = OffloadedDigests(self.inspector, pages)
+        if has_kv_transfer_group() and self.options.role == "both":
+            blocks = offloaded_blocks(get_kv_transfer_group(), self.model_runner.kv_cache_config)
+            if blocks and self.inspector.pieces is not None:
+                self._offloaded = OffloadedChecksums(self.inspector, blocks)
             self._trusts_loads = self._offloaded is None
 
     def describe_guard(self) -> str:
-        options, gaps = read_options(self.vllm_config.additional_config), []
+        options, gaps = self.options, []
         if not options.checksums:
-            gaps.append("the bytes in a page")
+            gaps.append("the bytes in a block")
         for index, group in enumerate(self.model_runner.kv_cache_config.kv_cache_groups):
             if (geometry := self.inspector.groups.get(index)) is None:
                 gaps.append(f"cache group {index} ({group.manager_cls.__name__})")
@@ -133,7 +119,7 @@ class GuardedWorker(ReportingWorker):
         """Start the check, and return what reads its result. A step whose inputs were not seen gets no verdict."""
         inspector, verdicts = self.inspector, (self._inspection or self._prepare(update, num_tokens))()
         loads = update.loads if self._trusts_loads else ()
-        trusted = sum(load.count_pages(inspector.groups[load.group].span) for load in loads) if loads else 0
+        trusted = sum(load.count_blocks(inspector.groups[load.group].span) for load in loads) if loads else 0
         if verdicts is None:
             return None if num_tokens and inspector.groups else partial(Verdict, update.step, self.rank, 0, [], trusted)
         copied = None
@@ -156,15 +142,15 @@ class GuardedWorker(ReportingWorker):
             if (code := codes[i]) == CLEAN:
                 continue
             start = found[3 * i + 1]
-            (position, rule, page), (nth, request) = decode(code), divmod(i, len(request_ids))
+            (position, rule, block), (nth, request) = decode(code), divmod(i, len(request_ids))
             group = list(self.inspector.groups)[nth]
             if rule == Rule.CHECKSUM:  # The bytes may have changed many steps ago.
                 start = min(position, start)
             violations.append(
-                Violation(request_ids[request], self.rank, rule.name.lower(), group, page, position, start)
+                Violation(request_ids[request], self.rank, rule.name.lower(), group, block, position, start)
             )
-        for row, group, page in strays:
+        for row, group, block in strays:
             start = found[3 * row + 1]
             rule_name = Rule.OWNER.name.lower()
-            violations.append(Violation(request_ids[row], self.rank, rule_name, group, page, start, start))
+            violations.append(Violation(request_ids[row], self.rank, rule_name, group, block, start, start))
         return Verdict(step, self.rank, sum(found[2::3]), violations, trusted)

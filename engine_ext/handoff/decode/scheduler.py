@@ -1,4 +1,4 @@
-"""The decode pool's side of a handoff, in the scheduler: it screens the parameters, and compares the digests."""
+"""The decode pool's side of a handoff, in the scheduler: it screens the parameters, and compares the checksums."""
 
 import math
 from collections import OrderedDict
@@ -12,7 +12,7 @@ import numpy as np
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
-from engine_ext.handoff.checksums import Digests, lanes_of
+from engine_ext.handoff.checksums import Checksums, lanes_of
 from engine_ext.handoff.parameters import (
     Parameters,
     is_later_prompt,
@@ -31,19 +31,19 @@ _LEASES_TO_STALL = 10  # Five minutes by default: a busy link is slow, and must 
 
 @dataclass
 class Arrival:
-    pages: int
-    expected: dict[str, np.ndarray]  # For each lane, [copies, the prompt's last pages].
-    found: list[Digests] = field(default_factory=list)
+    blocks: int
+    expected: dict[str, np.ndarray]  # For each lane, [copies, the prompt's last blocks].
+    found: list[Checksums] = field(default_factory=list)
     deadline: float = math.inf  # Set when the read is ordered.
 
     def first_fault(self, ranks: int) -> str | None:
         if silent := set(range(ranks)) - {found.rank for found in self.found}:
-            return f"Rank {min(silent)} gave no digests of the pages that it received."
+            return f"Rank {min(silent)} gave no checksums of the blocks that it received."
         for found in self.found:
-            matches = (self.expected[found.lane][:, np.array(found.indices, int) - self.pages] == found.values).any(0)
+            matches = (self.expected[found.lane][:, np.array(found.indices, int) - self.blocks] == found.values).any(0)
             if not matches.all():
-                page = found.indices[matches.argmin()]
-                return f"Page {page} of the prompt arrived changed, on rank {found.rank} in group {found.group}."
+                block = found.indices[matches.argmin()]
+                return f"Block {block} of the prompt arrived changed, on rank {found.rank} in group {found.group}."
         return None
 
 
@@ -54,8 +54,8 @@ class DecodeSide(PeerScheduler):
         layers = [(worker.groups[name], layer) for worker in workers for name, layer in worker.layers.items()]
         self._lanes = {lane: group for group, layer in layers for lane in lanes_of(group, layer)}
         self.arrivals: dict[str, Arrival] = {}
-        # The prefill pool frees its pages after one read, but each of a request's `n` samples has the parameters.
-        # The others wait for the first, and then find its pages in the prefix cache.
+        # The prefill pool frees its blocks after one read, but each of a request's `n` samples has the parameters.
+        # The others wait for the first, and then find its blocks in the prefix cache.
         self._readers: OrderedDict[tuple[str, str], str] = OrderedDict()
         self._follows: dict[str, str] = {}
 
@@ -70,7 +70,7 @@ class DecodeSide(PeerScheduler):
             same_model = self.vllm_config.kv_transfer_config.get_from_extra_config("enforce_handshake_compat", True)
             if reason := difference(parameters.snug.terms, self.terms, same_model):
                 return Refusal(reason, True)
-            # vLLM sends a prompt of its own in place of one that it has rejected, only to free the remote pages.
+            # vLLM sends a prompt of its own in place of one that it has rejected, only to free the remote blocks.
             arrival = None if request.abort_immediately else self._expect(request, parameters)
         except ValueError as error:
             return Refusal(f"The kv_transfer_params are not those of a snug prefill pool for this prompt: {error}.")
@@ -91,11 +91,11 @@ class DecodeSide(PeerScheduler):
         has_other_media = not may_be_the_same_media(media, manifest.media)
         if (parameters.remote_num_tokens, manifest.prompt) != (tokens, prompt_of(request, tokens)) or has_other_media:
             raise ValueError("they were made for another")
-        pages, groups = self.pages_for(tokens), len(self.kv_cache_config.kv_cache_groups)
-        lengths = [*map(len, self.get_exchange_clipped_blocks((range(pages),) * groups))]
+        blocks, groups = self.blocks_for(tokens), len(self.kv_cache_config.kv_cache_groups)
+        lengths = [*map(len, self.get_exchange_clipped_blocks((range(blocks),) * groups))]
         if [*map(len, parameters.remote_block_ids)] != lengths:
-            raise ValueError("they do not list its pages")
-        return Arrival(pages, unpacked(manifest, {lane: lengths[group] for lane, group in self._lanes.items()}))
+            raise ValueError("they do not list its blocks")
+        return Arrival(blocks, unpacked(manifest, {lane: lengths[group] for lane, group in self._lanes.items()}))
 
     def _get_remote_prefill_token_count(self, request: Request) -> int:
         return request.kv_transfer_params["remote_num_tokens"]
@@ -124,7 +124,7 @@ class DecodeSide(PeerScheduler):
 
     def take_arrived(self, output: KVConnectorOutput) -> dict[str, Arrival]:
         """The loads that every rank has finished, but not those that vLLM itself knows to have failed."""
-        for found in getattr(output.kv_connector_worker_meta, "digests", ()):
+        for found in getattr(output.kv_connector_worker_meta, "checksums", ()):
             if found.request_id in self.arrivals:
                 self.arrivals[found.request_id].found.append(found)
         ended = {id_: self.arrivals.pop(id_) for id_ in output.finished_recving or () if id_ in self.arrivals}

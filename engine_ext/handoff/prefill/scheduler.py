@@ -1,4 +1,4 @@
-"""The prefill pool's side of a handoff, in the scheduler: it deals out staging pages, and writes the parameters."""
+"""The prefill pool's side of a handoff, in the scheduler: it deals out staging blocks, and writes the parameters."""
 
 import re
 from collections import defaultdict, deque
@@ -24,8 +24,8 @@ from engine_ext.handoff.prefill.staging import Order
 @dataclass
 class Shipment:
     request: Request
-    pages: list[int]
-    # vLLM asks for a request's parameters before it passes on that step's digests, so this is filled in place.
+    blocks: list[int]
+    # vLLM asks for a request's parameters before it passes on that step's checksums, so this is filled in place.
     manifest: dict[str, Any] = field(default_factory=dict)
     parameters: dict[str, Any] | None = None
 
@@ -43,7 +43,7 @@ class _BlankByDefault(dict):
 class PrefillSide(PeerScheduler):
     def set_xfer_handshake_metadata(self, metadata: Mapping[tuple[int, int], Introduction]) -> None:
         self.meet(workers := list(metadata.values()))
-        self.free = deque(range(min(worker.pages for worker in workers)))
+        self.free = deque(range(min(worker.blocks for worker in workers)))
         self.shipments: dict[str, Shipment] = {}
         self._queue: dict[str, Request] = {}  # In order, so that short prompts do not starve a long one.
         self._unfinished: set[str] = set()
@@ -72,7 +72,7 @@ class PrefillSide(PeerScheduler):
         given = take_parameters(request)
         if given.get("do_remote_prefill"):
             return Refusal("This is a prefill pool, and was asked to decode; give it to the router as --prefill.", True)
-        # Pages that no decode pool will read would fill the staging pool until their lease ends.
+        # Blocks that no decode pool will read would fill the staging buffer until their lease ends.
         is_unread = request.resumable or request.skip_reading_external_kv or is_later_prompt(request)
         if given.get("do_remote_decode") and not is_unread:
             first = _first_sample(request)
@@ -82,14 +82,14 @@ class PrefillSide(PeerScheduler):
         return None
 
     def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int | None, bool]:
-        """A prompt starts only once it has its staging pages."""
+        """A prompt starts only once it has its staging blocks."""
         if not request.kv_transfer_params or request.request_id in self.shipments:
             return 0, False
         self._queue[request.request_id] = request
         while first := next(iter(self._queue.values()), None):
-            if (pages := self.pages_for(first.num_prompt_tokens)) > len(self.free):
+            if (blocks := self.blocks_for(first.num_prompt_tokens)) > len(self.free):
                 return None, False
-            self.shipments[first.request_id] = Shipment(first, [self.free.popleft() for _ in range(pages)])
+            self.shipments[first.request_id] = Shipment(first, [self.free.popleft() for _ in range(blocks)])
             del self._queue[first.request_id]
             if first is request:
                 break
@@ -102,8 +102,8 @@ class PrefillSide(PeerScheduler):
             if (shipment := self.shipments.get(request_id)) is None:
                 continue
             if 0 < shipment.request.num_prompt_tokens - shipment.request.num_computed_tokens <= scheduled:
-                pages = [ids[: len(shipment.pages)] for ids in self._kv_cache_manager.get_block_ids(request_id)]
-                meta.orders.append(Order(request_id, self.get_exchange_clipped_blocks(tuple(pages)), shipment.pages))
+                blocks = [ids[: len(shipment.blocks)] for ids in self._kv_cache_manager.get_block_ids(request_id)]
+                meta.orders.append(Order(request_id, self.get_exchange_clipped_blocks(tuple(blocks)), shipment.blocks))
         return meta
 
     def request_finished(self, request: Request, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
@@ -112,7 +112,7 @@ class PrefillSide(PeerScheduler):
         if (shipment := self.shipments.get(request.request_id)) is None:
             first = self.shipments.get(_first_sample(request))  # vLLM returns those of the sample that ends last.
             return False, None if first is None else copy(first.parameters)
-        is_leased, parameters = super().request_finished(request, (shipment.pages,) * len(block_ids))
+        is_leased, parameters = super().request_finished(request, (shipment.blocks,) * len(block_ids))
         if parameters is None:
             self._release(request.request_id)
             return False, None
@@ -123,17 +123,17 @@ class PrefillSide(PeerScheduler):
         super().update_connector_output(connector_output)
         # By request, lane and rank. The stages of a pipeline add up.
         sums: dict[str, dict[str, dict[int, np.ndarray]]] = defaultdict(lambda: defaultdict(dict))
-        for found in getattr(connector_output.kv_connector_worker_meta, "digests", ()):
+        for found in getattr(connector_output.kv_connector_worker_meta, "checksums", ()):
             ranks = sums[found.request_id][found.lane]
             ranks[found.rank] = ranks.get(found.rank, 0) + found.values
         for request_id in sums.keys() & self.shipments.keys():
             request = self.shipments[request_id].request
             prompt = prompt_of(request, request.num_prompt_tokens)
-            digests = {lane: packed(ranks.values(), prompt, lane) for lane, ranks in sums[request_id].items()}
-            manifest = Manifest(self.terms, prompt, media_of(request, self.vllm_config), digests)
+            checksums = {lane: packed(ranks.values(), prompt, lane) for lane, ranks in sums[request_id].items()}
+            manifest = Manifest(self.terms, prompt, media_of(request, self.vllm_config), checksums)
             self.shipments[request_id].manifest.update(msgspec.to_builtins(manifest))
         for request_id in connector_output.finished_sending or ():
             self._release(request_id)
 
     def _release(self, request_id: str) -> None:
-        self.free += self.shipments.pop(request_id).pages
+        self.free += self.shipments.pop(request_id).blocks

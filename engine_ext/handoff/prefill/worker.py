@@ -1,4 +1,4 @@
-"""A prefill pool's worker: it sets the staging pool aside, and fills it at the end of a step."""
+"""A prefill pool's worker: it sets the staging buffer aside, and fills it at the end of a step."""
 
 from collections.abc import Sequence
 from copy import copy
@@ -15,17 +15,19 @@ from vllm.v1.outputs import AsyncModelRunnerOutput, KVConnectorOutput, ModelRunn
 from vllm.v1.worker.worker_base import WorkerBase
 
 from engine_ext.extend.outputs import WrappedOutput
+from engine_ext.guard.worker.worker import GuardedWorker
 from engine_ext.handoff.checksums import Pending, Reports
 from engine_ext.handoff.layers import describe_layer
 from engine_ext.handoff.prefill.staging import Order, Staging
+from engine_ext.loading.report import ReportingWorker
 from quant_methods.formats import HANDOFF_FORMATS
-from quant_methods.options import read_options
+from quant_methods.options import Options
 
 _STEPS = 16  # By default the pool holds the tokens of this many full steps, or the longest prompt if that is more.
 
 
 class PendingStagedOutput(WrappedOutput):
-    """Holds a step's tokens back until its pages are staged, since the decode pool may read them at once."""
+    """Holds a step's tokens back until its blocks are staged, since the decode pool may read them at once."""
 
     def __init__(self, output: ModelRunnerOutput | AsyncModelRunnerOutput, staged: Sequence[Pending]) -> None:
         self.output, self.staged = output, staged
@@ -33,46 +35,49 @@ class PendingStagedOutput(WrappedOutput):
     def get_output(self) -> ModelRunnerOutput:
         output = self.output.get_output() if isinstance(self.output, AsyncModelRunnerOutput) else copy(self.output)
         output.kv_connector_output = output.kv_connector_output or KVConnectorOutput()
-        digests = [found for pending in self.staged for found in pending.read()]
-        output.kv_connector_output.kv_connector_worker_meta = Reports(digests)
+        checksums = [found for pending in self.staged for found in pending.read()]
+        output.kv_connector_output.kv_connector_worker_meta = Reports(checksums)
         return output
 
 
-class PrefillWorker(WorkerBase):
+class StagingWorker(WorkerBase):
+    options: Options
     _orders: Sequence[Order] = ()
 
-    def _wanted_pages(self) -> int:
+    def _wanted_blocks(self) -> int:
         default = max(self.model_config.max_model_len, _STEPS * self.scheduler_config.max_num_batched_tokens)
-        tokens = read_options(self.vllm_config.additional_config).staging_tokens or default
+        tokens = self.options.staging_tokens or default
         return -(-tokens // self.cache_config.block_size)
 
     def determine_available_memory(self) -> int:
-        """The staging pool comes out of the cache's memory. Unless asked to, it holds no more than the cache."""
-        available, options = super().determine_available_memory(), read_options(self.vllm_config.additional_config)
+        """The staging buffer comes out of the cache's memory. Unless asked to, it holds no more than the cache."""
+        available, options = super().determine_available_memory(), self.options
         self._format, staged, cached = HANDOFF_FORMATS[options.decode_cache], 0, 0
         for name, layer in self.get_kv_cache_layer_configs().items():
             token_bytes = describe_layer(self.vllm_config, name, layer.spec, self._format).token_bytes
             staged, cached = staged + token_bytes * self.cache_config.block_size, cached + layer.spec.page_size_bytes
-        self._reserved = self._wanted_pages()
+        self._reserved = self._wanted_blocks()
         if options.staging_tokens is None:
             self._reserved = min(self._reserved, available // (staged + cached))
         elif self._reserved * staged >= available:
-            raise ValueError('The staging pool leaves no memory for the cache; lower the snug option "staging_tokens".')
+            raise ValueError(
+                'The staging buffer leaves no memory for the cache; lower the snug option "staging_tokens".'
+            )
         return available - self._reserved * staged
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
-        """Allocates before warm-up, so that an extensible cache is sized around the staging pool."""
-        least = torch.tensor(min(self._reserved, self._wanted_pages()))
-        for group in (get_tp_group(), get_pp_group()):  # NIXL needs every rank to have the same number of pages.
+        """Allocates before warm-up, so that an extensible cache is sized around the staging buffer."""
+        least = torch.tensor(min(self._reserved, self._wanted_blocks()))
+        for group in (get_tp_group(), get_pp_group()):  # NIXL needs every rank to have the same number of blocks.
             torch.distributed.all_reduce(least, torch.distributed.ReduceOp.MIN, group.cpu_group)
-        pages, longest = int(least), self.model_config.max_model_len
-        if (tokens := pages * self.cache_config.block_size) < longest:
+        blocks, longest = int(least), self.model_config.max_model_len
+        if (tokens := blocks * self.cache_config.block_size) < longest:
             raise ValueError(
-                f"The staging pool holds {tokens:,} tokens, and a prompt may have {longest:,}; "
+                f"The staging buffer holds {tokens:,} tokens, and a prompt may have {longest:,}; "
                 'lower --max-model-len, or raise the snug option "staging_tokens".'
             )
         with non_expandable_allocations():  # RDMA cannot follow memory that torch remaps.
-            self._staging = Staging(self.vllm_config, kv_cache_config, self._format, pages, self.device)
+            self._staging = Staging(self.vllm_config, kv_cache_config, self._format, blocks, self.device)
         super().initialize_from_config(kv_cache_config)
         if not self.cache_config.enable_extensible_kv_cache:
             self._open()
@@ -93,3 +98,11 @@ class PrefillWorker(WorkerBase):
         """Only now has a drafter written its layers."""
         output, orders, self._orders = super().sample_tokens(grammar_output), self._orders, ()
         return PendingStagedOutput(output, [*map(self.sender.stage, orders)]) if orders else output
+
+
+class PrefillWorker(ReportingWorker, StagingWorker):
+    """In this order, the start-up message comes after the connector has opened."""
+
+
+class GuardedPrefillWorker(GuardedWorker, StagingWorker):
+    pass

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 
 from attention_backends.kernels import fp8
+from attention_backends.kernels.batch import Batch
 from attention_backends.kernels.gqa import cuda as gqa
 from attention_backends.kernels.gqa import reference as gqa_reference
-from attention_backends.kernels.gqa.reference import Batch
 from attention_backends.kernels.mla import cuda as mla
 from attention_backends.kernels.mla import reference as mla_reference
 from quant_methods.kernels.tuning.tiles import Tiers
@@ -47,10 +47,10 @@ class AttentionShape(NamedTuple):
         return mla.tiles(gpu, self.heads) if self.is_mla else gqa.tiles(gpu, self.size, self.group)
 
 
-def empty_cache(shape, pages, device, token_major=False, apart=2):
-    """Bytes in either of vLLM's page layouts. With `apart` above 1, other layers' pages lie in between."""
-    page = (shape.block_size, shape.kv_heads) if token_major else (shape.kv_heads, shape.block_size)
-    cache = torch.empty(pages, apart, *page, shape.row, dtype=torch.uint8, device=device)[:, -1]
+def empty_cache(shape, blocks, device, token_major=False, apart=2):
+    """Bytes in either of vLLM's block layouts. With `apart` above 1, other layers' blocks lie in between."""
+    block = (shape.block_size, shape.kv_heads) if token_major else (shape.kv_heads, shape.block_size)
+    cache = torch.empty(blocks, apart, *block, shape.row, dtype=torch.uint8, device=device)[:, -1]
     return cache.transpose(1, 2) if token_major else cache
 
 
@@ -70,22 +70,22 @@ class AttentionCase:
         table = torch.zeros(len(fed), -(-longest // shape.block_size), **ints)
         self.batch = Batch(torch.zeros(len(fed) + 1, **ints), torch.zeros(len(fed), **ints), table)
 
-    def fill_batch(self, fed, lengths, pages):
+    def fill_batch(self, fed, lengths, blocks):
         self.batch.query_start_loc[:] = torch.tensor([0, *fed]).cumsum(0)
-        self.batch.seq_lens[:], self.batch.block_table[:] = torch.tensor(lengths), pages.view(len(fed), -1)
+        self.batch.seq_lens[:], self.batch.block_table[:] = torch.tensor(lengths), blocks.view(len(fed), -1)
         for query in (self.query, self.query_rope):
             query.normal_()[sum(fed) :] = torch.nan
         self.out.fill_(torch.nan), self.lse.fill_(torch.nan)
 
     def fill(self):
-        """Ragged lengths and shuffled pages. Every slot that no query may see holds NaN."""
+        """Ragged lengths and shuffled blocks. Every slot that no query may see holds NaN."""
         rng, block_size = random.Random(torch.randint(2**31, ()).item()), self.shape.block_size
         fed = rng.sample(self.fed, len(self.fed))
         lengths = [new and rng.choice((new, rng.randint(new, self.longest), self.longest)) for new in fed]
-        pages = torch.randperm(len(self.cache))[: self.batch.block_table.numel()].view(len(fed), -1)
-        self.fill_batch(fed, lengths, pages)
+        blocks = torch.randperm(len(self.cache))[: self.batch.block_table.numel()].view(len(fed), -1)
+        self.fill_batch(fed, lengths, blocks)
         self.cache.fill_(NAN_CODE)
-        for table, new, length in zip(pages, fed, lengths, strict=True):
+        for table, new, length in zip(blocks, fed, lengths, strict=True):
             at = torch.arange(max(length - new + 1 - self.window, 0) if self.window else 0, length)
             codes = torch.randn(len(at), self.shape.kv_heads, self.shape.row).to(FP8).view(torch.uint8)
             self.cache[table[at // block_size], :, at % block_size] = codes.to(self.cache.device)
@@ -126,8 +126,8 @@ class WriteCase:
         self.cache.fill_(NAN_CODE)
         self.rows.normal_().mul_(4 ** (2 * torch.randn_like(self.rows)))  # From subnormal to saturated.
         self.rows[0, 0, :3] = torch.tensor([torch.nan, torch.inf, -torch.inf])
-        pages = len(self.cache) - 1 - torch.randperm(len(self.cache))[: len(self.slots)].sort().values
-        self.slots[:] = pages * self.shape.block_size + torch.randint(self.shape.block_size, pages.shape)
+        blocks = len(self.cache) - 1 - torch.randperm(len(self.cache))[: len(self.slots)].sort().values
+        self.slots[:] = blocks * self.shape.block_size + torch.randint(self.shape.block_size, blocks.shape)
         self.slots[-1] = -1
 
     def launch(self):
@@ -156,9 +156,9 @@ def random_attention(seed, device, size, tile):
     rng, _ = random.Random(seed), torch.manual_seed(seed)
     shape, longest = _random_shape(rng, size), rng.choice((70, 400, 700))
     fed = [min(rng.randint(1, 2 * tile.rows // shape.group + 1), longest), *rng.choice(([], [1], [0, 1, 1]))]
-    pages = len(fed) * -(-longest // shape.block_size) + 2
+    blocks = len(fed) * -(-longest // shape.block_size) + 2
     extras = {} if shape.is_mla else {"window": rng.choice((0, 0, 7, 300)), "soft_cap": rng.choice((0.0, 0.0, 2.0))}
-    cache, dtype = empty_cache(shape, pages, device, rng.random() < 0.5), (torch.bfloat16, torch.float16)[seed % 2]
+    cache, dtype = empty_cache(shape, blocks, device, rng.random() < 0.5), (torch.bfloat16, torch.float16)[seed % 2]
     return AttentionCase(shape, cache, fed, longest, Tiers.only(tile), dtype, padding=2, **extras)
 
 

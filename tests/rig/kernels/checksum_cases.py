@@ -8,23 +8,23 @@ import torch
 from attention_backends.guard.checksums import cuda, reference
 from attention_backends.guard.checksums.reference import pieces_of
 
-PAGES = 6
-# Layer, page, head, slot and content, outermost first.
+BLOCKS = 6
+# Layer, block, head, slot and content, outermost first.
 ORDERS = ((0, 1, 2, 3, 4), (0, 1, 3, 2, 4), (0, 2, 1, 3, 4), (1, 0, 2, 3, 4), (1, 0, 3, 2, 4), (1, 2, 0, 3, 4))
 
 
 def random_layers(order, heads, content, device="cpu"):
-    shape = (2, PAGES, heads, 16, content)
+    shape = (2, BLOCKS, heads, 16, content)
     cache = torch.randint(256, [shape[axis] for axis in order], dtype=torch.uint8).to(device)
     return list(cache.permute([order.index(axis) for axis in range(5)]))
 
 
-def work_for(pages, labels):
-    return torch.tensor([*pages, *labels, *[0] * 2 * len(pages)])
+def work_for(blocks, labels):
+    return torch.tensor([*blocks, *labels, *[0] * 2 * len(blocks)])
 
 
 class ChecksumsCase:
-    """Pages 1 to 3 are sealed, and one has changed since. Page 4 is new and listed twice; page 5 is to be skipped."""
+    """Blocks 1 to 3 are sealed, and one has changed since. Block 4 is new and listed twice; block 5 is to be skipped."""
 
     def __init__(self, seed, device, kernels=cuda):
         self.rng, self.kernels = random.Random(seed), kernels
@@ -40,31 +40,33 @@ class ChecksumsCase:
         )
         self.pieces, self.host_pieces = pieces_of(self.layers).to(device), pieces_of(self.host)
         self.planned = work_for([1, 2, 3, 4, 4, 5], [0, 2, 2**63 - 256, 0x502, 0x502, -1])
-        self.state = [torch.zeros(size, dtype=torch.int64, device=device) for size in (PAGES, PAGES, len(self.planned))]
+        self.state = [
+            torch.zeros(size, dtype=torch.int64, device=device) for size in (BLOCKS, BLOCKS, len(self.planned))
+        ]
 
     def fill(self):
-        owners, digests = torch.arange(10, 10 + PAGES), torch.zeros(PAGES, dtype=torch.int64)
-        reference.attest(self.host_pieces, owners, digests, work_for([1, 2, 3], [0, 2, 2**63 - 256]))
-        self.changed = page = self.rng.randint(1, 3)
-        layer = self.rng.choice(self.host[2 if page == 2 else 0])[page]
+        owners, checksums = torch.arange(10, 10 + BLOCKS), torch.zeros(BLOCKS, dtype=torch.int64)
+        reference.seal_or_verify(self.host_pieces, owners, checksums, work_for([1, 2, 3], [0, 2, 2**63 - 256]))
+        self.changed = block = self.rng.randint(1, 3)
+        layer = self.rng.choice(self.host[2 if block == 2 else 0])[block]
         layer[tuple(map(self.rng.randrange, layer.shape))] ^= 1 << self.rng.randrange(8)
         for group, layers in self.layers.items():
             for ours, theirs in zip(layers, self.host[group], strict=True):
                 ours.copy_(theirs)
-        for ours, theirs in zip(self.state, (owners, digests, self.planned), strict=True):
+        for ours, theirs in zip(self.state, (owners, checksums, self.planned), strict=True):
             ours.copy_(theirs)
-        reference.attest(self.host_pieces, owners, digests, self.planned)
-        self.expected = owners, digests
+        reference.seal_or_verify(self.host_pieces, owners, checksums, self.planned)
+        self.expected = owners, checksums
 
     def launch(self):
-        self.kernels.attest(self.pieces, *self.state)
+        self.kernels.seal_or_verify(self.pieces, *self.state)
 
     def check(self):
-        owners, digests = self.expected
+        owners, checksums = self.expected
         assert (owners < 0).nonzero().tolist() == [[self.changed]]
-        assert digests.nonzero().flatten().tolist() == [1, 2, 3, 4]
+        assert checksums.nonzero().flatten().tolist() == [1, 2, 3, 4]
         assert torch.equal(self.state[0].cpu(), owners)
-        assert torch.equal(self.state[1].cpu(), digests)
+        assert torch.equal(self.state[1].cpu(), checksums)
 
 
 def assert_matches_reference(kernels):

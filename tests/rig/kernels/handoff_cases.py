@@ -1,4 +1,4 @@
-"""Seeded caches for the conversion and digest kernels."""
+"""Seeded caches for the conversion and checksum kernels."""
 
 from typing import NamedTuple
 
@@ -7,10 +7,11 @@ import torch
 from attention_backends.kernels.conversion import cuda as conversion_cuda
 from attention_backends.kernels.conversion import reference as conversion
 from attention_backends.kernels.conversion.reference import FP8, Row
-from attention_backends.kernels.head_checksums import cuda as digests_cuda
-from attention_backends.kernels.head_checksums import reference as digests
+from attention_backends.kernels.head_checksums import cuda as head_checksums_cuda
+from attention_backends.kernels.head_checksums import reference as head_checksums
+from attention_backends.kernels.head_checksums.runs import runs_of
 
-PAGES, SLOTS, DS_MLA = 6, 16, torch.uint8
+BLOCKS, SLOTS, DS_MLA = 6, 16, torch.uint8
 
 
 class Conversion(NamedTuple):
@@ -42,9 +43,9 @@ class ConversionCase:
     def __init__(self, seed, device, kind, kernels=conversion_cuda):
         self.seed, self.kind, self.kernels = seed, kind, kernels
         size = 656 if kind.target == DS_MLA else kind.size
-        self.source = torch.empty(PAGES, kind.heads, SLOTS, kind.size, dtype=kind.source, device=device)
-        self.target = torch.empty(PAGES, kind.heads, SLOTS, size, dtype=kind.target, device=device)
-        self.pages = torch.tensor([[5, 1, 2], [0, 4, 3]]).to(device)
+        self.source = torch.empty(BLOCKS, kind.heads, SLOTS, kind.size, dtype=kind.source, device=device)
+        self.target = torch.empty(BLOCKS, kind.heads, SLOTS, size, dtype=kind.target, device=device)
+        self.blocks = torch.tensor([[5, 1, 2], [0, 4, 3]]).to(device)
 
     def fill(self):
         torch.manual_seed(self.seed)
@@ -53,10 +54,10 @@ class ConversionCase:
         self.source.copy_(rows.to(self.kind.source))
         self.target.view(torch.uint8).fill_(7)
         self.expected = self.target.cpu().clone()
-        conversion.convert(self.source.cpu(), self.expected, self.pages.cpu(), self.kind.row)
+        conversion.convert(self.source.cpu(), self.expected, self.blocks.cpu(), self.kind.row)
 
     def launch(self):
-        self.kernels.convert(self.source, self.target, self.pages, self.kind.row)
+        self.kernels.convert(self.source, self.target, self.blocks, self.kind.row)
 
     def check(self):
         assert torch.equal(self.target.cpu().view(torch.uint8), self.expected.view(torch.uint8))
@@ -66,29 +67,29 @@ def random_caches(device="cpu"):
     """One layer's heads are longer than a kernel's tile."""
     shapes = {"layers.0.attn": (2, 640), "layers.1.attn": (2, 128), "layers.1.indexer": (1, 132)}
     return {
-        name: torch.randint(256, (PAGES, heads, SLOTS, row), dtype=torch.uint8).to(device)
+        name: torch.randint(256, (BLOCKS, heads, SLOTS, row), dtype=torch.uint8).to(device)
         for name, (heads, row) in shapes.items()
     }
 
 
 def runs_for(caches):
-    return digests.runs_of({name: (cache, [2] if "indexer" in name else [0, 1]) for name, cache in caches.items()})
+    return runs_of({name: (cache, [2] if "indexer" in name else [0, 1]) for name, cache in caches.items()})
 
 
-class DigestsCase:
-    def __init__(self, seed, device, kernels=digests_cuda):
+class HeadChecksumsCase:
+    def __init__(self, seed, device, kernels=head_checksums_cuda):
         torch.manual_seed(seed)
         self.kernels, self.caches = kernels, random_caches(device)
-        self.runs, self.pages = runs_for(self.caches).to(device), torch.tensor([4, 0, 5]).to(device)
+        self.runs, self.blocks = runs_for(self.caches).to(device), torch.tensor([4, 0, 5]).to(device)
         self.sums = torch.empty(3, 3, dtype=torch.int64, device=device)
 
     def fill(self):
         self.sums.zero_()
         host, self.expected = {name: cache.cpu() for name, cache in self.caches.items()}, self.sums.cpu().clone()
-        digests.digest(runs_for(host), self.pages.cpu(), self.expected)
+        head_checksums.sum_heads(runs_for(host), self.blocks.cpu(), self.expected)
 
     def launch(self):
-        self.kernels.digest(self.runs, self.pages, self.sums)
+        self.kernels.sum_heads(self.runs, self.blocks, self.sums)
 
     def check(self):
         assert self.expected.unique().numel() == 9

@@ -19,7 +19,7 @@ from rig.kernels.attention_cases import (
 )
 from rig.kernels.checksum_cases import ChecksumsCase
 from rig.kernels.expert_cases import ExpertsCase, Weights, random_experts
-from rig.kernels.handoff_cases import CONVERSIONS, ConversionCase, DigestsCase
+from rig.kernels.handoff_cases import CONVERSIONS, ConversionCase, HeadChecksumsCase
 from rig.kernels.shapes import ATTENTION, EXPERTS
 from rig.kernels.tag_cases import FAULTS, GEOMETRIES, TagsCase
 
@@ -49,7 +49,7 @@ def random_attention_cases(gpu, device, repeats):
     cache = empty_cache(shape, 60, device)
     yield "prefill beside decode", AttentionCase(shape, cache, [1, 40, 1, 2], 200, gqa.tiles(gpu, 64, 4), padding=1)
     far = empty_cache(shape, 30, device, apart=20000)
-    yield "pages past 2^31", AttentionCase(shape, far, [1, 1], 240, gqa.tiles(gpu, 64, 4))
+    yield "blocks past 2^31", AttentionCase(shape, far, [1, 1], 240, gqa.tiles(gpu, 64, 4))
     yield "cache write past 2^31", WriteCase(shape, far, 30, torch.bfloat16)
     for seed, size in enumerate((64, 80, 128, mla.LATENT)):
         yield f"cache write of size {size}", random_write(seed, device, size)
@@ -63,7 +63,7 @@ def random_guard_cases(device, every=1):
         yield f"checksums, seed {seed}", ChecksumsCase(seed, device)
     for seed, conversion in enumerate(CONVERSIONS):
         yield f"conversion, {conversion}", ConversionCase(seed, device, conversion)
-    yield "digests", DigestsCase(0, device)
+    yield "head checksums", HeadChecksumsCase(0, device)
 
 
 def build_case(shape, tile, dtype=torch.bfloat16):
@@ -88,7 +88,7 @@ def build_cases(gpu):
     yield "checksums", ChecksumsCase(0, "meta")
     for conversion in CONVERSIONS:
         yield f"conversion, {conversion}", ConversionCase(0, "meta", conversion)
-    yield "digests", DigestsCase(0, "meta")
+    yield "head checksums", HeadChecksumsCase(0, "meta")
 
 
 def verify(name, case):

@@ -20,26 +20,28 @@ FAULTS += ("corrupt", "slot_over_a_draft")
 
 
 def sound_batch(rng, geometry, longest):
-    """Records as the earlier steps left them, with shuffled pages and rows, and a step that has yet to stamp."""
+    """Records as the earlier steps left them, with shuffled blocks and rows, and a step that has yet to stamp."""
     requests, span = rng.randint(2, 4), geometry.block_size * geometry.cp_size
     width = -(-longest // span)
-    pages = 1 + requests * width
-    table = torch.tensor(rng.sample(range(1, pages), pages - 1), dtype=torch.int32).view(requests, width)
+    blocks = 1 + requests * width
+    table = torch.tensor(rng.sample(range(1, blocks), blocks - 1), dtype=torch.int32).view(requests, width)
     rows = torch.tensor(rng.sample(range(6), requests))
-    owners = torch.tensor([0, *(rng.randrange(2, 2**62) for _ in range(1, pages))])
+    owners = torch.tensor([0, *(rng.randrange(2, 2**62) for _ in range(1, blocks))])
     tables = (torch.zeros(6, columns, dtype=torch.int64) for columns in (width + 1, 3))
-    records = Records(owners, torch.zeros(pages, 16, dtype=torch.int32), torch.ones(pages).long(), *tables)
+    records = Records(owners, torch.zeros(blocks, 16, dtype=torch.int32), torch.ones(blocks).long(), *tables)
     records.expected[rows, :width] = owners[table]
     tokens = torch.randint(50000, (6, longest), generator=torch.Generator().manual_seed(rng.getrandbits(32))).int()
     lengths, fed, slots = [rng.randint(longest // 2, longest) for _ in rows], [], []
-    for row, pages_of, length in zip(rows, table, lengths, strict=True):
+    for row, blocks_of, length in zip(rows, table, lengths, strict=True):
         start, positions = length - rng.choice((1, 1, 3, length // 2, length)), torch.arange(length)
         index, offset, held = reference.locate(geometry, positions)
-        page, old = pages_of[index].long(), held & (positions < start)
-        records.stamps[page[old], offset[old]] = reference.stamp_of(owners[page], positions, tokens[row, :length])[old]
+        block, old = blocks_of[index].long(), held & (positions < start)
+        records.stamps[block[old], offset[old]] = reference.stamp_of(owners[block], positions, tokens[row, :length])[
+            old
+        ]
         fed.append(tokens[row, start:length].clone())
         tokens[row, start:] = -1  # As with drafts, which are in the step's inputs only.
-        slots.append(torch.where(held, page * geometry.block_size + offset, -1)[start:])
+        slots.append(torch.where(held, block * geometry.block_size + offset, -1)[start:])
     bounds = torch.tensor([0, *map(len, fed)]).cumsum(0).int()
     return records, Step(rows, bounds, torch.tensor(lengths).int(), torch.cat(fed), tokens, table, torch.cat(slots))
 
@@ -47,7 +49,7 @@ def sound_batch(rng, geometry, longest):
 def inject(fault, rng, geometry, records, step):
     position = rng.randrange(int(step.seq_lens[0])) if not geometry.states else int(step.seq_lens[0]) - 1
     (index, offset, _), row = reference.locate(geometry, position), step.rows[0]
-    page = int(step.block_table[0, index])
+    block = int(step.block_table[0, index])
     match fault:
         case "table":
             step.block_table[0, index] = rng.choice(
@@ -56,22 +58,22 @@ def inject(fault, rng, geometry, records, step):
         case "wild_table":
             step.block_table[0, index] = rng.choice([-7, 2**31 - 1])
         case "owner":
-            records.owners[page] += 1
+            records.owners[block] += 1
         case "false_hit":
             records.expected[row, index] *= -1
         case "short_grant":
             records.expected[row, index] = 0
         case "stamp":
-            records.stamps[page, offset] ^= 1
+            records.stamps[block, offset] ^= 1
         case "token":
             step.tokens[row, position] += 1
         case "slot":  # Not one that this step writes: which of two stamps lands is a race.
             free = set(range(geometry.block_size, len(records.owners) * geometry.block_size)) - set(step.slots.tolist())
             step.slots[0] = rng.choice([-1, 2**40, rng.choice(sorted(free))])
         case "poison":
-            records.owners[page] = POISON
+            records.owners[block] = POISON
         case "corrupt":
-            records.owners[page] = CORRUPT
+            records.owners[block] = CORRUPT
         case "slot_over_a_draft":  # Which left the right stamp.
             reference.stamp(records, geometry, step, torch.empty(len(step.rows), 3, dtype=torch.int64))
             step.slots[0] = 1
@@ -140,7 +142,7 @@ def assert_sees_changes_after_a_pass(kernels):
     records, step = sound_batch(rng, geometry, 1300)
     while step.seq_lens[0] - step.query_start_loc[1] < 600:
         records, step = sound_batch(rng, geometry, 1300)
-    verdicts, page = torch.empty(len(step.rows), 3, dtype=torch.int64), int(step.block_table[0, 2])
+    verdicts, block = torch.empty(len(step.rows), 3, dtype=torch.int64), int(step.block_table[0, 2])
     operands = kernels.operands(records, geometry, step, verdicts)
     kernels.stamp(*operands)
 
@@ -150,14 +152,14 @@ def assert_sees_changes_after_a_pass(kernels):
         return None if verdicts[0, 0] == CLEAN else decode(int(verdicts[0, 0]))[:2]
 
     assert verdict() is None
-    sound = records.stamps[page].clone()
+    sound = records.stamps[block].clone()
     for damaged in (sound.roll(1), sound ^ 1, sound * 0):
-        records.stamps[page] = damaged
+        records.stamps[block] = damaged
         assert verdict() == verdict() == (32, Rule.STAMP)
-    records.stamps[page] = sound
+    records.stamps[block] = sound
     step.tokens[step.rows[0], 5] += 1  # The one thing that is not read again, until the row has a new request.
     assert verdict() is None
-    records.owners[page] += 1
+    records.owners[block] += 1
     assert verdict() == (32, Rule.OWNER)
     records.verified.zero_()
     assert verdict() == (5, Rule.STAMP)

@@ -93,7 +93,7 @@ def vocab_parallel_embedding(ids, weight, start, end, *added):
 def concat_and_cache_mla(latent, rope, cache, slots, kv_cache_dtype, scale, skip_scale=False):
     if cache.element_size() == 1:
         mla.write(cache, latent, rope, slots, scale)
-    else:  # Padding goes to the null page.
+    else:  # Padding goes to the null block.
         slots = slots.clamp(min=0)
         cache[slots // cache.shape[1], slots % cache.shape[1]] = torch.cat([latent, rope], -1)[: len(slots)]
 

@@ -23,16 +23,17 @@ from vllm.v1.kv_cache_interface import AttentionSpec, MambaSpec
 from vllm.v1.outputs import AsyncModelRunnerOutput
 from vllm.v1.request import Request
 
-from engine_ext.extend.subclasses import extended
+from engine_ext.extend.subclasses import subclass_of
 from engine_ext.guard.scheduler import seals
-from engine_ext.guard.worker.offload import OffloadedDigests
+from engine_ext.guard.worker.offload import OffloadedChecksums
+from engine_ext.guard.worker.worker import GuardedWorker
 
 from rig.models.checkpoints import tiny_config
 from rig.simulation.scalar_triton import scalar_block_tables
 from rig.simulation.worker import SimulatedWorker, continuation, hashes
 
 LAYOUTS = ("full", "window", "chunk", "full+window", "full+state", "full+window+state")
-_OFFLOADED_PAGES = 96
+_OFFLOADED_BLOCKS = 96
 
 
 class Setting(NamedTuple):
@@ -46,7 +47,7 @@ class Setting(NamedTuple):
     policy: str = "fcfs"
     memory: str = "LBHNC"
     block_size: int = 4
-    pages: int = 32  # For each kind of layer.
+    blocks: int = 32  # For each kind of layer.
     longest: int = 80
     requests: int = 4
     step_tokens: int = 24
@@ -54,7 +55,7 @@ class Setting(NamedTuple):
 
 
 def _layers(setting, config):
-    """Two of each kind. Beside states, a page is two hashes long, so that a hit can end inside one."""
+    """Two of each kind. Beside states, a block is two hashes long, so that a hit can end inside one."""
     size, caching = config.cache_config.block_size, setting.caching
     spec = AttentionSpec(block_size=size, num_kv_heads=1, head_size=4, dtype=torch.bfloat16)
     state = MambaSpec(block_size=size if caching else setting.longest, shapes=((8 * size,),), dtypes=(torch.bfloat16,))
@@ -90,7 +91,7 @@ def _config(setting):
             "num_speculative_tokens": setting.drafts,
         }
     if setting.offload:
-        extra = {"num_cpu_blocks": _OFFLOADED_PAGES}
+        extra = {"num_cpu_blocks": _OFFLOADED_BLOCKS}
         arguments["kv_transfer_config"] = KVTransferConfig(
             kv_connector="SimpleCPUOffloadConnector", kv_role="kv_both", kv_connector_extra_config=extra
         )
@@ -180,18 +181,18 @@ class Engine:
             self._patches = patches.pop_all()
 
     def _start(self, setting, worker):
-        config = copy.copy(_config(setting._replace(pages=0, memory="")))  # Making one takes as long as a run.
+        config = copy.copy(_config(setting._replace(blocks=0, memory="")))  # Making one takes as long as a run.
         config.cache_config, config.scheduler_config = map(copy.copy, (config.cache_config, config.scheduler_config))
-        config.cache_config.num_gpu_blocks_override = setting.pages * len(setting.layout.split("+"))
+        config.cache_config.num_gpu_blocks_override = setting.blocks * len(setting.layout.split("+"))
         worker = functools.partial(
-            worker if setting.guard == "off" else extended("GuardedWorker", worker), salts=self.salts
+            worker if setting.guard == "off" else subclass_of(GuardedWorker, worker), salts=self.salts
         )
         with mock.patch.multiple(core, freeze_gc_heap=list, enable_envs_cache=list):  # They outlast an engine.
             self.core = core.EngineCore(config, functools.partial(_Executor, setting, worker), collect_stats=False)
         self.scheduler, self.worker = self.core.scheduler, self.core.model_executor.worker
         self.manager, self.pool = self.scheduler.kv_cache_manager, self.scheduler.kv_cache_manager.block_pool
         if setting.offload and setting.guard != "off":
-            self.worker._offloaded = OffloadedDigests(self.worker.inspector, _OFFLOADED_PAGES)
+            self.worker._offloaded = OffloadedChecksums(self.worker.inspector, _OFFLOADED_BLOCKS)
 
     def __enter__(self):
         return self
@@ -250,7 +251,7 @@ class Engine:
             self.core.step_fn()
 
     def drain(self):
-        """Then nothing hangs, and no page or record is still held."""
+        """Then nothing hangs, and no block or record is still held."""
         self.step(2000)
         assert not self.is_busy
         assert all(client.ending is not None for client in self.clients.values())

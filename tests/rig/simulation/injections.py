@@ -11,7 +11,7 @@ def _groups(engine, states=False):
 
 
 def _held(engine, states=False):
-    """(request, group, logical page, block) for each page that a running request holds."""
+    """(request, group, logical block, block) for each block that a running request holds."""
     return [
         (request.request_id, group, index, block)
         for request in engine.scheduler.running
@@ -21,7 +21,7 @@ def _held(engine, states=False):
     ]
 
 
-def _any_page(engine, rng):
+def _any_block(engine, rng):
     return rng.choice([0, rng.randrange(len(engine.pool.blocks)), *(block.block_id for *_, block in _held(engine))])
 
 
@@ -29,7 +29,7 @@ def wrong_table_entry(engine, rng):
     runner = engine.worker.model_runner
     if held := [entry for entry in _held(engine) if entry[0] in engine.worker.requests]:
         name, group, index, _ = rng.choice(held)
-        runner.block_tables.block_tables[group].gpu[engine.worker.requests[name].row, index] = _any_page(engine, rng)
+        runner.block_tables.block_tables[group].gpu[engine.worker.requests[name].row, index] = _any_block(engine, rng)
 
 
 def wrong_state(engine, rng):
@@ -39,8 +39,8 @@ def wrong_state(engine, rng):
         request, (group, spec) = engine.worker.requests[rng.choice(names)], rng.choice(states)
         table = runner.block_tables.block_tables[group].gpu[request.row]
         index = (int(runner.computed[request.row]) - 1) // spec.block_size
-        if table[index] != (page := _any_page(engine, rng)):
-            table[index], request.wrong = page, True
+        if table[index] != (block := _any_block(engine, rng)):
+            table[index], request.wrong = block, True
 
 
 def page_freed_early(engine, rng):
@@ -51,7 +51,7 @@ def page_freed_early(engine, rng):
 
 def write_goes_astray(engine, rng):
     tables, (group, spec) = engine.worker.model_runner.block_tables, rng.choice(_groups(engine))
-    slot = _any_page(engine, rng) * spec.block_size + rng.randrange(spec.block_size)
+    slot = _any_block(engine, rng) * spec.block_size + rng.randrange(spec.block_size)
 
     def once(*args):
         del tables.compute_slot_mappings
@@ -62,17 +62,17 @@ def write_goes_astray(engine, rng):
     tables.compute_slot_mappings = once
 
 
-def hash_names_another_page(engine, rng):
+def hash_names_another_block(engine, rng):
     """Best of all, one that holds the same tokens at the same place, from another prompt or salt."""
     group, _ = rng.choice(_groups(engine))
     cached = [b for b in engine.pool.blocks if b.block_hash and int.from_bytes(b.block_hash[-4:]) == group]
-    if engine.setting.offload:  # vLLM asserts that a page keeps its hash while it is being stored.
+    if engine.setting.offload:  # vLLM asserts that a block keeps its hash while it is being stored.
         cached = [block for block in cached if not block.ref_cnt]
     if len(cached) > 1:
         right = rng.choice(cached)
         others = [block for block in cached if block is not right]
         wrong = rng.choice([b for b in others if b.block_hash_num_tokens == right.block_hash_num_tokens] or others)
-        # With its hash, so that vLLM forgets the mapping when it hands the page out again.
+        # With its hash, so that vLLM forgets the mapping when it hands the block out again.
         block_hash, tokens = right.block_hash, right.block_hash_num_tokens
         if wrong.ref_cnt == 0 or all(block is not wrong for *_, block in _held(engine)):
             engine.manager.evict_blocks({right.block_id, wrong.block_id})
@@ -97,8 +97,8 @@ def tokens_count_as_computed(engine, rng):
         request.num_computed_tokens = rng.randrange(1, request.num_tokens - 1)
 
 
-def _full_page(engine, rng):
-    """The layers of a page that has been full for a step. With a prefix cache, that is any that a hit could find."""
+def _full_block(engine, rng):
+    """The layers of a block that has been full for a step. With a prefix cache, that is any that a hit could find."""
     sizes = {group: spec.block_size for group, spec in _groups(engine)}
 
     def candidates():
@@ -118,16 +118,16 @@ def _full_page(engine, rng):
 
     before, steps = candidates(), engine.steps
     engine.step(2)
-    if engine.steps == steps + 2 and (pages := sorted(before & candidates())):
+    if engine.steps == steps + 2 and (blocks := sorted(before & candidates())):
         held = {block.block_id for *_, block in _held(engine)}
-        group, page, *_ = rng.choice([entry for entry in pages if entry[1] in held or rng.random() < 0.3] or pages)
-        return engine.worker.pages[group], page
+        group, block, *_ = rng.choice([entry for entry in blocks if entry[1] in held or rng.random() < 0.3] or blocks)
+        return engine.worker.blocks[group], block
     return None
 
 
 def _change_bytes(change):
     def fault(engine, rng):
-        if found := _full_page(engine, rng):
+        if found := _full_block(engine, rng):
             change(*found, engine, rng)
 
     fault.__name__ = change.__name__
@@ -135,36 +135,36 @@ def _change_bytes(change):
 
 
 @_change_bytes
-def bit_flips(layers, page, engine, rng):
-    slots = rng.choice(layers)[page]
+def bit_flips(layers, block, engine, rng):
+    slots = rng.choice(layers)[block]
     slots.view(np.uint8)[rng.randrange(len(slots)), rng.randrange(16)] ^= 1 << rng.randrange(8)
 
 
 @_change_bytes
-def page_takes_anothers_bytes(layers, page, engine, rng):
-    source = _any_page(engine, rng)
+def page_takes_anothers_bytes(layers, block, engine, rng):
+    source = _any_block(engine, rng)
     for layer in layers:
-        layer[page] = layer[source]
+        layer[block] = layer[source]
 
 
 @_change_bytes
-def bytes_move_within_a_page(layers, page, engine, rng):
+def bytes_move_within_a_block(layers, block, engine, rng):
     layer = rng.choice(layers)
-    layer[page] = np.roll(layer[page], rng.randrange(1, layer.shape[1]), 0)
+    layer[block] = np.roll(layer[block], rng.randrange(1, layer.shape[1]), 0)
 
 
 @_change_bytes
-def page_is_zeroed(layers, page, engine, rng):
+def page_is_zeroed(layers, block, engine, rng):
     for layer in layers:
-        layer[page] = 0
+        layer[block] = 0
 
 
 @_change_bytes
-def layers_swap(layers, page, engine, rng):
-    layers[0][page], layers[1][page] = layers[1][page].copy(), layers[0][page].copy()
+def layers_swap(layers, block, engine, rng):
+    layers[0][block], layers[1][block] = layers[1][block].copy(), layers[0][block].copy()
 
 
-def offloaded_page_changes(engine, rng):
+def offloaded_block_changes(engine, rng):
     store = engine.scheduler.connector.scheduler_manager.cpu_block_pool if engine.setting.offload else None
     sizes = {group: spec.block_size for group, spec in _groups(engine)}
     for block in store.blocks if store else ():
@@ -182,13 +182,13 @@ FAULTS = (
     wrong_state,
     page_freed_early,
     write_goes_astray,
-    hash_names_another_page,
+    hash_names_another_block,
     hash_published_but_never_written,
     tokens_count_as_computed,
     bit_flips,
     page_takes_anothers_bytes,
-    bytes_move_within_a_page,
+    bytes_move_within_a_block,
     page_is_zeroed,
     layers_swap,
-    offloaded_page_changes,
+    offloaded_block_changes,
 )

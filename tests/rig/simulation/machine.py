@@ -25,7 +25,7 @@ def random_setting(rng, **fixed):
         "drafts": rng.choice((0, 3)),
         "caching": caching,
         "offload": caching and "full" in layout and rng.random() < 0.4,  # As vLLM requires.
-        "pages": rng.choice((22, 22, 32)),
+        "blocks": rng.choice((22, 22, 32)),
         "memory": rng.choice(("LBHNC", "BLHNC")),
         "checkpoints": caching and "state" in layout and rng.random() < 0.5,
     }
@@ -46,7 +46,7 @@ class SoundTraffic(RuleBasedStateMachine):
     def start(self, number):
         self.rng = rng = random.Random(number)
         self.engine, self.requests = Engine(self.setting(rng)), []
-        # Two stems differ in their first token alone, so that only a hash tells their later pages apart.
+        # Two stems differ in their first token alone, so that only a hash tells their later blocks apart.
         stem = rng.choices(range(VOCABULARY), k=40)
         self.stems = [stem, [(stem[0] + 1) % VOCABULARY, *stem[1:]], rng.choices(range(VOCABULARY), k=40)]
         for _ in range(3):
@@ -115,10 +115,10 @@ class SoundTraffic(RuleBasedStateMachine):
                     "aborts": sum(client.ending == FinishReason.ABORT for client in engine.clients.values()),
                     "drafts accepted": engine.worker.drafts_accepted,
                     "drafts rejected": engine.worker.drafts_rejected,
-                    "pages copied": engine.worker.copies,
+                    "blocks copied": engine.worker.copies,
                     "runs in which vLLM copied a copy": int(engine.worker.copied_a_copy),
                     "checkpoints": engine.worker.checkpoints,
-                    "pages loaded": engine.worker.loads,
+                    "blocks loaded": engine.worker.loads,
                     "prefix hits": engine.worker.hits,
                 }
             )

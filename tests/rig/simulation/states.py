@@ -1,4 +1,4 @@
-"""A simulated worker whose Mamba layers do read and write their pages. It takes no drafts."""
+"""A simulated worker whose Mamba layers do read and write their blocks. It takes no drafts."""
 
 from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 
@@ -10,7 +10,7 @@ _RUBBISH = -1
 class StatefulWorker(SimulatedWorker):
     """A state is the hash of the tokens so far. Groups overlay the same bytes, as on a GPU."""
 
-    misdirect = None  # Given the next checkpoint's offset and page, returns those that the layers get, or None.
+    misdirect = None  # Given the next checkpoint's offset and block, returns those that the layers get, or None.
 
     def initialize_from_config(self, kv_cache_config):
         groups = enumerate(kv_cache_config.kv_cache_groups)
@@ -32,8 +32,8 @@ class StatefulWorker(SimulatedWorker):
         found = {}
         for nth, request in enumerate(requests):
             for index, group in self.states.items() if request.start else ():
-                page = tables[index][nth, (request.start - 1) // group.block_size]
-                found[nth, index] = self.pages[index][0][page].flat[0]
+                block = tables[index][nth, (request.start - 1) // group.block_size]
+                found[nth, index] = self.blocks[index][0][block].flat[0]
         super().forward(requests, tables, slots)
         for (nth, _), state in found.items():
             requests[nth].wrong |= state != requests[nth].hashes[requests[nth].start - 1]
@@ -41,9 +41,9 @@ class StatefulWorker(SimulatedWorker):
             for index, group in self.states.items():
                 self._write(request, index, tables[index][nth, (request.end - 1) // group.block_size], request.end)
                 if checkpoint := self.given.get(index, {}).get(nth):
-                    offset, page = checkpoint
-                    self._write(request, index, page, request.start + offset)
+                    offset, block = checkpoint
+                    self._write(request, index, block, request.start + offset)
 
-    def _write(self, request, group, page, tokens):
-        for layer in self.pages[group]:
-            layer[page] = _RUBBISH if request.wrong else request.hashes[tokens - 1]
+    def _write(self, request, group, block, tokens):
+        for layer in self.blocks[group]:
+            layer[block] = _RUBBISH if request.wrong else request.hashes[tokens - 1]

@@ -77,7 +77,7 @@ class SimulatedWorker(WorkerBase):
     def initialize_from_config(self, kv_cache_config):
         self.model_runner = runner = Runner(self.vllm_config, kv_cache_config)
         self.free_rows = list(range(runner.max_num_reqs))
-        self.pages = [  # For each group and layer: int64 [pages, slots, 2].
+        self.blocks = [  # For each group and layer: int64 [blocks, slots, 2].
             [runner.by_layer[name].view(torch.int64)[:, 0].numpy() for name in group.layer_names]
             for group in kv_cache_config.kv_cache_groups
         ]
@@ -87,8 +87,8 @@ class SimulatedWorker(WorkerBase):
         """On a stream of its own, so it does not wait for the steps in flight."""
         self.loads += len(moves.load_cpu_blocks)
         for source, target in zip(moves.load_cpu_blocks, moves.load_gpu_blocks, strict=True):
-            for cache, page in zip(self.model_runner.kv_caches, self.offloaded[source], strict=True):
-                cache[target] = page
+            for cache, block in zip(self.model_runner.kv_caches, self.offloaded[source], strict=True):
+                cache[target] = block
 
     def execute_model(self, scheduled):
         self._update(scheduled)
@@ -133,9 +133,9 @@ class SimulatedWorker(WorkerBase):
             self.hits += request.num_computed_tokens > 0
             runner.block_tables.append_block_ids(row, request.block_ids, overwrite=True)
         cached = scheduled.scheduled_cached_reqs
-        for name, pages in zip(cached.req_ids, cached.new_block_ids, strict=True):
-            if pages is not None:
-                runner.block_tables.append_block_ids(rows[name], pages, overwrite=False)
+        for name, blocks in zip(cached.req_ids, cached.new_block_ids, strict=True):
+            if blocks is not None:
+                runner.block_tables.append_block_ids(rows[name], blocks, overwrite=False)
         runner.block_tables.apply_staged_writes()
         for cache in runner.kv_caches if scheduled.new_block_ids_to_zero else ():
             cache[scheduled.new_block_ids_to_zero] = 0
@@ -185,8 +185,8 @@ class SimulatedWorker(WorkerBase):
             noise = self.rng.getrandbits(62)
             for index, group in attending:
                 at = np.divmod(slots[index], group.block_size)
-                for layer, pages in enumerate(self.pages[index]):
-                    pages[*at, 0], pages[*at, 1] = (values + layer + 2 * index) ^ noise, noise
+                for layer, blocks in enumerate(self.blocks[index]):
+                    blocks[*at, 0], blocks[*at, 1] = (values + layer + 2 * index) ^ noise, noise
 
         def reads_rightly(request, nth):
             for index, group in attending:
@@ -197,8 +197,8 @@ class SimulatedWorker(WorkerBase):
                 )
                 first = max(start + 1 - window, start - start % chunk)
                 logical, offsets = np.divmod(np.arange(first, request.end), group.block_size)
-                for layer, pages in enumerate(self.pages[index]):
-                    found = pages[tables[index][nth, logical], offsets]
+                for layer, blocks in enumerate(self.blocks[index]):
+                    found = blocks[tables[index][nth, logical], offsets]
                     if (found[:, 0] ^ found[:, 1] != request.hashes[first:] + layer + 2 * index).any():
                         return False
             return not request.wrong

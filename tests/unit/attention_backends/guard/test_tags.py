@@ -37,12 +37,12 @@ def test_exactly_the_readable_positions_are_checked(geometry, first_read):
         if (step.seq_lens[0], step.query_start_loc[1]) == (31, 1):
             break
     for position in range(30):
-        page = int(step.block_table[0, position // 4])
+        block = int(step.block_table[0, position // 4])
         damaged = records._replace(stamps=records.stamps.clone())
-        damaged.stamps[page, position % 4] = 0
-        code, start, pages = inspect(reference, damaged, geometry, step)[0][0].tolist()
-        assert (start, pages) == (30, 8 - first_read // 4)
-        assert (decode(code) == (position, Rule.STAMP, page)) if position >= first_read else code == CLEAN
+        damaged.stamps[block, position % 4] = 0
+        code, start, blocks = inspect(reference, damaged, geometry, step)[0][0].tolist()
+        assert (start, blocks) == (30, 8 - first_read // 4)
+        assert (decode(code) == (position, Rule.STAMP, block)) if position >= first_read else code == CLEAN
 
 
 def test_stamp_depends_on_tag_position_and_token():

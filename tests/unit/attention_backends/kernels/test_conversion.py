@@ -10,12 +10,12 @@ from attention_backends.kernels.gqa import reference as gqa
 from rig.kernels.handoff_cases import CONVERSIONS, DS_MLA, ConversionCase, random_rows
 from rig.kernels.kernel_cases import verify
 
-FIRST_PAGE = torch.zeros(2, 1, dtype=torch.int64)
+FIRST_BLOCK = torch.zeros(2, 1, dtype=torch.int64)
 
 
 def converted(source, dtype, size, row):
     target = torch.zeros(*source.shape[:3], size, dtype=dtype)
-    reference.convert(source, target, FIRST_PAGE, row)
+    reference.convert(source, target, FIRST_BLOCK, row)
     return target
 
 
@@ -24,7 +24,7 @@ def test_cpu_kernel_matches_the_reference(kind):
     verify("conversion", ConversionCase(0, "cpu", kind, cpu))
 
 
-def test_page_is_what_a_decoder_would_have_written_itself():
+def test_block_is_what_a_decoder_would_have_written_itself():
     torch.manual_seed(0)
     rows, written = random_rows(1, 2, 16, 128).bfloat16(), torch.zeros(1, 2, 16, 128, dtype=FP8)
     gqa.write(written, *rows[0].transpose(0, 1).chunk(2, -1), torch.arange(16), 0.013, 3.7)
@@ -41,7 +41,7 @@ def test_ds_mla_row_has_the_codes_then_the_scales_then_the_rotary_part():
 
 
 @pytest.mark.parametrize(("dtype", "size"), [(FP8, 576), (DS_MLA, 656)])
-def test_fp8_page_widens_to_within_half_a_step(dtype, size):
+def test_fp8_block_widens_to_within_half_a_step(dtype, size):
     torch.manual_seed(0)
     rows, row = torch.randn(1, 1, 16, 576).bfloat16(), Row(512, 0.25, 0.25)
     back = converted(converted(rows, dtype, size, row), torch.bfloat16, 576, row)

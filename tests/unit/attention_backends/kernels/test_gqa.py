@@ -3,8 +3,8 @@ import random
 import pytest
 import torch
 
+from attention_backends.kernels.batch import Batch
 from attention_backends.kernels.gqa import cpu, reference
-from attention_backends.kernels.gqa.reference import Batch
 
 from rig.tolerances import assert_close
 
@@ -12,10 +12,10 @@ FP8 = torch.float8_e4m3fn
 FORMATS = [(torch.bfloat16, FP8), (torch.bfloat16, torch.bfloat16), (torch.float16, FP8)]
 
 
-def nan_cache(pages, heads, block_size, size, dtype, token_major):
-    """In either of vLLM's page layouts, with another layer's pages in between."""
+def nan_cache(blocks, heads, block_size, size, dtype, token_major):
+    """In either of vLLM's block layouts, with another layer's blocks in between."""
     shape = (block_size, heads) if token_major else (heads, block_size)
-    cache = torch.full((pages, 2, *shape, 2 * size), torch.nan).to(dtype)[:, 1]
+    cache = torch.full((blocks, 2, *shape, 2 * size), torch.nan).to(dtype)[:, 1]
     return cache.transpose(1, 2) if token_major else cache
 
 

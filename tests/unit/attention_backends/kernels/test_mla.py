@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from attention_backends.kernels.gqa.reference import Batch
+from attention_backends.kernels.batch import Batch
 from attention_backends.kernels.indexer import cpu as indexer
 from attention_backends.kernels.mla import cpu, reference
 
@@ -14,14 +14,14 @@ FED, LENGTHS = [1, 40, 3], [150, 90, 3]
 
 
 def paged_batch():
-    """Shuffled pages, and the slots of each request's tokens."""
+    """Shuffled blocks, and the slots of each request's tokens."""
     table = torch.randperm(30).int().view(3, 10)
     slots = [table[i, torch.arange(n) // BLOCK].long() * BLOCK + torch.arange(n) % BLOCK for i, n in enumerate(LENGTHS)]
     return Batch(torch.tensor([0, *FED]).cumsum(0).int(), torch.tensor(LENGTHS).int(), table), slots
 
 
 def filled(rows, slots, dtype, k_scale=1.0):
-    """Other layers' pages lie in between, and slots that nobody wrote hold NaN."""
+    """Other layers' blocks lie in between, and slots that nobody wrote hold NaN."""
     cache = torch.full((30, 2, BLOCK, LATENT + ROPE), torch.nan).to(dtype)[:, 1]
     cpu.write(cache, rows[:, :LATENT], rows[:, LATENT:], torch.cat(slots), k_scale)
     return cache

@@ -1,6 +1,7 @@
 """The flag and the options, through vLLM's own configuration. No weight is loaded."""
 
 import pickle
+import pkgutil
 import sys
 
 import pytest
@@ -9,6 +10,7 @@ from vllm.config import KVTransferConfig
 from vllm.config.utils import replace
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.engine.arg_utils import EngineArgs
+from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.executor.abstract import Executor
 
 from engine_ext.extend.configure import choose_classes
@@ -31,12 +33,14 @@ def configure(tmp_path):
 
 
 def extended_parts(config):
-    parts = (
-        config.parallel_config.worker_cls,
-        config.scheduler_config.scheduler_cls,
-        Executor.get_class(config).__name__,
-    )
-    return [part.partition("+")[0].rpartition(".")[2] for part in parts if "+" in str(part)]
+    """The mixin over the worker, the scheduler and the executor, for those that have one."""
+    classes = [pkgutil.resolve_name(config.parallel_config.worker_cls), config.scheduler_config.get_scheduler_cls()]
+    mixins = "GuardedWorker", "ReportingWorker", "GuardedScheduler", "GatheringExecutor"
+    found = [
+        [base.__name__ for base in cls.__mro__ if base.__name__ in mixins]
+        for cls in [*classes, Executor.get_class(config)]
+    ]
+    return [names[0] for names in found if names]
 
 
 def test_flag_turns_on_the_cache_and_the_guard(configure):
@@ -107,11 +111,15 @@ def test_neither_changes_nothing(configure):
     assert (config.cache_config.cache_dtype, config.additional_config, extended_parts(config)) == ("auto", {}, [])
 
 
-def test_users_own_scheduler_is_extended(configure):
-    from vllm.v1.core.sched.scheduler import Scheduler
+class UsersScheduler(Scheduler):
+    pass
 
-    bases = configure(scheduler_cls=Scheduler).scheduler_config.get_scheduler_cls().__bases__
-    assert [base.__name__ for base in bases] == ["GuardedScheduler", "Scheduler"]
+
+def test_users_own_scheduler_is_extended(configure):
+    extended = configure(scheduler_cls=UsersScheduler).scheduler_config.get_scheduler_cls()
+    assert [base.__name__ for base in extended.__bases__] == ["GuardedScheduler", "UsersScheduler"]
+    assert extended.__name__ == "GuardedScheduler"
+    assert pickle.loads(pickle.dumps(extended)) is extended
 
 
 FP8_CHECKPOINT = {"quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic"}}
@@ -241,7 +249,7 @@ def test_unsupported_vllm_names_the_version_to_install(configure, tmp_path, monk
     ("role", "cache", "experts", "kv_role"),
     [("prefill", "auto", "keep", "kv_producer"), ("decode", "fp8_e4m3", "auto", "kv_consumer")],
 )
-def test_role_sets_the_precision_the_pages_and_the_connector(configure, role, cache, experts, kv_role):
+def test_role_sets_the_precision_the_blocks_and_the_connector(configure, role, cache, experts, kv_role):
     config = configure({"role": role})
     transfer = config.kv_transfer_config
     assert (config.cache_config.cache_dtype, config.cache_config.block_size) == (cache, 64)

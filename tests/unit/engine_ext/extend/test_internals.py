@@ -11,12 +11,20 @@ import torch
 from engine_ext.cpu.communicator import LocalCommunicator
 from engine_ext.cpu.platform import SnugCpuPlatform
 from engine_ext.extend.internals import ATTRIBUTES, CALLABLES, FIELDS
-from engine_ext.extend.subclasses import extended
+from engine_ext.extend.subclasses import subclass_of
+from engine_ext.guard.executor import GatheringExecutor
+from engine_ext.guard.front_end.responses import FailingResponses
+from engine_ext.guard.scheduler.allocation import TaggingManager, TaggingPool
+from engine_ext.guard.scheduler.scheduler import GuardedScheduler
+from engine_ext.guard.worker.runner import RecordingRunner
+from engine_ext.guard.worker.worker import GuardedWorker
 from engine_ext.handoff.connector import NixlConnector
 from engine_ext.handoff.decode.receiver import Receiver
 from engine_ext.handoff.decode.scheduler import DecodeSide
 from engine_ext.handoff.prefill.scheduler import PrefillSide
-from engine_ext.handoff.prefill.staging import Sender
+from engine_ext.handoff.prefill.sender import Sender
+from engine_ext.handoff.prefill.worker import PrefillWorker
+from engine_ext.handoff.scheduler import PoolScheduler
 
 from rig.processes import run_python
 
@@ -41,19 +49,19 @@ def test_vllm_keeps_its_attributes(name):
 @pytest.mark.parametrize(
     ("mixin", "base"),
     [
-        ("GuardedWorker", "vllm.v1.worker.gpu_worker:Worker"),
-        ("RecordingRunner", "vllm.v1.worker.gpu.model_runner:GPUModelRunner"),
-        ("GuardedScheduler", "vllm.v1.core.sched.scheduler:Scheduler"),
-        ("GatheringExecutor", "vllm.v1.executor.multiproc_executor:MultiprocExecutor"),
-        ("PoolScheduler", "vllm.v1.core.sched.scheduler:Scheduler"),
-        ("PrefillWorker", "vllm.v1.worker.gpu_worker:Worker"),
-        ("FailingResponses", "vllm.entrypoints.openai.responses.serving:OpenAIServingResponses"),
-        ("TaggingPool", "vllm.v1.core.block_pool:BlockPool"),
-        ("TaggingManager", "vllm.v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager"),
+        (GuardedWorker, "vllm.v1.worker.gpu_worker:Worker"),
+        (RecordingRunner, "vllm.v1.worker.gpu.model_runner:GPUModelRunner"),
+        (GuardedScheduler, "vllm.v1.core.sched.scheduler:Scheduler"),
+        (GatheringExecutor, "vllm.v1.executor.multiproc_executor:MultiprocExecutor"),
+        (PoolScheduler, "vllm.v1.core.sched.scheduler:Scheduler"),
+        (PrefillWorker, "vllm.v1.worker.gpu_worker:Worker"),
+        (FailingResponses, "vllm.entrypoints.openai.responses.serving:OpenAIServingResponses"),
+        (TaggingPool, "vllm.v1.core.block_pool:BlockPool"),
+        (TaggingManager, "vllm.v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager"),
     ],
 )
 def test_every_override_is_in_the_table(mixin, base):
-    assert_listed(extended(mixin, pkgutil.resolve_name(base)), base)
+    assert_listed(subclass_of(mixin, pkgutil.resolve_name(base)), base)
 
 
 @pytest.mark.parametrize("subclass", [NixlConnector, PrefillSide, DecodeSide, Sender, Receiver])
@@ -94,7 +102,8 @@ def test_every_operation_of_the_cpu_runner_is_defined_with_its_arity():
 def test_kernels_import_neither_vllm_nor_msgspec():
     code = """
 import importlib, pkgutil, sys
-for root in ("quant_methods.kernels", "attention_backends.kernels", "attention_backends.guard", "engine_ext.cpu.kernels"):
+roots = "quant_methods.kernels", "attention_backends.kernels", "attention_backends.guard", "engine_ext.cpu.kernels"
+for root in roots:
     for module in pkgutil.walk_packages(importlib.import_module(root).__path__, f"{root}."):
         importlib.import_module(module.name)
 print(*{name.partition(".")[0] for name in sys.modules})

@@ -16,7 +16,7 @@ ALERTS = {  # Each one's own labels, and its summary.
         {"severity": "page", "rule": "owner"},
         "A request to granite on node:8000 broke the cache rule 'owner'.",
     ),
-    "SnugGuardSilent": ({"severity": "ticket"}, "node:8000 serves requests, but no cache guard checks their pages."),
+    "SnugGuardSilent": ({"severity": "ticket"}, "node:8000 serves requests, but no cache guard checks their blocks."),
     "SnugScrubSlow": ({"severity": "ticket"}, "A scrub on node:8000 takes 6m 40s, so changed bytes are found late."),
 }
 RISING, FLAT = "0+100x40", "0x40"

@@ -1,4 +1,4 @@
-"""The ledger over vLLM's real cache manager, for a hybrid model, where a hit can end inside a page."""
+"""The ledger over vLLM's real cache manager, for a hybrid model, where a hit can end inside a block."""
 
 import pytest
 import torch
@@ -15,22 +15,22 @@ from engine_ext.guard.scheduler.allocation import watch
 from engine_ext.guard.scheduler.ledger import Ledger
 from engine_ext.guard.worker.inspector import Inspector
 
-PAGE, HASHED, PAGES = 32, 8, 24
+BLOCK, HASHED, BLOCKS = 32, 8, 24
 
 
 class Cache:
     def __init__(self):
         init_none_hash(sha256)
-        attention = AttentionSpec(block_size=PAGE, num_kv_heads=1, head_size=8, dtype=torch.bfloat16)
-        state = MambaSpec(block_size=PAGE, shapes=((512,),), dtypes=(torch.bfloat16,))
+        attention = AttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=8, dtype=torch.bfloat16)
+        state = MambaSpec(block_size=BLOCK, shapes=((512,),), dtypes=(torch.bfloat16,))
         layers = (
             FullAttentionManager.layer_config(attention),
             MambaManager.layer_config(state, enable_prefix_caching=True),
         )
-        config = KVCacheConfig(PAGES, [], [KVCacheGroup.from_layers({str(i): c}) for i, c in enumerate(layers)])
-        self.manager = KVCacheManager(config, max_model_len=128, scheduler_block_size=PAGE, hash_block_size=HASHED)
-        self.ledger, self.requests = Ledger(PAGES, {0: Geometry(PAGE)}), {}
-        self.inspector = Inspector({0: Geometry(PAGE)}, {0: 4}, PAGES, rows=1, device=torch.device("cpu"))
+        config = KVCacheConfig(BLOCKS, [], [KVCacheGroup.from_layers({str(i): c}) for i, c in enumerate(layers)])
+        self.manager = KVCacheManager(config, max_model_len=128, scheduler_block_size=BLOCK, hash_block_size=HASHED)
+        self.ledger, self.requests = Ledger(BLOCKS, {0: Geometry(BLOCK)}), {}
+        self.inspector = Inspector({0: Geometry(BLOCK)}, {0: 4}, BLOCKS, rows=1, device=torch.device("cpu"))
         (self.tagging,) = watch(self.manager, self.ledger, self.requests)
 
     def prefill(self, name, tokens, ends):
@@ -46,7 +46,7 @@ class Cache:
             self.tagging.send_expectations([name], admitted=bool(hit))
             table, ids = torch.tensor(self.manager.get_block_ids(name)[:1]).int(), torch.tensor([tokens]).int()
             positions, bounds = torch.arange(start, end), torch.tensor([0, end - start]).int()
-            slots = table[0, positions // PAGE] * PAGE + positions % PAGE
+            slots = table[0, positions // BLOCK] * BLOCK + positions % BLOCK
             step = Step(torch.tensor([0]), bounds, torch.tensor([end]).int(), ids[0, start:end], ids, table, slots)
             code = int(self.inspector.prepare(self.ledger.close_step(), {name: 0}, {0: step})()[0, 0])
             request.num_computed_tokens = start = end
@@ -67,8 +67,8 @@ def test_copy_on_write_raises_no_alarm(cache):
     assert (first[0] == second[0], first[1] == second[1]) == (True, False)
 
 
-def test_hit_that_the_state_cuts_short_inside_a_full_page_raises_no_alarm(cache):
-    """Attention finds the second request's two whole pages, but the only state is at the first request's 40."""
+def test_hit_that_the_state_cuts_short_inside_a_full_block_raises_no_alarm(cache):
+    """Attention finds the second request's two whole blocks, but the only state is at the first request's 40."""
     tokens = [*range(41), *range(100, 130)]
     cache.prefill("second", tokens, (71,))
     assert cache.prefill("third", [*tokens[:64], 7, 7], (66,)) == (40, CLEAN)
@@ -77,18 +77,18 @@ def test_hit_that_the_state_cuts_short_inside_a_full_page_raises_no_alarm(cache)
 def test_copy_of_an_unwritten_slot_is_still_unwritten(cache):
     cache.inspector.stamps[cache.manager.get_block_ids("first")[0][1], 3] = 0
     _, code = cache.prefill("second", [*range(41), 7, 7, 7], (44,))
-    assert decode(code)[:2] == (PAGE + 3, Rule.STAMP)
+    assert decode(code)[:2] == (BLOCK + 3, Rule.STAMP)
 
 
-def test_taint_reaches_a_copy_of_a_tainted_page(cache):
+def test_taint_reaches_a_copy_of_a_tainted_block(cache):
     cache.prefill("second", [*range(41), 7, 7, 7], (44,))
     cache.prefill("unrelated", list(range(50, 70)), (20,))
-    assert cache.ledger.spread({"first": 36}) == {"first": 36, "second": PAGE}
+    assert cache.ledger.spread({"first": 36}) == {"first": 36, "second": BLOCK}
 
 
-def test_page_granted_twice_in_a_step_belongs_to_the_later_request(cache):
+def test_block_granted_twice_in_a_step_belongs_to_the_later_request(cache):
     request = Request("undone", [9] * 5, SamplingParams(), None)
-    (pages, _) = cache.manager.allocate_slots(request, 5).get_block_ids()
+    (blocks, _) = cache.manager.allocate_slots(request, 5).get_block_ids()
     cache.manager.free(request)
     assert cache.prefill("second", list(range(50, 70)), (20,)) == (0, CLEAN)
-    assert set(pages) <= {page for group in cache.manager.get_block_ids("second") for page in group}
+    assert set(blocks) <= {block for group in cache.manager.get_block_ids("second") for block in group}

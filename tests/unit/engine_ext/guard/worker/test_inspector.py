@@ -26,8 +26,8 @@ def test_self_test_passes_a_working_guard_and_stops_a_blind_one(geometry, monkey
 
 
 def test_self_test_stops_checksums_that_see_nothing(monkeypatch):
-    monkeypatch.setattr(checksums, "attest", lambda *args: None)
-    with pytest.raises(RuntimeError, match="passed a wrong page"):
+    monkeypatch.setattr(checksums, "seal_or_verify", lambda *args: None)
+    with pytest.raises(RuntimeError, match="passed a wrong block"):
         self_test(Geometry(16), CPU, checksums=True)
 
 
@@ -38,7 +38,7 @@ def test_self_test_stops_a_guard_that_cries_wolf(monkeypatch):
 
 
 def test_rows_previous_request_is_hidden_from_the_next():
-    inspector = Inspector({3: Geometry(16)}, {3: 4}, pages=5, rows=2, device=CPU)
+    inspector = Inspector({3: Geometry(16)}, {3: 4}, blocks=5, rows=2, device=CPU)
     for tags in ([7, 8, 9, 10], [11]):
         inspector.records[3].verified.fill_(5)
         inspector.prepare(Update(0, expectations=[("r", 3, 0, array("q", tags))]), {"r": 1}, {})()
@@ -46,11 +46,11 @@ def test_rows_previous_request_is_hidden_from_the_next():
     assert inspector.records[3].verified.tolist() == [[5], [0]]
 
 
-def test_digest_of_the_same_bytes_survives_a_new_owner_but_not_an_unwritten_slot():
-    """An offloaded page takes its digest along, and its stamps are then made on the connector's word."""
+def test_checksum_of_the_same_bytes_survives_a_new_owner_but_not_an_unwritten_slot():
+    """An offloaded block takes its checksum along, and its stamps are then made on the connector's word."""
     cache = torch.ones(4, 8)
-    inspector = Inspector({0: Geometry(4)}, {0: 1}, pages=4, rows=1, device=CPU, layers={0: [cache]})
+    inspector = Inspector({0: Geometry(4)}, {0: 1}, blocks=4, rows=1, device=CPU, layers={0: [cache]})
     tags, tokens = {1: 11, 2: 12, 3: 13}, np.arange(4, dtype=np.int32)
-    loads = [Load(0, 0, tokens[: 4 - (page == 3)], np.array([page]), np.array([tag])) for page, tag in tags.items()]
-    inspector.prepare(Update(0, tags, loads=loads, full_pages=[1, 2, 3, 0, 0, 0]), {}, {})()
-    assert inspector.digests[1] == inspector.digests[2] != inspector.digests[3]
+    loads = [Load(0, 0, tokens[: 4 - (block == 3)], np.array([block]), np.array([tag])) for block, tag in tags.items()]
+    inspector.prepare(Update(0, tags, loads=loads, full_blocks=[1, 2, 3, 0, 0, 0]), {}, {})()
+    assert inspector.checksums[1] == inspector.checksums[2] != inspector.checksums[3]

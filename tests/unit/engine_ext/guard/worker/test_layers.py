@@ -13,7 +13,7 @@ from engine_ext.guard.worker.layers import has_checksums, layer_views
 SPEC = AttentionSpec(block_size=32, num_kv_heads=2, head_size=8, dtype=torch.bfloat16)
 
 
-def test_page_spans_all_its_kernel_blocks_and_leaves_out_the_drafter():
+def test_block_spans_all_its_kernel_blocks_and_leaves_out_the_drafter():
     names, size = ["target", "drafter"], SPEC.page_size_bytes
     group = KVCacheGroup.from_layers(dict.fromkeys(names, FullAttentionManager.layer_config(SPEC)))
     cache = KVCacheConfig(5, [KVCacheTensor(10 * size, names, 5 * size, size)], [group])

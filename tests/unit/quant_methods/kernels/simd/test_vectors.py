@@ -21,7 +21,8 @@ ATTENTION = """
 from attention_backends.kernels.gqa import cpu, reference
 
 cache, query = torch.randn(12, 2, 16, 144).to(torch.float8_e4m3fn), torch.randn(42, 4, 72).bfloat16()
-batch = reference.Batch(*(torch.tensor(part).int() for part in ([0, 1, 42], [70, 90], [[*range(6)], [*range(6, 12)]])))
+from attention_backends.kernels.batch import Batch
+batch = Batch(*(torch.tensor(part).int() for part in ([0, 1, 42], [70, 90], [[*range(6)], [*range(6, 12)]])))
 outs = [torch.empty_like(query) for _ in range(2)]
 for kernels, out in zip((cpu, reference), outs):
     kernels.attend(query, cache, batch, out, 0.2, window=50)

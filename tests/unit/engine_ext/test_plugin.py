@@ -41,7 +41,7 @@ def test_machine_that_has_lost_its_gpu_fails_as_without_snug_unless_the_cpu_is_a
     ],
 )
 def test_cpu_does_not_stand_in_for_a_gpu_that_was_asked_for(monkeypatch, variables, starts):
-    from engine_ext.extend.plugin import cpu_platform
+    from engine_ext.plugin import cpu_platform
 
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     for name, value in variables.items():
