@@ -11,32 +11,49 @@ from quant_methods.kernels.tuning.tiles import TABLES
 
 from rig.processes import run_python
 
-PRODUCTS = {"few_gate_up_kernel", "few_down_kernel", "many_kernel", "attend_kernel"}
-OTHERS = {"align_kernel", "sum_kernel", "merge_kernel", "write_kernel", "stamp_kernel", "check_kernel"}
-OTHERS |= {"check_states_kernel", "seal_or_verify_kernel", "round_kernel", "round_tiles_kernel", "sum_heads_kernel"}
+PRODUCTS = {"few_gate_up_kernel", "few_down_kernel", "many_kernel", "attend_kernel"}  # These use the tensor cores.
+OTHERS = {
+    "align_kernel",
+    "sum_kernel",
+    "merge_kernel",
+    "write_kernel",
+    "stamp_kernel",
+    "check_kernel",
+    "check_states_kernel",
+    "seal_or_verify_kernel",
+    "round_kernel",
+    "round_tiles_kernel",
+    "sum_heads_kernel",
+}
 
 
 @functools.cache
 def builds(table):
+    """Compiles in a process of its own, since this one may be interpreting."""
     architecture = json.loads((TABLES / f"{table}.json").read_bytes())["architecture"]
-    path = {"PYTHONPATH": os.environ.get("PYTHONPATH")}
-    return json.loads(
-        run_python("-m", "rig.kernels.compiling", table, str(architecture), TRITON_INTERPRET="0", **path).stdout
-    )
+    environment = {"TRITON_INTERPRET": "0", "PYTHONPATH": os.environ.get("PYTHONPATH")}
+    result = run_python("-m", "rig.kernels.compiling", table, str(architecture), **environment)
+    return json.loads(result.stdout)
 
 
-@pytest.mark.parametrize(
-    "table",
-    [pytest.param(p.stem, marks=[] if p.stem == "sm_90" else pytest.mark.slow) for p in sorted(TABLES.iterdir())],
-)
+def tables():
+    for path in sorted(TABLES.iterdir()):
+        yield pytest.param(path.stem, marks=[] if path.stem == "sm_90" else pytest.mark.slow)
+
+
+def has_instruction(build, pattern):
+    return any(re.match(pattern, instruction) for instruction in build["instructions"])
+
+
+@pytest.mark.parametrize("table", list(tables()))
 def test_every_tile_fits_in_shared_memory_and_does_not_spill(table):
-    assert {kernel for _, kernel, _, _ in builds(table)} == PRODUCTS | OTHERS
-    assert not [(name, kernel, faults) for name, kernel, faults, _ in builds(table) if faults]
+    assert {build["kernel"] for build in builds(table)} == PRODUCTS | OTHERS
+    assert not [build for build in builds(table) if build["faults"]]
 
 
 def test_hopper_reads_16_bytes_at_a_time_into_its_tensor_cores():
-    for name, kernel, _, instructions in builds("sm_90"):
-        if kernel in PRODUCTS:
-            assert any(re.match(r"LDGSTS\.E\.BYPASS.*128", found) for found in instructions), (name, kernel)
+    for build in builds("sm_90"):
+        if build["kernel"] in PRODUCTS:
+            assert has_instruction(build, r"LDGSTS\.E\.BYPASS.*128"), build
             # Triton 3.6 takes the older instruction for eight rows.
-            assert any(re.match("HG?MMA" if "rows=8" in name else "HGMMA", found) for found in instructions), name
+            assert has_instruction(build, "HG?MMA" if "rows=8" in build["case"] else "HGMMA"), build

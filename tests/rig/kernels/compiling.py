@@ -1,4 +1,7 @@
-"""Builds the kernels for a GPU that is not here, specialised as their own launchers would have them."""
+"""Builds the kernels for a GPU that is not here, specialised as their own launchers would have them.
+
+`python -m rig.kernels.compiling TABLE ARCHITECTURE` builds every tile of a table, and prints a report of each as JSON.
+"""
 
 import contextlib
 import json
@@ -16,8 +19,9 @@ from triton.backends.compiler import GPUTarget
 
 from quant_methods.kernels.tuning.tiles import Gpu
 
-# For a program. Any other GPU may have as little as 99 KiB, and sm_80's table serves them all.
-SHARED_MEMORY = {90: 227 << 10, 100: 227 << 10}
+# The most bytes that one program may have, by architecture.
+_SHARED_MEMORY = {90: 227 << 10, 100: 227 << 10}
+_LEAST_SHARED_MEMORY = 99 << 10  # sm_80's table serves every other GPU, and some have no more than this.
 
 
 class Build(NamedTuple):
@@ -29,6 +33,7 @@ class Build(NamedTuple):
 
 
 def inspect(kernel: Any) -> Build:
+    """Disassembles a compiled kernel."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
@@ -42,10 +47,10 @@ def inspect(kernel: Any) -> Build:
 def compiling_for(architecture: int) -> Iterator[list[Any]]:
     """Within this, a launch compiles its kernel and adds it to the list. Tensors may be on the meta device."""
     kernels: list[Any] = []
-    launch = triton.JITFunction.run
+    stock_run = triton.JITFunction.run
 
     def compile_only(function: Any, *args: Any, **kwargs: Any) -> None:
-        kernel = launch(function, *args, **kwargs | {"warmup": True})
+        kernel = stock_run(function, *args, **kwargs | {"warmup": True})
         if kernel not in kernels:
             kernels.append(kernel)
 
@@ -68,19 +73,33 @@ def builds_of(case, architecture):
 
 
 def faults_of(build, architecture):
-    """Why a build must not be in a table."""
-    faults = [f"{build.spilled} bytes spilled"] if build.spilled else []
-    return faults + (
-        [f"{build.shared} bytes of shared memory"] if build.shared > SHARED_MEMORY.get(architecture, 99 << 10) else []
-    )
+    """The reasons why a build must not be in a table."""
+    faults = []
+    if build.spilled:
+        faults.append(f"{build.spilled} bytes spilled")
+    if build.shared > _SHARED_MEMORY.get(architecture, _LEAST_SHARED_MEMORY):
+        faults.append(f"{build.shared} bytes of shared memory")
+    return faults
+
+
+def _loads_and_products(build):
+    """The instructions that read device memory or use the tensor cores."""
+    return sorted(set(re.findall(r"\b(?:LDG|\w*MMA)[\w.]*", build.sass)))
+
+
+def _report_builds(gpu):
+    from rig.kernels.kernel_cases import build_cases
+
+    for case_name, case in build_cases(gpu):
+        for build in builds_of(case, gpu.architecture):
+            yield {
+                "case": case_name,
+                "kernel": build.name,
+                "faults": faults_of(build, gpu.architecture),
+                "instructions": _loads_and_products(build),
+            }
 
 
 if __name__ == "__main__":
-    from rig.kernels.kernel_cases import build_cases
-
-    gpu, found = Gpu(sys.argv[1], int(sys.argv[2]), 132), []
-    for name, case in build_cases(gpu):
-        for build in builds_of(case, gpu.architecture):
-            instructions = sorted(set(re.findall(r"\b(?:LDG|\w*MMA)[\w.]*", build.sass)))
-            found.append([name, build.name, faults_of(build, gpu.architecture), instructions])
-    print(json.dumps(found))
+    table, architecture = sys.argv[1:]
+    print(json.dumps(list(_report_builds(Gpu(table, int(architecture), multiprocessors=132)))))

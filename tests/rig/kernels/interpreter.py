@@ -8,24 +8,80 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.autotuner import Autotuner
-from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 
-_NARROW = {tl.bfloat16: torch.bfloat16, tl.float8e4nv: torch.float8_e4m3fn}
+# numpy lacks these types, so the interpreter holds their bits in unsigned integers.
+_NARROW_FLOATS = {tl.bfloat16: torch.bfloat16, tl.float8e4nv: torch.float8_e4m3fn}
 
 
 def _widened(handle):
-    if dtype := _NARROW.get(handle.dtype.scalar):
-        return TensorHandle(torch.from_numpy(handle.data.copy()).view(dtype).float().numpy(), tl.float32)
-    return handle
+    """A narrow float as float32. Any other type stays as it is."""
+    if handle.dtype.scalar not in _NARROW_FLOATS:
+        return handle
+    values = torch.from_numpy(handle.data.copy()).view(_NARROW_FLOATS[handle.dtype.scalar])
+    return TensorHandle(values.float().numpy(), tl.float32)
 
 
 def _rounded(handle, dtype):
-    if dtype not in _NARROW:
+    """A float32 as `dtype`, if that is a narrow float. FP8 saturates, as on a GPU."""
+    if dtype not in _NARROW_FLOATS:
         return handle
-    values, bits = torch.from_numpy(handle.data.copy()), torch.uint16
+    values = torch.from_numpy(handle.data.copy())
     if dtype == tl.float8e4nv:
-        values, bits = values.clamp(-448, 448), torch.uint8
-    return TensorHandle(values.to(_NARROW[dtype]).view(bits).numpy(), dtype)
+        bits = values.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
+    else:
+        bits = values.to(torch.bfloat16).view(torch.uint16)
+    return TensorHandle(bits.numpy(), dtype)
+
+
+def _compute_narrow_floats_in_float32():
+    stock_cast = InterpreterBuilder.cast_impl
+    stock_binary_op = InterpreterBuilder.binary_op
+    stock_dot = InterpreterBuilder.create_dot
+
+    def cast(builder, source, target, rounding=None):
+        wide_target = tl.float32 if target.scalar in _NARROW_FLOATS else target
+        return _rounded(stock_cast(builder, _widened(source), wide_target), target.scalar)
+
+    def binary_op(builder, left, right, operation):
+        result = stock_binary_op(builder, _widened(left), _widened(right), operation)
+        return result if result.data.dtype == bool else _rounded(result, left.dtype.scalar)
+
+    def dot(builder, left, right, *others):
+        return stock_dot(builder, _widened(left), _widened(right), *others)
+
+    def bf16_constant(builder, value):
+        return _rounded(TensorHandle(np.float32([value]), tl.float32), tl.bfloat16)
+
+    InterpreterBuilder.cast_impl = cast
+    InterpreterBuilder.create_fp_to_fp = cast
+    InterpreterBuilder.binary_op = binary_op
+    InterpreterBuilder.create_dot = dot
+    InterpreterBuilder.get_bf16 = bf16_constant
+
+
+def _index_by_item():
+    """Triton 3.6 calls int() on an array, which numpy 2.4 refuses."""
+    stock_patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_tensor(tensor, scope):
+        stock_patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    interpreter._patch_lang_tensor = patch_tensor
+
+
+def _give_grid_functions_a_copy():
+    """Mamba's grid function writes a raw tensor into the arguments that it is given."""
+    stock_run = InterpretedFunction.run
+
+    def run(function, *args, grid, **kwargs):
+        def grid_of_copy(arguments):
+            return grid(dict(arguments))
+
+        return stock_run(function, *args, grid=grid_of_copy if callable(grid) else grid, **kwargs)
+
+    InterpretedFunction.run = run
 
 
 @functools.cache
@@ -33,31 +89,8 @@ def repair():
     """Does nothing where kernels are compiled."""
     if os.environ.get("TRITON_INTERPRET") != "1":
         return
-    cast, binary, dot = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op, InterpreterBuilder.create_dot
-    patch_tensor = interpreter._patch_lang_tensor
-
-    def convert(builder, source, target, rounding=None):
-        wide = tl.float32 if target.scalar in _NARROW else target
-        return _rounded(cast(builder, _widened(source), wide), target.scalar)
-
-    def combine(builder, left, right, operation):
-        result = binary(builder, _widened(left), _widened(right), operation)
-        return result if result.data.dtype == bool else _rounded(result, left.dtype.scalar)
-
-    def index_by_item(tensor, scope):  # Triton 3.6 calls int() on an array, which numpy 2.4 refuses.
-        patch_tensor(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
-
-    def launch(function, *args, grid, **kwargs):  # Mamba's grid function puts a raw tensor among the arguments.
-        return run(function, *args, grid=(lambda meta: grid(dict(meta))) if callable(grid) else grid, **kwargs)
-
-    run, interpreter.InterpretedFunction.run = interpreter.InterpretedFunction.run, launch
+    _compute_narrow_floats_in_float32()
+    _index_by_item()
+    _give_grid_functions_a_copy()
     Autotuner._bench = lambda *args, **kwargs: [0.0]  # Timing needs a driver.
-    InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = convert
-    InterpreterBuilder.binary_op = combine
-    InterpreterBuilder.create_dot = lambda builder, a, b, *rest: dot(builder, _widened(a), _widened(b), *rest)
-    InterpreterBuilder.get_bf16 = lambda builder, value: _rounded(
-        TensorHandle(np.float32([value]), tl.float32), tl.bfloat16
-    )
-    interpreter._patch_lang_tensor = index_by_item
     np.seterr(all="ignore")  # Masked lanes may hold anything.
