@@ -1,7 +1,9 @@
-"""What a rank's cache holds, layer by layer, in the terms that both pools share."""
+"""Describes each layer's blocks as they travel between pools, and refuses the caches that cannot.
 
-from collections.abc import Mapping
-from dataclasses import replace
+A cache format is one of the names in `HANDOFF_FORMATS`. Blocks travel in the decode pool's.
+"""
+
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -10,125 +12,168 @@ from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheSpec, SparseCacheRole
 
-from attention_backends.kernels.conversion.reference import FP8, Row
+from attention_backends.kernels.conversion.rows import DS_MLA, FP8, RowParts
 from attention_backends.latent_scales import latent_factor
 from engine_ext.guard.groups import guarded_groups
 from engine_ext.guard.worker.layers import has_checksums
 from quant_methods.formats import DS_MLA_ROW_BYTES, HANDOFF_FORMATS
 
-LAYOUT = "LBHNC"  # Each head of a block is one run of bytes, which a rank of any pool can take or leave.
-_DTYPES = {"fp8_e4m3": FP8, "fp8_ds_mla": torch.uint8, "bfloat16": torch.bfloat16, "float16": torch.float16}
+LAYOUT = "LBHNC"  # In this layout each head of a block is one run of bytes, so a rank can read just its own heads.
+
+_DTYPES = {"fp8_e4m3": FP8, "fp8_ds_mla": DS_MLA, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_DS_MLA_LATENT_SIZE = 512
+_DS_MLA_ROW_SIZE = 576  # In values: the latent and the rotary part.
+_ONE_SHARED_HEAD = range(1)  # Every rank holds the whole of an MLA layer's cache, or of an indexer's.
+_USE_STOCK_CONNECTOR = 'remove the snug option "role", and use vLLM\'s own NixlConnector'
 
 
-class Layer(NamedTuple):
-    """One layer's blocks as they travel."""
+class TransferLayer(NamedTuple):
+    """One layer on one rank. Its blocks travel as [heads, slots, row_size] elements of `dtype`."""
 
     dtype: torch.dtype
-    size: int  # Of a row.
-    row: Row
-    heads: range  # This rank's, among all of the layer's.
-    all_heads: int
+    row_size: int
+    parts: RowParts
+    heads: range = _ONE_SHARED_HEAD  # This rank's KV heads, among all of the layer's.
+    total_num_heads: int = 1
     latent_factor: float = 1.0  # By which an MLA layer's latents are larger than the checkpoint's.
 
     @property
+    def row_bytes(self) -> int:
+        return self.row_size * self.dtype.itemsize
+
+    @property
     def token_bytes(self) -> int:
-        return len(self.heads) * self.size * self.dtype.itemsize
+        return len(self.heads) * self.row_bytes
 
 
-def _unsupported(
-    what: str, fix: str = 'remove the snug option "role", and use vLLM\'s own NixlConnector'
-) -> ValueError:
+def _unsupported(what: str, fix: str = _USE_STOCK_CONNECTOR) -> ValueError:
     return ValueError(f"snug's pools cannot hand over {what}; {fix}.")
 
 
-def own_format(config: VllmConfig, module: Any) -> str:
-    """A backend may have changed what the flag asked for."""
-    name = module.kv_cache_dtype
-    return str(config.model_config.dtype).removeprefix("torch.") if name == "auto" else HANDOFF_FORMATS.get(name, name)
+def _format_name(config: VllmConfig, cache_dtype: str) -> str:
+    if cache_dtype == "auto":
+        return str(config.model_config.dtype).removeprefix("torch.")
+    return HANDOFF_FORMATS.get(cache_dtype, cache_dtype)
 
 
-def _scales(module: Any) -> tuple[float, float]:
-    """Those of an FP8 cache. A 16-bit layer does not apply the checkpoint's, but has loaded them."""
-    if isinstance(module, MLAAttention):  # Its scale is in its weights.
-        return 1.0, 1.0
-    names = ("_k_scale", "_v_scale") if module.kv_cache_dtype.startswith("fp8") else ("k_scale", "v_scale")
-    key, value = (getattr(module, name, torch.ones(())) for name in names)
-    if key.numel() > 1:
-        raise _unsupported("a cache with a scale for each head")
-    first = float(key) if key > 0 else 1.0
-    return first, float(value) if value > 0 else first
+def _module_format(config: VllmConfig, module: Any) -> str | None:
+    """That of an attention layer's own cache, which a backend may have changed from the flag's. Else None."""
+    if not isinstance(module, Attention | MLAAttention):
+        return None
+    return _format_name(config, module.kv_cache_dtype)
 
 
-def describe_layer(config: VllmConfig, name: str, spec: KVCacheSpec, cache_format: str) -> Layer:
-    module = config.compilation_config.static_forward_context[name]
-    if not isinstance(spec, AttentionSpec) or not has_checksums(spec):
-        raise _unsupported(f"the recurrent or compressed state of {name}")
-    if spec.cache_role is SparseCacheRole.INDEXER:  # The same in every pool.
-        return Layer(spec.dtype, spec.state_content_size_bytes // spec.dtype.itemsize, Row(0), range(1), 1)
-    if not isinstance(module, Attention | MLAAttention) or cache_format not in _DTYPES:
-        raise _unsupported(f"the {cache_format} cache of {name}")
-    dtype, size = _DTYPES[cache_format], spec.head_size + spec.head_size_v
-    has_scales = "fp8_e4m3" in (cache_format, own_format(config, module))
-    row = Row(getattr(module, "kv_lora_rank", spec.head_size), *(_scales(module) if has_scales else ()))
-    if isinstance(module, MLAAttention) and cache_format != "fp8_ds_mla":
-        return Layer(dtype, size, row, range(1), 1, latent_factor(module))
-    if cache_format == "fp8_ds_mla":
-        if (row.first, size) != (512, 576):
-            raise _unsupported(f"{name} as fp8_ds_mla, which is for MLA", 'remove the snug option "decode_cache"')
-        return Layer(dtype, DS_MLA_ROW_BYTES, row, range(1), 1, latent_factor(module))
-    model = config.speculative_config.draft_model_config if module.is_draft_layer else config.model_config
-    ranks = config.parallel_config.tensor_parallel_size
-    all_heads = spec.num_heads * ranks if spec.num_heads > 1 else min(model.get_total_num_kv_heads(), ranks)
-    first = get_tensor_model_parallel_rank() * all_heads // ranks
-    return Layer(dtype, size, row, range(first, first + spec.num_heads), all_heads)
+def own_cache_format(config: VllmConfig) -> str:
+    """The one format that all of this engine's attention layers have."""
+    formats = set()
+    for module in config.compilation_config.static_forward_context.values():
+        if cache_format := _module_format(config, module):
+            formats.add(cache_format)
+    if len(formats) > 1:
+        raise _unsupported(f"layers in several formats ({', '.join(sorted(formats))})", "set --kv-cache-dtype")
+    if not formats:  # The model has layers of other kinds, which `describe_layer` refuses by name.
+        return _format_name(config, config.cache_config.cache_dtype)
+    return formats.pop()
 
 
-def describe_layers(config: VllmConfig, cache: KVCacheConfig, cache_format: str) -> dict[str, Layer]:
-    layers = {
-        name: describe_layer(config, name, spec, cache_format)
-        for group in cache.kv_cache_groups
-        for name, spec in group.kv_cache_specs.items()
-    }
-    if not len(guarded_groups(config, cache)) == len(cache.transfer_groups) == len(cache.kv_cache_groups):
+def describe_layers(config: VllmConfig, kv_cache_config: KVCacheConfig, cache_format: str) -> dict[str, TransferLayer]:
+    """This rank's layers, as they travel in `cache_format`."""
+    groups = kv_cache_config.kv_cache_groups
+    layers = {}
+    for group in groups:
+        for name, spec in group.kv_cache_specs.items():
+            layers[name] = describe_layer(config, name, spec, cache_format)
+
+    are_all_guarded = len(guarded_groups(config, kv_cache_config)) == len(groups)
+    are_all_transferred = len(kv_cache_config.transfer_groups) == len(groups)
+    if not (are_all_guarded and are_all_transferred):
         raise _unsupported("blocks that this model manages by rules of its own")
-    if {group.block_size for group in cache.kv_cache_groups} != {config.cache_config.block_size}:
+    if {group.block_size for group in groups} != {config.cache_config.block_size}:
         raise _unsupported("layers with blocks of different lengths")
     return layers
 
 
-def format_of(config: VllmConfig) -> str:
-    """Of this engine's own cache."""
-    modules = config.compilation_config.static_forward_context.values()
-    formats = {
-        own_format(config, module) for module in modules if hasattr(module, "_k_scale") and module.kv_cache_dtype
-    }
-    if len(formats) != 1:
-        raise _unsupported(f"layers in several formats ({', '.join(sorted(formats))})", "set --kv-cache-dtype")
-    return formats.pop()
+def describe_layer(config: VllmConfig, name: str, spec: KVCacheSpec, cache_format: str) -> TransferLayer:
+    module = config.compilation_config.static_forward_context[name]
+    if not isinstance(spec, AttentionSpec) or not has_checksums(spec):
+        raise _unsupported(f"the recurrent or compressed state of {name}")
+    if spec.cache_role is SparseCacheRole.INDEXER:  # It has the same format in every pool, so its bytes are copied.
+        row_size = spec.state_content_size_bytes // spec.dtype.itemsize
+        return TransferLayer(spec.dtype, row_size, RowParts(first_size=0))
+    if not isinstance(module, Attention | MLAAttention) or cache_format not in _DTYPES:
+        raise _unsupported(f"the {cache_format} cache of {name}")
+
+    dtype = _DTYPES[cache_format]
+    row_size = spec.head_size + spec.head_size_v
+    parts = _row_parts(config, module, spec, cache_format)
+    if cache_format == "fp8_ds_mla":
+        if parts.first_size != _DS_MLA_LATENT_SIZE or row_size != _DS_MLA_ROW_SIZE:
+            raise _unsupported(f"{name} as fp8_ds_mla, which is for MLA", 'remove the snug option "decode_cache"')
+        return TransferLayer(dtype, DS_MLA_ROW_BYTES, parts, latent_factor=latent_factor(module))
+    if isinstance(module, MLAAttention):
+        return TransferLayer(dtype, row_size, parts, latent_factor=latent_factor(module))
+
+    total_num_heads = _total_num_heads(config, module, spec)
+    first_head = get_tensor_model_parallel_rank() * total_num_heads // config.parallel_config.tensor_parallel_size
+    heads = range(first_head, first_head + spec.num_heads)
+    return TransferLayer(dtype, row_size, parts, heads, total_num_heads)
 
 
-def typed_views(config: VllmConfig, caches: Mapping[str, torch.Tensor], names: Any) -> dict[str, torch.Tensor]:
-    """The cache's own tensors, with the dtypes by which the kernels tell formats apart."""
-    views, modules = {}, config.compilation_config.static_forward_context
-    for name in names:
-        cache = caches[name]
-        if config.cache_config.get_resolved_kv_cache_layout().name != LAYOUT or not cache[0].is_contiguous():
-            raise _unsupported(f"a cache in another layout than {LAYOUT}", "unset VLLM_KV_CACHE_LAYOUT")
-        if (slots := cache.shape[2]) != config.cache_config.block_size:
-            raise _unsupported(f"blocks that attention splits into blocks of {slots}", f"use --block-size {slots}")
-        is_plain_fp8 = hasattr(modules[name], "_k_scale") and own_format(config, modules[name]) == "fp8_e4m3"
-        views[name] = cache.view(FP8) if is_plain_fp8 else cache
+def _row_parts(config: VllmConfig, module: Any, spec: AttentionSpec, cache_format: str) -> RowParts:
+    if isinstance(module, MLAAttention):  # Its cache scale has been folded into its weights.
+        return RowParts(module.kv_lora_rank)
+    if "fp8_e4m3" not in (cache_format, _module_format(config, module)):
+        return RowParts(spec.head_size)
+    k_scale, v_scale = _fp8_scales(module)
+    return RowParts(spec.head_size, k_scale, v_scale)
+
+
+def _fp8_scales(module: Attention) -> tuple[float, float]:
+    """The scales of the keys and of the values that this layer has, or would have, in an FP8 cache."""
+    if module.kv_cache_dtype.startswith("fp8"):
+        k_scale = module._k_scale
+        v_scale = module._v_scale
+    else:
+        # A 16-bit layer loads the checkpoint's scales, though it does not apply them. These two parameters are
+        # optional by design: vLLM creates them only for a quantization method that has cache scales.
+        k_scale = getattr(module, "k_scale", torch.ones(()))
+        v_scale = getattr(module, "v_scale", torch.ones(()))
+    if k_scale.numel() > 1:
+        raise _unsupported("a cache with a scale for each head")
+    # A scale that the checkpoint lacks is negative. The keys' then counts as one, and the values' as the keys'.
+    key_scale = float(k_scale) if k_scale > 0 else 1.0
+    value_scale = float(v_scale) if v_scale > 0 else key_scale
+    return key_scale, value_scale
+
+
+def _total_num_heads(config: VllmConfig, module: Attention, spec: AttentionSpec) -> int:
+    """The layer's distinct KV heads, over all tensor parallel ranks."""
+    tp_size = config.parallel_config.tensor_parallel_size
+    if spec.num_heads > 1:
+        return spec.num_heads * tp_size
+    # Where each rank has one head, several ranks may hold copies of the same.
+    model_config = config.speculative_config.draft_model_config if module.is_draft_layer else config.model_config
+    return min(model_config.get_total_num_kv_heads(), tp_size)
+
+
+def typed_views(
+    config: VllmConfig, kv_caches: Mapping[str, torch.Tensor], layer_names: Iterable[str]
+) -> dict[str, torch.Tensor]:
+    """The cache's own tensors, as [blocks, heads, slots, row], with the dtypes by which kernels tell formats apart."""
+    modules = config.compilation_config.static_forward_context
+    views = {}
+    for name in layer_names:
+        cache = kv_caches[name]
+        _require_transferable_layout(config, cache)
+        if _module_format(config, modules[name]) == "fp8_e4m3":
+            cache = cache.view(FP8)  # vLLM holds it as uint8, which the kernels would take for `DS_MLA`.
+        views[name] = cache
     return views
 
 
-def as_staged(cache: KVCacheConfig, layers: Mapping[str, Layer], blocks: int) -> KVCacheConfig:
-    """What NIXL is told of a staging buffer, in place of the cache."""
-
-    def staged(spec: AttentionSpec, layer: Layer) -> AttentionSpec:
-        return replace(spec, state_content_bytes=layer.size * layer.dtype.itemsize, page_size_padded=None)
-
-    groups = [
-        replace(group, kv_cache_specs={name: staged(spec, layers[name]) for name, spec in group.kv_cache_specs.items()})
-        for group in cache.kv_cache_groups
-    ]
-    return replace(cache, num_blocks=blocks, kv_cache_groups=groups)
+def _require_transferable_layout(config: VllmConfig, cache: torch.Tensor) -> None:
+    if config.cache_config.get_resolved_kv_cache_layout().name != LAYOUT or not cache[0].is_contiguous():
+        raise _unsupported(f"a cache in another layout than {LAYOUT}", "unset VLLM_KV_CACHE_LAYOUT")
+    num_slots = cache.shape[2]
+    if num_slots != config.cache_config.block_size:
+        raise _unsupported(f"blocks that attention splits into blocks of {num_slots}", f"use --block-size {num_slots}")

@@ -1,5 +1,6 @@
-"""What the two pools' halves of vLLM's NIXL connector share: the terms, and a handshake that compares them."""
+"""The bases of both pools' halves of vLLM's NIXL connector. They work out a pool's terms at start-up."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,64 +9,111 @@ from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import NixlHandshakePayload
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.pull_scheduler import NixlPullConnectorScheduler
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.pull_worker import NixlPullConnectorWorker
+from vllm.utils.math_utils import cdiv
 from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.request import Request
 
-from engine_ext.handoff.checksums import HeadSummer
-from engine_ext.handoff.layers import Layer
+from engine_ext.handoff.checksums import Checksummer
+from engine_ext.handoff.layers import TransferLayer
 from engine_ext.handoff.terms import Terms, terms_of, with_layers
 from engine_ext.hashing.identity import hashed
 
 
 class Refusal(NamedTuple):
+    """Why a pool will not take part in a handoff, or will not use its blocks."""
+
     reason: str  # A sentence for the client and the log.
     is_lasting: bool = False  # The pools are set up wrongly, and a retry would fail too.
 
 
 @dataclass
 class Introduction(NixlHandshakePayload):
-    """What a worker tells its own scheduler, beside what NIXL tells the other pool."""
+    """What a worker tells its own scheduler at start-up. Only the inherited fields go on to the other pool."""
 
     terms: Terms
-    layers: dict[str, Layer]
-    groups: dict[str, int]  # Of each layer. A scheduler's own list has only the first pipeline stage's layers.
-    blocks: int
+    layers: dict[str, TransferLayer]
+    group_ids: dict[str, int]  # By layer. The scheduler's own cache groups list only the first pipeline stage's layers.
+    num_blocks: int  # Of the staging buffer in a prefill pool, and of the cache in a decode pool.
 
 
 class PeerWorker(NixlPullConnectorWorker):
+    """The base of `Sender` and `Receiver`."""
+
+    xfer_handshake_metadata: NixlHandshakePayload
+
     def __init__(
-        self, config: VllmConfig, engine_id: str, cache: KVCacheConfig, layers: dict[str, Layer], cache_format: str
+        self,
+        config: VllmConfig,
+        engine_id: str,
+        kv_cache_config: KVCacheConfig,
+        layers: dict[str, TransferLayer],
+        cache_format: str,
     ) -> None:
-        super().__init__(config, engine_id, cache)
-        self.layers, self.terms = layers, terms_of(config, cache_format)
+        super().__init__(config, engine_id, kv_cache_config)
+        self.layers = layers
+        self.terms = terms_of(config, cache_format)
+
+    def describe(self) -> str:
+        """For the start-up message."""
+        raise NotImplementedError
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         super().register_kv_caches(kv_caches)
-        self.summer = HeadSummer(self.kv_cache_config, self.layers, kv_caches, self.tp_rank)
-        agent, own = self.xfer_handshake_metadata.agent_metadata_bytes, self._hash(self.world_size, self.pp_size)
-        layers = self.layers, self.kv_cache_config.transfer_group_index_by_layer
-        self.xfer_handshake_metadata: Introduction = Introduction(own, agent, self.terms, *layers, self.num_blocks)
+        self.checksummer = Checksummer(self.kv_cache_config, self.layers, kv_caches, self.tp_rank)
+        self.xfer_handshake_metadata = Introduction(
+            compatibility_hash=self._handshake_hash(self.world_size, self.pp_size),
+            agent_metadata_bytes=self.xfer_handshake_metadata.agent_metadata_bytes,
+            terms=self.terms,
+            layers=self.layers,
+            group_ids=self.kv_cache_config.transfer_group_index_by_layer,
+            num_blocks=self.num_blocks,
+        )
 
     def _compat_backend_name(self) -> str:
-        """The pools' backends may differ."""
+        """The pools' attention backends may differ, so neither gives NIXL a name to compare."""
         return ""
 
-    def _hash(self, ranks: int, stages: int) -> str:
-        terms = self.terms
-        return hashed([terms.version, self.enforce_compat_hash and terms.model, terms.cache, ranks, stages])
+    def _handshake_hash(self, tp_size: int, pp_size: int) -> str:
+        """Stands in for vLLM's compatibility hash, which would refuse pools of different precisions.
+
+        It covers the prefill pool's parallel sizes, because vLLM remembers them as the first request gave them. A
+        request with false sizes thus fails its handshake, and spoils no later one.
+        """
+        model = self.terms.model if self.enforce_compat_hash else None
+        return hashed([self.terms.version, model, self.terms.cache, tp_size, pp_size])
 
     def _nixl_handshake(
-        self, host: str, port: int, ranks: int, engine_id: str, shards: int, stages: int, *others: Any
+        self,
+        host: str,
+        port: int,
+        remote_tp_size: int,
+        expected_engine_id: str,
+        remote_dcp_size: int,
+        remote_pp_size: int,
+        notif_agents_only: bool,
     ) -> Any:
-        """vLLM remembers a peer's sizes as the first request gave them, so the hash covers those too."""
-        self.compat_hash = self._hash(ranks, stages)
-        return super()._nixl_handshake(host, port, ranks, engine_id, shards, stages, *others)
+        self.compat_hash = self._handshake_hash(remote_tp_size, remote_pp_size)  # What the prefill pool must answer.
+        return super()._nixl_handshake(
+            host, port, remote_tp_size, expected_engine_id, remote_dcp_size, remote_pp_size, notif_agents_only
+        )
 
 
 class PeerScheduler(NixlPullConnectorScheduler):
-    def meet(self, workers: list[Introduction]) -> None:
-        layers = {name: layer for worker in workers for name, layer in worker.layers.items()}
-        groups = {name: group for worker in workers for name, group in worker.groups.items()}
-        self.terms = with_layers(workers[0].terms, layers, groups)
+    """The base of `PrefillSide` and `DecodeSide`."""
 
-    def blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self.terms.block_size)
+    terms: Terms
+
+    def screen(self, request: Request) -> Refusal | None:
+        """Sees a new request before vLLM does, and leaves it only the `kv_transfer_params` that vLLM is to act on."""
+        raise NotImplementedError
+
+    def _learn_terms(self, workers: Sequence[Introduction]) -> None:
+        layers: dict[str, TransferLayer] = {}
+        group_ids: dict[str, int] = {}
+        for worker in workers:
+            layers.update(worker.layers)
+            group_ids.update(worker.group_ids)
+        self.terms = with_layers(workers[0].terms, layers, group_ids)
+
+    def _num_blocks_for(self, num_tokens: int) -> int:
+        return cdiv(num_tokens, self.terms.block_size)

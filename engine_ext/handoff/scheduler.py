@@ -1,8 +1,9 @@
-"""What a pool's scheduler does about a handoff that fails: the `guard` option decides, as for any other rule."""
+"""What a pool's scheduler does about a handoff that fails. The `guard` option decides, as for the guard's own rules."""
 
 from collections import Counter
 from typing import Any
 
+from vllm.logger import init_logger
 from vllm.outputs import RequestError
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -12,12 +13,14 @@ from vllm.v1.request import Request, RequestStatus
 
 from engine_ext.guard import metrics
 from engine_ext.guard.messages import HANDOFF, STOP_REASON
-from engine_ext.guard.scheduler.recovery import logger
 from engine_ext.guard.scheduler.scheduler import GuardedScheduler
 from engine_ext.guard.scheduler.stops import StoppingScheduler
 from engine_ext.handoff.peer import Refusal
+from quant_methods.options import NAME
 
-UNREAD = RequestError(
+logger = init_logger(f"vllm.{NAME}")
+
+_READ_FAILED = RequestError(
     code=STOP_REASON,
     message=(
         "The handoff failed, because the prompt's blocks could not be read from the prefill pool: it has stopped, "
@@ -25,7 +28,7 @@ UNREAD = RequestError(
     ),
     retryable=True,
 )
-STALLED = RequestError(
+_READ_STALLED = RequestError(
     code=STOP_REASON,
     message="The handoff failed, because the prefill pool did not send the blocks in time. It is safe to retry.",
     retryable=True,
@@ -33,80 +36,102 @@ STALLED = RequestError(
 
 
 class PoolScheduler(StoppingScheduler):
+    """A mixin over vLLM's scheduler, for either pool. Its side of the connector finds the faults, and this acts."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.guard_counts: Counter[str] = Counter()  # Nobody reads them if the guard is off.
+        # A guarded scheduler replaces these counts with its own. With the guard off, nobody reads them.
+        self.guard_counts: Counter[str] = Counter()
         super().__init__(*args, **kwargs)
-        self._side = self.connector.connector_scheduler
+        self._side = self.connector.connector_scheduler  # A PrefillSide or a DecodeSide.
 
     def add_request(self, request: Request) -> None:
         refusal = self._side.screen(request)
         super().add_request(request)
-        if refusal is not None and not request.abort_immediately:  # It has no parameters now, so it could compute.
-            self._note(request, refusal)
-            if refusal.is_lasting or self.options.guard == "abort":
-                self._abort(request, refusal)
-            elif self.options.guard == "recompute":
-                self.guard_counts[metrics.RECOMPUTED] += 1
+        if refusal is None or request.abort_immediately:
+            return
+        # A refused request has lost its parameters, so this pool computes its prompt unless it is aborted.
+        self._report_refusal(request, refusal)
+        if refusal.is_lasting or self.options.guard == "abort":
+            self._abort_refused(request, refusal)
+        elif self.options.guard == "recompute":
+            self.guard_counts[metrics.RECOMPUTED] += 1
 
     def update_from_output(
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> dict[int, EngineCoreOutputs]:
         if self.options.role == "prefill":
             return super().update_from_output(scheduler_output, model_runner_output)
-        awaited = set(self._side.arrivals)
+
+        awaited_ids = set(self._side.arrivals)
         if model_runner_output.kv_connector_output is not None:
-            self._verify(model_runner_output.kv_connector_output)  # First: vLLM publishes a finished load.
-        for request_id in self._side.stalled():  # It cannot be computed here, as the read may yet write its blocks.
+            # This must come first, because vLLM publishes the blocks of a finished load in the prefix cache.
+            self._verify_arrivals(model_runner_output.kv_connector_output)
+        for request_id in self._side.stalled_request_ids():
+            # No mode computes the prompt here, because the read may yet write to its blocks.
             logger.error("The handoff of request %s has stalled; check the prefill pool, and the link.", request_id)
-            self._stop(self.requests[request_id], STALLED)
+            self._fail_handoff(self.requests[request_id], _READ_STALLED)
+
         outputs = super().update_from_output(scheduler_output, model_runner_output)
-        if ended := awaited - self._side.arrivals.keys():
-            self._explain_failed_reads(outputs, ended)
+        if ended_ids := awaited_ids - self._side.arrivals.keys():
+            self._explain_failed_reads(outputs, ended_ids)
         return outputs
 
+    def _verify_arrivals(self, output: KVConnectorOutput) -> None:
+        arrivals = self._side.take_arrived(output)
+        if self.options.guard == "off":
+            return
+        for request_id, arrival in arrivals.items():
+            fault = arrival.first_fault(self.parallel_config.tensor_parallel_size)
+            if fault is None:
+                self.guard_counts[metrics.VERIFIED] += arrival.count_received_blocks()
+            else:
+                self._handle_bad_arrival(self.requests[request_id], Refusal(fault))
+
+    def _handle_bad_arrival(self, request: Request, refusal: Refusal) -> None:
+        self._report_refusal(request, refusal)
+        if self.options.guard == "log":
+            return
+        if not self._recompute(request):  # The guard's scheduler does so only in its "recompute" mode.
+            self._abort_refused(request, refusal)
+
     def _explain_failed_reads(self, outputs: dict[int, EngineCoreOutputs], request_ids: set[str]) -> None:
-        """vLLM itself ends a request whose read has failed, with no cause. Its log has NIXL's error."""
-        for batch in outputs.values():
-            for output in batch.outputs:
+        """vLLM itself ends a request whose read has failed, but gives the client no cause. Its log has NIXL's error."""
+        for client_outputs in outputs.values():
+            for output in client_outputs.outputs:
                 is_unexplained = output.finish_reason == FinishReason.ERROR and output.error is None
                 if is_unexplained and output.request_id in request_ids:
                     output.stop_reason = STOP_REASON
-                    output.error = UNREAD
+                    output.error = _READ_FAILED
                     self.guard_counts[metrics.ABORTED] += 1
 
-    def _verify(self, output: KVConnectorOutput) -> None:
-        arrived, mode = self._side.take_arrived(output), self.options.guard
-        for request_id, arrival in arrived.items() if mode != "off" else ():
-            if (fault := arrival.first_fault(self.parallel_config.tensor_parallel_size)) is None:
-                blocks = {(found.group, index) for found in arrival.found for index in found.indices}
-                self.guard_counts[metrics.VERIFIED] += len(blocks)
-                continue
-            self._note(request := self.requests[request_id], refusal := Refusal(fault))
-            if mode != "log" and not self._recompute(request):
-                self._abort(request, refusal)
-
-    def _note(self, request: Request, refusal: Refusal) -> None:
+    def _report_refusal(self, request: Request, refusal: Refusal) -> None:
         self.guard_counts[metrics.VIOLATIONS[HANDOFF]] += 1
-        mode, reason = self.options.guard, refusal.reason
-        logger.error("Cache guard (%s): request %s broke rule '%s'. %s", mode, request.request_id, HANDOFF, reason)
+        logger.error(
+            "Cache guard (%s): request %s broke rule '%s'. %s",
+            self.options.guard,
+            request.request_id,
+            HANDOFF,
+            refusal.reason,
+        )
 
-    def _abort(self, request: Request, refusal: Refusal) -> None:
+    def _abort_refused(self, request: Request, refusal: Refusal) -> None:
         message = f"The cache guard stopped this request at its handoff. {refusal.reason}"
-        self._stop(request, RequestError(STOP_REASON, message, retryable=not refusal.is_lasting))
+        error = RequestError(code=STOP_REASON, message=message, retryable=not refusal.is_lasting)
+        self._fail_handoff(request, error)
 
-    def _stop(self, request: Request, error: RequestError) -> None:
+    def _fail_handoff(self, request: Request, error: RequestError) -> None:
         self.finish_requests(request.request_id, RequestStatus.FINISHED_ERROR)
         self.guard_counts[metrics.ABORTED] += 1
         self.report_stop(request, error)
 
 
 class GuardedPoolScheduler(PoolScheduler, GuardedScheduler):
-    pass
+    """A pool's scheduler with the guard on."""
 
 
 class PoolAsyncScheduler(PoolScheduler, AsyncScheduler):
-    pass
+    """With the guard off, under vLLM's asynchronous scheduling."""
 
 
 class GuardedPoolAsyncScheduler(GuardedPoolScheduler, AsyncScheduler):
-    pass
+    """With the guard on, under vLLM's asynchronous scheduling."""

@@ -1,4 +1,4 @@
-"""What two pools must agree on, and how a difference is named."""
+"""The terms on which two pools must agree, and the sentence that names each difference."""
 
 from collections.abc import Mapping
 from importlib.metadata import version
@@ -7,27 +7,30 @@ from typing import Annotated
 import msgspec
 from vllm.config import VllmConfig
 
-from engine_ext.handoff.layers import Layer
+from engine_ext.handoff.layers import TransferLayer
 from engine_ext.hashing.identity import hashed, name_of_weights, settings_of, source_of_weights
 from engine_ext.loading.calibration import digest_of
 from quant_methods.offline.checkpoint.identity import Identity
 
-PROTOCOL = 2  # Of the checksums and the transfer parameters.
+PROTOCOL = 2  # Raise this with any change to the checksums or to the transfer parameters.
 
-Text = Annotated[str, msgspec.Meta(max_length=256)]
+_MAX_TEXT_LENGTH = 256
+Text = Annotated[str, msgspec.Meta(max_length=_MAX_TEXT_LENGTH)]
 
 
 class Terms(msgspec.Struct, frozen=True):
-    version: Text
-    name: Text  # For messages only: two paths may hold one model.
-    model: Text
-    cache: Text
+    """A prefill pool sends its own with every handoff, so these names are keys in `kv_transfer_params`."""
+
+    version: Text  # Of the protocol and of vLLM.
+    name: Text  # Of the model, for messages only: two paths may hold one model.
+    model: Text  # The fingerprint of the weights.
+    cache: Text  # The format in which the blocks travel.
     block_size: Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
-    calibration: Text = ""
-    layers: Text = ""
-    scales: Text = ""
+    calibration: Text = ""  # Its digest.
+    layers: Text = ""  # A hash of each layer's cache group and row size.
+    scales: Text = ""  # A hash of each layer's cache scales and latent factor.
     weights_digest: Text = ""
-    settings: Text = ""
+    settings: Text = ""  # A hash of config.json and the dtype.
 
     @property
     def weights(self) -> Identity:
@@ -35,11 +38,13 @@ class Terms(msgspec.Struct, frozen=True):
 
 
 def terms_of(config: VllmConfig, cache_format: str) -> Terms:
-    """Without the layers, of which a rank may know only some."""
-    weights = source_of_weights(config) or Identity(hashed(name_of_weights(config)))
+    """Without `layers` and `scales`, since a rank may know only some layers. Its scheduler calls `with_layers`."""
+    weights = source_of_weights(config)
+    if weights is None:
+        weights = Identity(hashed(name_of_weights(config)))
     return Terms(
         version=f"{PROTOCOL} on vLLM {version('vllm')}",
-        name=config.model_config.model[-256:],
+        name=config.model_config.model[-_MAX_TEXT_LENGTH:],
         model=weights.fingerprint,
         cache=cache_format,
         block_size=config.cache_config.block_size,
@@ -49,41 +54,60 @@ def terms_of(config: VllmConfig, cache_format: str) -> Terms:
     )
 
 
-def with_layers(terms: Terms, layers: Mapping[str, Layer], groups: Mapping[str, int]) -> Terms:
-    shapes = {name: (groups[name], layer.size) for name, layer in layers.items()}
-    scales = {name: layer.row[1:] for name, layer in layers.items()} if terms.cache == "fp8_e4m3" else {}
-    factors = {name: layer.latent_factor for name, layer in layers.items()}
-    return msgspec.structs.replace(terms, layers=hashed(shapes), scales=hashed([scales, factors]))
+def with_layers(terms: Terms, layers: Mapping[str, TransferLayer], group_ids: Mapping[str, int]) -> Terms:
+    """Completes the terms, given the layers of all pipeline stages."""
+    shapes = {}
+    scales = {}
+    latent_factors = {}
+    for name, layer in layers.items():
+        shapes[name] = (group_ids[name], layer.row_size)
+        latent_factors[name] = layer.latent_factor
+        if terms.cache == "fp8_e4m3":  # Blocks in any other format do not depend on the layer's scales.
+            scales[name] = (layer.parts.first_scale, layer.parts.second_scale)
+    return msgspec.structs.replace(terms, layers=hashed(shapes), scales=hashed([scales, latent_factors]))
 
 
-def difference(theirs: Terms, ours: Terms, same_model: bool) -> str | None:
-    """From a decode pool's side, with the fix."""
-    differences = {
-        "version": f"speaks protocol {theirs.version!r}, and this pool {ours.version!r}; install the same releases",
-        "weights": (
-            f"serves another model, {theirs.name!r} (weights {str(theirs.weights)!r}), than this pool's {ours.name!r} "
-            f"({str(ours.weights)!r}); give both the same weights"
-        ),
-        "settings": (
-            f"serves another model, {theirs.name!r}, with the weights of this pool's but not its settings; "
-            "give both the same config.json, --hf-overrides and --dtype"
-        ),
-        "cache": (
-            f"sends {theirs.cache!r} blocks, and this pool's cache is {ours.cache!r}; "
-            f'set the snug option "decode_cache" there to "{ours.cache}"'
-        ),
-        "block_size": f"has blocks of {theirs.block_size} tokens, and this pool {ours.block_size}; use one --block-size",
-        "calibration": (
-            f"has another calibration ({theirs.calibration[:8] or 'none'!r}) than this pool "
-            f'({ours.calibration[:8] or "none"!r}); give both the same file as the snug option "calibration"'
-        ),
-        "layers": "caches other layers than this pool; give both the same --speculative-config",
-        "scales": "has other cache scales than this pool; give both checkpoints with the same k_scale and v_scale",
-    }
-    agreed = set() if same_model else {"weights", "settings"}
-    if theirs.weights.matches(ours.weights):
-        agreed.add("weights")
-    for field, text in differences.items():
-        if field not in agreed and getattr(theirs, field) != getattr(ours, field):
-            return f"The prefill pool {text}."
+def version_difference(theirs: str, ours: str) -> str | None:
+    """What a decode pool says if the prefill pool has another version. Then no other term can be compared."""
+    if theirs == ours:
+        return None
+    return f"The prefill pool speaks protocol {theirs!r}, and this pool {ours!r}; install the same releases."
+
+
+def terms_difference(theirs: Terms, ours: Terms, require_same_model: bool) -> str | None:
+    """What a decode pool says of the first of the other terms that differs, with the fix."""
+    if require_same_model and not theirs.weights.matches(ours.weights):
+        return (
+            f"The prefill pool serves another model, {theirs.name!r} (weights {str(theirs.weights)!r}), "
+            f"than this pool's {ours.name!r} ({str(ours.weights)!r}); give both the same weights."
+        )
+    if require_same_model and theirs.settings != ours.settings:
+        return (
+            f"The prefill pool serves another model, {theirs.name!r}, with the weights of this pool's but not its "
+            "settings; give both the same config.json, --hf-overrides and --dtype."
+        )
+    if theirs.cache != ours.cache:
+        return (
+            f"The prefill pool sends {theirs.cache!r} blocks, and this pool's cache is {ours.cache!r}; "
+            f'set the snug option "decode_cache" there to "{ours.cache}".'
+        )
+    if theirs.block_size != ours.block_size:
+        return (
+            f"The prefill pool has blocks of {theirs.block_size} tokens, and this pool {ours.block_size}; "
+            "use one --block-size."
+        )
+    if theirs.calibration != ours.calibration:
+        their_calibration = theirs.calibration[:8] or "none"
+        our_calibration = ours.calibration[:8] or "none"
+        return (
+            f"The prefill pool has another calibration ({their_calibration!r}) than this pool ({our_calibration!r}); "
+            'give both the same file as the snug option "calibration".'
+        )
+    if theirs.layers != ours.layers:
+        return "The prefill pool caches other layers than this pool; give both the same --speculative-config."
+    if theirs.scales != ours.scales:
+        return (
+            "The prefill pool has other cache scales than this pool; "
+            "give both checkpoints with the same k_scale and v_scale."
+        )
     return None

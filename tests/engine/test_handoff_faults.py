@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import itertools
+import math
 import random
 import re
 import shutil
@@ -13,19 +14,22 @@ import pytest
 from transformers import AutoTokenizer
 from vllm import SamplingParams
 from vllm.config import KVTransferConfig
+from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.lora.request import LoRARequest
 from vllm.v1.engine import FinishReason
 from vllm.v1.engine.output_processor import OutputProcessor
 from vllm.v1.request import RequestStatus
 
+from engine_ext.handoff.decode import scheduler as decode_scheduler
 from engine_ext.handoff.decode.receiver import Receiver
 
-from rig.engines import greedy
+from rig.engines import BLOCK_SIZE, greedy
 from rig.models.adapters import rewrite, save_adapter
 from rig.models.checkpoints import SMOL, random_tokens, save_tiny
 from rig.models.published import MODELS
 from rig.pools import (
     Prefiller,
+    abort_prompts,
     answer,
     change_a_byte,
     decode,
@@ -36,24 +40,40 @@ from rig.pools import (
     prefill_with_adapter,
     queue_prompts,
     start_pool,
+    take_steps,
 )
 
-seeds = itertools.count(100)
 VIOLATIONS = "snug_violations:handoff"
+VERIFIED = "snug_handoff_pages_verified"
+
+_seeds = itertools.count(100)
 
 
 def fresh(length=70):
-    return random_tokens(next(seeds), length)
+    """A prompt that no pool has seen."""
+    return random_tokens(next(_seeds), length)
+
+
+def hand_over(prefiller, traffic, prompt, **changes):
+    """The decode pool's answer, after these changes to the parameters."""
+    return answer(traffic, prompt, prefiller.prefill(prompt) | changes)
 
 
 def one_block_of_many():
-    """NIXL moves the first block, and reports success."""
+    """NIXL moves only the first block of each group, and reports success."""
     stock = Receiver._apply_prefix_caching
 
+    def first_blocks(block_ids_by_group):
+        return [block_ids[:1] for block_ids in block_ids_by_group]
+
     def shortened(*arguments, **keywords):
-        return ([ids[:1] for ids in side] for side in stock(*arguments, **keywords))
+        local_block_ids, remote_block_ids = stock(*arguments, **keywords)
+        return first_blocks(local_block_ids), first_blocks(remote_block_ids)
 
     return mock.patch.object(Receiver, "_apply_prefix_caching", shortened)
+
+
+# Each fault prefills a prompt, and yields the parameters that the decode pool is to get.
 
 
 @contextlib.contextmanager
@@ -64,26 +84,31 @@ def short_transfer(prefiller, prompt):
 
 @contextlib.contextmanager
 def reused_blocks(prefiller, prompt):
-    prefiller.call(free_early, parameters := prefiller.prefill(prompt))
-    assert prefiller.prefill(fresh(len(prompt)))["remote_block_ids"] == parameters["remote_block_ids"]
+    parameters = prefiller.prefill(prompt)
+    prefiller.call(free_early, parameters)
+    later_parameters = prefiller.prefill(fresh(len(prompt)))
+    assert later_parameters["remote_block_ids"] == parameters["remote_block_ids"]
     yield parameters
 
 
 @contextlib.contextmanager
 def changed_byte(prefiller, prompt):
-    prefiller.call(change_a_byte, parameters := prefiller.prefill(prompt), 2, 0)
+    parameters = prefiller.prefill(prompt)
+    prefiller.call(change_a_byte, parameters, 2, 0)  # In block 2 of layer 0.
     yield parameters
 
 
 @contextlib.contextmanager
 def changed_byte_in_the_last_block(prefiller, prompt):
-    prefiller.call(change_a_byte, parameters := prefiller.prefill(prompt), -1)
+    parameters = prefiller.prefill(prompt)
+    prefiller.call(change_a_byte, parameters, -1)
     yield parameters
 
 
 @contextlib.contextmanager
 def blocks_out_of_order(prefiller, prompt):
-    (parameters := prefiller.prefill(prompt))["remote_block_ids"][0].reverse()
+    parameters = prefiller.prefill(prompt)
+    parameters["remote_block_ids"][0].reverse()
     yield parameters
 
 
@@ -110,11 +135,12 @@ FAULTS = {
 }
 
 
-def suffer(prefiller, traffic, fault):
-    """Returns the victim's result and a local run's, once a request beside it has ended unharmed."""
-    prompt, other = fresh(), fresh()
-    decode(traffic, "bystander", other, prefiller.prefill(other), 40)
-    while traffic.scheduler.requests[traffic.ids["bystander"]].status != RequestStatus.RUNNING:
+def suffer(prefiller, traffic, fault, prompt):
+    """Returns the victim's result, once a request that ran beside it has ended unharmed."""
+    other_prompt = fresh()
+    bystander = decode(traffic, "bystander", other_prompt, prefiller.prefill(other_prompt), tokens=40)
+    while bystander.status != RequestStatus.RUNNING:
+        assert not bystander.is_finished()
         traffic.step()
     traffic.scheduler.guard_counts.clear()
     with fault(prefiller, prompt) as parameters:
@@ -124,22 +150,25 @@ def suffer(prefiller, traffic, fault):
     assert not traffic.has_leaked()
     prefiller.call(expire_leases)
     assert prefiller.call(is_empty)
-    return prompt, result
+    return result
 
 
 def wait_for_the_read(traffic, name):
-    worker = traffic.engine.engine_core.engine_core.model_executor.driver_worker.worker
-    while not worker.model_runner.kv_connector.kv_connector.connector_worker._recving_transfers.get(traffic.ids[name]):
+    """Steps until NIXL has begun to read from a frozen prefill pool, and sees that the read does not end."""
+    request_id = traffic.ids[name]
+    receiver = get_kv_transfer_group().connector_worker
+    while not receiver._recving_transfers.get(request_id):
         assert name not in traffic.outputs, traffic.outputs[name]
         traffic.step()
     traffic.step(20)
-    assert traffic.scheduler.requests[traffic.ids[name]].status == RequestStatus.WAITING_FOR_REMOTE_KVS
+    assert traffic.scheduler.requests[request_id].status == RequestStatus.WAITING_FOR_REMOTE_KVS
 
 
 @pytest.fixture
 def errors(monkeypatch):
     """What a server would raise for each request that ends with an error. Without a cause, that is a bare 500."""
-    found, stock = [], OutputProcessor.process_outputs
+    found = []
+    stock = OutputProcessor.process_outputs
 
     def process_outputs(processor, outputs, *arguments, **keywords):
         found.extend(output.error for output in outputs if output.finish_reason == FinishReason.ERROR)
@@ -149,34 +178,53 @@ def errors(monkeypatch):
     return found
 
 
-def assert_retryable(errors, cause, count=1):
-    assert [error and error.to_exception().status_code for error in errors] == [503] * count
-    assert all(cause in error.message for error in errors)
+def assert_errors(errors, status, cause, count=1):
+    assert len(errors) == count
+    for error in errors:
+        assert error is not None
+        assert error.to_exception().status_code == status
+        assert cause in error.message
 
 
-def mutations(parameters):
-    """Each key left out or given a wrong value, at every depth."""
-    wrong = [None, "x" * 5000, -1, 2**62, 0.5, [], [[]], [[None]], {}, {"a": [1]}, True, "", 0, 3]
+LEFT_OUT = object()
+WRONG_VALUES = [LEFT_OUT, None, "x" * 5000, -1, 2**62, 0.5, [], [[]], [[None]], {}, {"a": [1]}, True, "", 0, 3]
 
-    def paths(value, path):
-        yield path
-        inner = value.keys() if isinstance(value, dict) else range(len(value[:1])) if isinstance(value, list) else ()
-        for key in inner:
-            yield from paths(value[key], (*path, key))
 
-    for (*parents, key), value in itertools.product([*paths(parameters, ())][1:], [KeyError, *wrong]):
-        yield (*parents, key), value
+def paths_in(value):
+    """The keys that lead to each value within this one, at every depth. Of a list, only the first item counts."""
+    if isinstance(value, dict):
+        keys = list(value)
+    elif isinstance(value, list) and value:
+        keys = [0]
+    else:
+        keys = []
+    for key in keys:
+        yield (key,)
+        for path in paths_in(value[key]):
+            yield (key, *path)
 
 
 def mutated(parameters, path, value):
-    holder = parameters = copy.deepcopy(parameters)
-    for key in path[:-1]:
-        holder = holder[key]
-    if value is KeyError:
-        del holder[path[-1]]
+    parameters = copy.deepcopy(parameters)
+    *parent_keys, key = path
+    holder = parameters
+    for parent_key in parent_keys:
+        holder = holder[parent_key]
+    if value is LEFT_OUT:
+        del holder[key]
     else:
-        holder[path[-1]] = value
+        holder[key] = value
     return parameters
+
+
+def as_protocol_1(parameters):
+    """What the prefill pool of snug 0.1 would have sent."""
+    manifest = dict(parameters["snug"])
+    manifest["digests"] = manifest.pop("checksums")
+    terms = manifest["terms"] | {"version": "1 on vLLM 0.35.0"}
+    del terms["weights_digest"]
+    del terms["settings"]
+    return parameters | {"snug": manifest | {"terms": terms}}
 
 
 class TestAbort:
@@ -188,17 +236,18 @@ class TestAbort:
 
     def test_false_size_in_the_first_handshake_does_not_spoil_the_next(self, prefiller, traffic, errors):
         for lie in ({"tp_size": 2}, {"pp_size": 2}):
-            prompt = fresh()
-            assert answer(traffic, prompt, prefiller.prefill(prompt) | lie).finish_reason == "error"
-        assert_retryable(errors, "could not be read from the prefill pool", 2)
-        prompt = fresh()
-        assert answer(traffic, prompt, prefiller.prefill(prompt)).finish_reason == "length"
+            assert hand_over(prefiller, traffic, fresh(), **lie).finish_reason == "error"
+        assert_errors(errors, 503, "could not be read from the prefill pool", count=2)
+        assert hand_over(prefiller, traffic, fresh()).finish_reason == "length"
         prefiller.call(expire_leases)
 
     @pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.__name__)
     def test_bad_handoff_returns_no_token_and_serves_no_hit(self, prefiller, traffic, fault, log):
-        prompt, result = suffer(prefiller, traffic, fault)
-        assert (result.token_ids, result.finish_reason, result.stop_reason) == ([], "error", "snug_cache_guard")
+        prompt = fresh()
+        result = suffer(prefiller, traffic, fault, prompt)
+        assert result.token_ids == []
+        assert result.finish_reason == "error"
+        assert result.stop_reason == "snug_cache_guard"
         assert FAULTS[fault] in log.text
         assert traffic.scheduler.guard_counts["snug_requests_aborted"] == 1
         traffic.cached_tokens = 0
@@ -206,21 +255,24 @@ class TestAbort:
         assert not traffic.cached_tokens
 
     def test_no_change_to_the_parameters_gives_a_wrong_token_or_stops_an_engine(self, prefiller, traffic):
-        """Those that name another peer are left out. They only fail vLLM's handshake, after five seconds each."""
-        prompt, ends = fresh(20), set()
+        prompt = fresh(20)
         sound = prefiller.prefill(prompt)
-        answers = [answer(traffic, prompt, sound, 1).logprobs]
+        handed_over = answer(traffic, prompt, sound, tokens=1)
         traffic.scheduler.reset_prefix_cache()
-        answers.append(answer(traffic, prompt, None, 1).logprobs)
-        for path, value in mutations(sound):
+        computed_here = answer(traffic, prompt, None, tokens=1)
+
+        finish_reasons = set()
+        for path, value in itertools.product(paths_in(sound), WRONG_VALUES):
+            # These would name another peer. They only fail vLLM's handshake, after five seconds each.
             if path[0] in ("remote_host", "remote_port", "remote_engine_id") and value in (3, "", True):
                 continue
             assert traffic.scheduler.reset_prefix_cache()
-            traffic.scheduler.connector.connector_scheduler._readers.clear()
-            result = answer(traffic, prompt, mutated(sound, path, value), 1)
-            assert result.finish_reason == "error" or result.logprobs in answers, (path, value)
-            ends.add(result.finish_reason)
-        assert ends == {"error", "length"}
+            traffic.scheduler.connector.connector_scheduler._reader_by_handoff.clear()  # Or none would read again.
+            result = answer(traffic, prompt, mutated(sound, path, value), tokens=1)
+            if result.finish_reason != "error":
+                assert result.logprobs in (handed_over.logprobs, computed_here.logprobs), (path, value)
+            finish_reasons.add(result.finish_reason)
+        assert finish_reasons == {"error", "length"}
         assert not traffic.has_leaked()
         assert prefiller.call(is_empty)
 
@@ -237,13 +289,15 @@ class TestAbort:
     )
     def test_parameters_that_do_not_fit_are_an_error(self, prefiller, traffic, change):
         prompt = fresh(20)
-        result = answer(traffic, prompt, prefiller.prefill(prompt) | change)
-        assert (result.token_ids, result.finish_reason) == ([], "error")
-        assert answer(traffic, prompt, prefiller.prefill(prompt)).finish_reason == "length"
+        result = hand_over(prefiller, traffic, prompt, **change)
+        assert result.token_ids == []
+        assert result.finish_reason == "error"
+        assert hand_over(prefiller, traffic, prompt).finish_reason == "length"
         prefiller.call(expire_leases)
 
     def test_aborted_request_keeps_its_blocks_until_the_transfer_ends(self, prefiller, traffic):
-        parameters = prefiller.prefill(prompt := fresh(200))
+        prompt = fresh(200)
+        parameters = prefiller.prefill(prompt)
         with prefiller.frozen():
             decode(traffic, "aborted", prompt, parameters)
             wait_for_the_read(traffic, "aborted")
@@ -252,25 +306,24 @@ class TestAbort:
             traffic.add("next", fresh(200), greedy(30))
             traffic.step(20)
             assert [block.ref_cnt for block in blocks] == [1] * 13
-            assert not {block.block_id for block in blocks} & {block.block_id for block in traffic.blocks("next")}
+            held_ids = {block.block_id for block in blocks}
+            assert held_ids.isdisjoint(block.block_id for block in traffic.blocks("next"))
         assert len(traffic.finish()["next"].token_ids) == 30
         assert not traffic.has_leaked()
         assert prefiller.call(is_empty)
 
     def test_read_that_stalls_ends_its_request_but_keeps_its_blocks(self, prefiller, traffic, errors, monkeypatch):
-        prompt = fresh()
-        assert answer(traffic, prompt, prefiller.prefill(prompt)).finish_reason == "length"  # With the handshake.
-        parameters = prefiller.prefill(prompt := fresh(200))
+        assert hand_over(prefiller, traffic, fresh()).finish_reason == "length"  # A frozen pool cannot shake hands.
+        prompt = fresh(200)
+        parameters = prefiller.prefill(prompt)
         with prefiller.frozen():
             decode(traffic, "stalled", prompt, parameters)
             wait_for_the_read(traffic, "stalled")
             blocks = traffic.blocks("stalled")
-            monkeypatch.setattr(
-                "engine_ext.handoff.decode.scheduler.monotonic", lambda: time.monotonic() + 301, raising=False
-            )
+            monkeypatch.setattr(decode_scheduler, "monotonic", lambda: time.monotonic() + 301)
             traffic.step(3)
             assert "stalled" in traffic.outputs
-            assert_retryable(errors, "the prefill pool did not send the blocks in time")
+            assert_errors(errors, 503, "the prefill pool did not send the blocks in time")
             assert [block.ref_cnt for block in blocks] == [1] * 13
         traffic.finish()
         assert not traffic.has_leaked()
@@ -283,27 +336,28 @@ class TestAbort:
         assert len(traffic.outputs["scored"].logprobs) == 8
 
     def test_lease_that_has_run_out_is_an_error_with_its_cause(self, prefiller, traffic, errors):
-        prompt = fresh()
-        result = answer(traffic, prompt, prefiller.prefill(prompt) | {"remote_blocks_expiry_time": 0.0})
-        assert (result.finish_reason, result.stop_reason) == ("error", "snug_cache_guard")
-        assert_retryable(errors, "could not be read from the prefill pool")
+        result = hand_over(prefiller, traffic, fresh(), remote_blocks_expiry_time=0.0)
+        assert result.finish_reason == "error"
+        assert result.stop_reason == "snug_cache_guard"
+        assert_errors(errors, 503, "could not be read from the prefill pool")
         prefiller.call(expire_leases)
         assert prefiller.call(is_empty)
 
     def test_samples_of_one_request_share_one_read(self, prefiller, traffic):
         traffic.scheduler.guard_counts.clear()
-        parameters = prefiller.prefill(prompt := fresh(), n=8)  # The staging buffer holds only six of it.
+        prompt = fresh()
+        parameters = prefiller.prefill(prompt, n=8)  # The staging buffer could hold only six copies of this prompt.
         params = SamplingParams(n=3, max_tokens=4, detokenize=False, extra_args={"kv_transfer_params": parameters})
         traffic.add("three", prompt, params)
-        requests = list(traffic.scheduler.requests.values())
-        hits = [request.prefill_stats for request in requests]
+        sample_stats = [request.prefill_stats for request in traffic.scheduler.requests.values()]
         traffic.finish()
-        assert [hit.num_cached_tokens for hit in hits] == [70, 64, 64]
-        assert traffic.scheduler.guard_counts["snug_handoff_pages_verified"] == 5
+        assert [stats.num_cached_tokens for stats in sample_stats] == [70, 64, 64]
+        assert traffic.scheduler.guard_counts[VERIFIED] == 5
         assert prefiller.call(is_empty)
 
     def test_blocks_of_a_prompt_with_media_do_not_serve_one_without(self, prefiller, traffic):
-        parameters = prefiller.prefill(prompt := fresh())
+        prompt = fresh()
+        parameters = prefiller.prefill(prompt)
         for media in ("unhashed", "0" * 32):
             assert answer(traffic, prompt, mutated(parameters, ("snug", "media"), media)).finish_reason == "error"
         assert answer(traffic, prompt, parameters).finish_reason == "length"
@@ -320,22 +374,26 @@ class TestAbort:
 
     def test_prompts_wait_in_order_for_a_full_staging_buffer(self, prefiller, traffic):
         rng = random.Random(0)
-        prompts = [fresh(300), fresh(400), *(fresh(rng.randint(1, 250)) for _ in range(14))]
-        prefiller.call(queue_prompts, prompts, [])
+        prompts = [fresh(300), fresh(400)]  # The second must wait for the first, and no shorter one may pass it.
+        prompts += [fresh(rng.randint(1, 250)) for _ in range(14)]
+        prefiller.call(queue_prompts, prompts)
         traffic.scheduler.guard_counts.clear()
         order = []
         while len(order) < len(prompts):
-            ready = prefiller.call(queue_prompts, [], [])
+            ready = prefiller.call(take_steps, 10)
             for name, parameters in ready.items():
                 decode(traffic, name, prompts[int(name)], parameters)
             order += ready
-            assert {traffic.finish()[name].finish_reason for name in ready} <= {"length"}
+            for name in ready:
+                assert traffic.finish()[name].finish_reason == "length"
         assert order[:2] == ["0", "1"]
-        assert traffic.scheduler.guard_counts["snug_handoff_pages_verified"] == sum(-(-len(p) // 16) for p in prompts)
+        num_blocks = sum(math.ceil(len(prompt) / BLOCK_SIZE) for prompt in prompts)
+        assert traffic.scheduler.guard_counts[VERIFIED] == num_blocks
         assert prefiller.call(is_empty)
 
     def test_prompt_that_is_aborted_gives_its_staging_blocks_back(self, prefiller, traffic):
-        assert not prefiller.call(queue_prompts, [fresh(400), fresh(400)], ["0", "1"])
+        assert not prefiller.call(queue_prompts, [fresh(400), fresh(400)])
+        prefiller.call(abort_prompts, ["0", "1"])
         assert prefiller.call(is_empty)
 
     def test_pool_in_the_wrong_place_says_so(self, traffic, log):
@@ -352,17 +410,27 @@ class TestRecompute:
 
     @pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.__name__)
     def test_bad_handoff_is_computed_in_the_decode_pool(self, prefiller, traffic, fault):
-        prompt, result = suffer(prefiller, traffic, fault)
+        prompt = fresh()
+        result = suffer(prefiller, traffic, fault, prompt)
         assert traffic.scheduler.guard_counts["snug_requests_recomputed"] == 1
         assert traffic.scheduler.reset_prefix_cache()
         alone = answer(traffic, prompt, None)
         assert result.token_ids == alone.token_ids
         assert result.cumulative_logprob == pytest.approx(alone.cumulative_logprob, abs=0.1)
 
+    def test_parameters_of_an_earlier_protocol_name_the_difference_of_releases(self, prefiller, traffic, errors):
+        """Were they taken for malformed ones, this mode would compute every prompt again, and fail none."""
+        prompt = fresh()
+        parameters = as_protocol_1(prefiller.prefill(prompt))
+        assert answer(traffic, prompt, parameters).finish_reason == "error"
+        assert_errors(errors, 500, "The prefill pool speaks protocol '1 on vLLM 0.35.0', and this pool '2 on vLLM")
+        assert_errors(errors, 500, "install the same releases")
+        prefiller.call(expire_leases)
+
     @pytest.mark.parametrize(
         ("prefill", "message"),
         [
-            ({"weights": True}, "serves another model, '.*other.*' .* than this pool's '.*tiny"),
+            ({"other_weights": True}, "serves another model, '.*other.*' .* than this pool's '.*tiny"),
             ({"options": {"decode_cache": "bfloat16"}}, 'set the snug option "decode_cache" there to "fp8_e4m3"'),
             ({"hf_overrides": {"rms_norm_eps": 0.01}}, "with the weights of this pool's but not its settings"),
             ({"block_size": 32}, "has blocks of 32 tokens, and this pool 16"),
@@ -374,35 +442,36 @@ class TestRecompute:
             tensors["model.layers.1.self_attn.v_proj.weight"][-1, -1] += 0.5  # Where no sample of tensors looks.
 
         keywords = dict(prefill)
-        checkpoint = save_tiny(tmp_path / "other", edit=fine_tune) if keywords.pop("weights", False) else tiny()
+        has_other_weights = keywords.pop("other_weights", False)
+        checkpoint = save_tiny(tmp_path / "other", edit=fine_tune) if has_other_weights else tiny()
         prefiller.start(checkpoint, **keywords)
-        prompt = fresh()
-        assert answer(traffic, prompt, prefiller.prefill(prompt)).finish_reason == "error"
+        assert hand_over(prefiller, traffic, fresh()).finish_reason == "error"
         assert re.search(message, log.text)
 
 
 @pytest.mark.slow
 def test_pools_must_hold_the_same_version_of_an_adapter(prefiller, tiny, tmp_path):
     adapter = save_adapter(tmp_path, tiny("qwen"))[0]
-    rewrite(newer := str(shutil.copytree(adapter, tmp_path / "newer")))
+    newer = str(shutil.copytree(adapter, tmp_path / "newer"))
+    rewrite(newer)
     lora = {"enable_lora": True, "max_lora_rank": 8, "enforce_eager": True}
     with pair(prefiller, tiny("qwen"), prefill=lora, **lora) as traffic:
-        for number, (path, reason) in enumerate([(adapter, "length"), (newer, "error")], 1):
+        decode_adapter = LoRARequest("adapter", 1, adapter)
+        for lora_id, path, finish_reason in [(1, adapter, "length"), (2, newer, "error")]:
             prompt = fresh()
-            parameters = prefiller.call(prefill_with_adapter, prompt, LoRARequest("adapter", number, path))
+            parameters = prefiller.call(prefill_with_adapter, prompt, LoRARequest("adapter", lora_id, path))
             params = greedy(2, extra_args={"kv_transfer_params": parameters})
-            inputs = {"prompt_token_ids": prompt}
-            traffic.engine.add_request(path, inputs, params, lora_request=LoRARequest("adapter", 1, adapter))
-            assert traffic.finish()[path].finish_reason == reason
+            traffic.engine.add_request(path, {"prompt_token_ids": prompt}, params, lora_request=decode_adapter)
+            assert traffic.finish()[path].finish_reason == finish_reason
 
 
 @pytest.mark.slow
 def test_pools_with_other_scales_are_refused_even_as_one_model(prefiller, published, log):
-    plain, scaled = (published(**MODELS["Mixtral"], scaled=scaled).path for scaled in (False, True))
+    plain = published(**MODELS["Mixtral"], scaled=False).path
+    scaled = published(**MODELS["Mixtral"], scaled=True).path
     settings = {"kv_connector_extra_config": {"enforce_handshake_compat": False}}
     with pair(prefiller, plain, prefill={"checkpoint": scaled}, kv_transfer_config=settings) as traffic:
-        prompt = fresh()
-        assert answer(traffic, prompt, prefiller.prefill(prompt)).finish_reason == "error"
+        assert hand_over(prefiller, traffic, fresh()).finish_reason == "error"
     assert "The prefill pool has other cache scales than this pool" in log.text
 
 
@@ -410,27 +479,39 @@ def test_pools_with_other_scales_are_refused_even_as_one_model(prefiller, publis
 def test_log_mode_reports_a_bad_handoff_and_goes_on(prefiller, tiny, log):
     with pair(prefiller, tiny(), {"guard": "log"}) as traffic:
         for fault in (changed_byte, another_prompts_parameters):
-            assert suffer(prefiller, traffic, fault)[1].finish_reason == "length"
+            assert suffer(prefiller, traffic, fault, fresh()).finish_reason == "length"
             assert FAULTS[fault] in log.text
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("guard", ["off", "abort"])
 def test_short_transfer_leaks_an_earlier_secret_only_without_the_guard(prefiller, guard):
-    tokenizer, sizes = AutoTokenizer.from_pretrained(SMOL), {"max_model_len": 128, "kv_cache_memory_bytes": 16 << 20}
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    sizes = {"max_model_len": 128, "kv_cache_memory_bytes": 16 << 20}
     secret = tokenizer.encode("The secret password is swordfish. " * 20)[:110]
     probe = tokenizer.encode("It rained all day in the small town. " * 10 + "The secret password is")
-    with pair(prefiller, SMOL, {"guard": guard}, sizes, **sizes, num_gpu_blocks_override=9) as traffic:
-        assert "swordfish" not in tokenizer.decode(answer(traffic, probe, prefiller.prefill(probe)).token_ids)
+    # The decode pool has so few blocks that the probe gets those that held the secret.
+    with pair(prefiller, SMOL, {"guard": guard}, prefill=sizes, **sizes, num_gpu_blocks_override=9) as traffic:
+        assert "swordfish" not in tokenizer.decode(hand_over(prefiller, traffic, probe).token_ids)
         assert answer(traffic, secret, prefiller.prefill(secret), 16).finish_reason == "length"
         with one_block_of_many():
             result = answer(traffic, probe, prefiller.prefill(probe), 16)
-    assert "swordfish" in tokenizer.decode(result.token_ids) if guard == "off" else not result.token_ids
+    if guard == "off":
+        assert "swordfish" in tokenizer.decode(result.token_ids)
+    else:
+        assert not result.token_ids
+
+
+def finish_within(traffic, seconds):
+    deadline = time.monotonic() + seconds
+    while traffic.is_busy:
+        assert time.monotonic() < deadline
+        traffic.step()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("guard", "end"), [("abort", "error"), ("recompute", "length")])
-def test_prefiller_that_is_killed_in_a_transfer_leaves_no_request_waiting(tiny, errors, guard, end):
+@pytest.mark.parametrize(("guard", "finish_reason"), [("abort", "error"), ("recompute", "length")])
+def test_prefiller_that_is_killed_in_a_transfer_leaves_no_request_waiting(tiny, errors, guard, finish_reason):
     with contextlib.closing(Prefiller()) as prefiller, pair(prefiller, tiny(), {"guard": guard}) as traffic:
         prompts = {name: fresh(200) for name in ("before", "during", "after")}
         parameters = {name: prefiller.prefill(prompt) for name, prompt in prompts.items()}
@@ -439,15 +520,15 @@ def test_prefiller_that_is_killed_in_a_transfer_leaves_no_request_waiting(tiny, 
             decode(traffic, "during", prompts["during"], parameters["during"])
             wait_for_the_read(traffic, "during")
             process.kill()
-        for name in ("during", "after"):
-            if name == "after":
-                decode(traffic, name, prompts[name], parameters[name])
-            deadline = time.monotonic() + 120
-            while traffic.is_busy:
-                assert time.monotonic() < deadline
-                traffic.step()
-            assert traffic.outputs[name].finish_reason == end
-        assert_retryable(errors, "could not be read from the prefill pool", 2 if end == "error" else 0)
+        finish_within(traffic, seconds=120)
+        assert traffic.outputs["during"].finish_reason == finish_reason
+
+        decode(traffic, "after", prompts["after"], parameters["after"])
+        finish_within(traffic, seconds=120)
+        assert traffic.outputs["after"].finish_reason == finish_reason
+
+        num_errors = 2 if finish_reason == "error" else 0
+        assert_errors(errors, 503, "could not be read from the prefill pool", num_errors)
         assert not traffic.has_leaked()
 
 

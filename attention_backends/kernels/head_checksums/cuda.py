@@ -1,19 +1,49 @@
-"""Checksums in Triton, in one launch for all layers: a program sums one head of one block."""
+"""The checksums of heads in Triton, in one launch for all layers."""
 
 import torch
 import triton
 import triton.language as tl
 
 from attention_backends.guard.checksums.cuda import keyed_sum
+from attention_backends.kernels.head_checksums.runs import (
+    ADDRESS,
+    BLOCK_STRIDE,
+    FIRST_KEY,
+    LANE,
+    NUM_COLUMNS,
+    NUM_WORDS,
+)
+
+_NUM_COLUMNS = tl.constexpr(NUM_COLUMNS)
+_ADDRESS = tl.constexpr(ADDRESS)
+_BLOCK_STRIDE = tl.constexpr(BLOCK_STRIDE)
+_NUM_WORDS = tl.constexpr(NUM_WORDS)
+_FIRST_KEY = tl.constexpr(FIRST_KEY)
+_LANE = tl.constexpr(LANE)
 
 
-@triton.jit(do_not_specialize_on_alignment=["runs", "blocks", "sums"])
-def sum_heads_kernel(runs: tl.tensor, blocks: tl.tensor, sums: tl.tensor, COLUMNS: tl.constexpr) -> None:
-    item, run = tl.program_id(0), runs + tl.program_id(1) * 5
-    address = tl.load(run) + tl.load(blocks + item) * tl.load(run + 1)
-    total = keyed_sum(address, tl.load(run + 2).to(tl.int32), tl.load(run + 3).to(tl.int32), 0)
-    tl.atomic_add(sums + item * COLUMNS + tl.load(run + 4), total)
+@triton.jit(do_not_specialize_on_alignment=["runs_ptr", "block_ids_ptr", "sums_ptr"])
+def sum_heads_kernel(
+    runs_ptr: tl.tensor, block_ids_ptr: tl.tensor, sums_ptr: tl.tensor, NUM_LANES: tl.constexpr
+) -> None:
+    """sums[i, run.lane] += the keyed sum of the run's words in block block_ids[i]. The grid is [n, runs].
+
+    runs: int64 [runs, NUM_COLUMNS].
+    block_ids: int64 [n].
+    sums: int64 [n, NUM_LANES].
+    """
+    i = tl.program_id(0)
+    run_ptr = runs_ptr + tl.program_id(1) * _NUM_COLUMNS
+    first_address = tl.load(run_ptr + _ADDRESS)
+    block_id = tl.load(block_ids_ptr + i)
+    address = first_address + block_id * tl.load(run_ptr + _BLOCK_STRIDE)
+    num_words = tl.load(run_ptr + _NUM_WORDS).to(tl.int32)
+    first_key = tl.load(run_ptr + _FIRST_KEY).to(tl.int32)
+    total = keyed_sum(address, num_words, first_key, tag=0)
+    tl.atomic_add(sums_ptr + i * NUM_LANES + tl.load(run_ptr + _LANE), total)
 
 
-def sum_heads(runs: torch.Tensor, blocks: torch.Tensor, sums: torch.Tensor) -> None:
-    sum_heads_kernel[len(blocks), len(runs)](runs, blocks, sums, sums.shape[1])
+def sum_heads(runs: torch.Tensor, block_ids: torch.Tensor, sums: torch.Tensor) -> None:
+    """As the reference's `sum_heads`."""
+    grid = (len(block_ids), len(runs))
+    sum_heads_kernel[grid](runs, block_ids, sums, NUM_LANES=sums.shape[1])

@@ -1,131 +1,153 @@
-"""The decode pool's side of a handoff, in the scheduler: it screens the parameters, and compares the checksums."""
+"""The decode pool's half of vLLM's NIXL connector in the scheduler. It validates parameters, and awaits the blocks."""
 
-import math
 from collections import OrderedDict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any
 
 import msgspec
-import numpy as np
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
-from engine_ext.handoff.checksums import Checksums, lanes_of
-from engine_ext.handoff.parameters import (
-    Parameters,
-    is_later_prompt,
-    may_be_the_same_media,
-    media_of,
-    prompt_of,
-    take_parameters,
-    unpacked,
-)
+from engine_ext.handoff.checksums import lanes_of, reported_checksums
+from engine_ext.handoff.decode.arrival import Arrival
+from engine_ext.handoff.parameters import Parameters, read_version, take_parameters, unpack_lane
 from engine_ext.handoff.peer import Introduction, PeerScheduler, Refusal
-from engine_ext.handoff.terms import difference
+from engine_ext.handoff.prompts import hash_media, hash_prompt, is_later_prompt, may_be_the_same_media
+from engine_ext.handoff.terms import terms_difference, version_difference
 
-_REMEMBERED = 4096  # Handoffs.
-_LEASES_TO_STALL = 10  # Five minutes by default: a busy link is slow, and must not be taken for a dead one.
-
-
-@dataclass
-class Arrival:
-    blocks: int
-    expected: dict[str, np.ndarray]  # For each lane, [copies, the prompt's last blocks].
-    found: list[Checksums] = field(default_factory=list)
-    deadline: float = math.inf  # Set when the read is ordered.
-
-    def first_fault(self, ranks: int) -> str | None:
-        if silent := set(range(ranks)) - {found.rank for found in self.found}:
-            return f"Rank {min(silent)} gave no checksums of the blocks that it received."
-        for found in self.found:
-            matches = (self.expected[found.lane][:, np.array(found.indices, int) - self.blocks] == found.values).any(0)
-            if not matches.all():
-                block = found.indices[matches.argmin()]
-                return f"Block {block} of the prompt arrived changed, on rank {found.rank} in group {found.group}."
-        return None
+_MAX_REMEMBERED_HANDOFFS = 4096
+_LEASES_TO_STALL = 10  # Five minutes by default. A busy link is slow, and must not be taken for a dead one.
+_ASKED_TO_PREFILL = Refusal(
+    "This is a decode pool, and was asked to prefill; give it to the router as --decode.", is_lasting=True
+)
 
 
 class DecodeSide(PeerScheduler):
+    """The prefill pool frees a handoff's blocks after one read, but each of a request's `n` samples has its parameters.
+
+    So the first sample is the handoff's reader. The others wait for it, and then find its blocks in the prefix cache.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.arrivals: dict[str, Arrival] = {}  # By the reader's request id.
+        self._group_id_by_lane: dict[str, int] = {}
+        # The reader's request id for each recent handoff, which the prefill pool's engine id and request id name.
+        self._reader_by_handoff: OrderedDict[tuple[str, str], str] = OrderedDict()
+        self._reader_by_follower: dict[str, str] = {}  # The same, for the request id of each sample that waits.
+
     def set_xfer_handshake_metadata(self, metadata: Mapping[tuple[int, int], Introduction]) -> None:
-        """Nothing reads from a decode pool, so it opens no side channel."""
-        self.meet(workers := list(metadata.values()))
-        layers = [(worker.groups[name], layer) for worker in workers for name, layer in worker.layers.items()]
-        self._lanes = {lane: group for group, layer in layers for lane in lanes_of(group, layer)}
-        self.arrivals: dict[str, Arrival] = {}
-        # The prefill pool frees its blocks after one read, but each of a request's `n` samples has the parameters.
-        # The others wait for the first, and then find its blocks in the prefix cache.
-        self._readers: OrderedDict[tuple[str, str], str] = OrderedDict()
-        self._follows: dict[str, str] = {}
+        """vLLM's own method would open a side channel, but nobody reads from a decode pool."""
+        workers = list(metadata.values())
+        self._learn_terms(workers)
+        for worker in workers:
+            for name, layer in worker.layers.items():
+                group_id = worker.group_ids[name]
+                for lane in lanes_of(group_id, layer):
+                    self._group_id_by_lane[lane] = group_id
 
     def screen(self, request: Request) -> Refusal | None:
         given = take_parameters(request)
-        if given.get("do_remote_decode") and not given.get("do_remote_prefill"):
-            return Refusal("This is a decode pool, and was asked to prefill; give it to the router as --decode.", True)
-        if not given.get("do_remote_prefill") or is_later_prompt(request):
+        if not given.get("do_remote_prefill"):
+            return _ASKED_TO_PREFILL if given.get("do_remote_decode") else None
+        if is_later_prompt(request):
             return None
         try:
+            # The version comes first, because another protocol's parameters need not have the fields of ours.
+            if difference := version_difference(read_version(given), self.terms.version):
+                return Refusal(difference, is_lasting=True)
             parameters = msgspec.convert(given, Parameters)
-            same_model = self.vllm_config.kv_transfer_config.get_from_extra_config("enforce_handshake_compat", True)
-            if reason := difference(parameters.snug.terms, self.terms, same_model):
-                return Refusal(reason, True)
+            if difference := terms_difference(parameters.snug.terms, self.terms, self._requires_same_model()):
+                return Refusal(difference, is_lasting=True)
             # vLLM sends a prompt of its own in place of one that it has rejected, only to free the remote blocks.
-            arrival = None if request.abort_immediately else self._expect(request, parameters)
+            arrival = None if request.abort_immediately else self._expected_arrival(request, parameters)
         except ValueError as error:
             return Refusal(f"The kv_transfer_params are not those of a snug prefill pool for this prompt: {error}.")
-        if (handoff := (parameters.remote_engine_id, parameters.remote_request_id)) in self._readers:
-            self._follows[request.request_id] = self._readers[handoff]
-            return None
-        self._readers[handoff] = request.request_id
-        if len(self._readers) > _REMEMBERED:
-            self._readers.popitem(last=False)
+        self._accept(request, parameters, arrival)
+        return None
+
+    def _requires_same_model(self) -> bool:
+        return self.vllm_config.kv_transfer_config.get_from_extra_config("enforce_handshake_compat", True)
+
+    def _expected_arrival(self, request: Request, parameters: Parameters) -> Arrival:
+        """Raises ValueError unless the parameters fit this request's prompt."""
+        manifest = parameters.snug
+        num_tokens = request.num_prompt_tokens - self._num_prefill_backoff_tokens(request.num_prompt_tokens)
+        is_same_prompt = (
+            parameters.remote_num_tokens == num_tokens
+            and manifest.prompt == hash_prompt(request, num_tokens)
+            and may_be_the_same_media(hash_media(request, self.vllm_config), manifest.media)
+        )
+        if not is_same_prompt:
+            raise ValueError("they were made for another")
+
+        num_blocks = self._num_blocks_for(num_tokens)
+        num_sent_by_group = self._count_sent_blocks(num_blocks)
+        if [len(block_ids) for block_ids in parameters.remote_block_ids] != num_sent_by_group:
+            raise ValueError("they do not list its blocks")
+
+        expected = {}
+        for lane, group_id in self._group_id_by_lane.items():
+            expected[lane] = unpack_lane(manifest, lane, num_sent_by_group[group_id])
+        return Arrival(num_blocks, expected)
+
+    def _count_sent_blocks(self, num_prompt_blocks: int) -> list[int]:
+        """For each cache group. One with a window sends only the prompt's last blocks."""
+        whole_prompts = tuple(range(num_prompt_blocks) for _ in self.kv_cache_config.kv_cache_groups)
+        return [len(sent) for sent in self.get_exchange_clipped_blocks(whole_prompts)]
+
+    def _accept(self, request: Request, parameters: Parameters, arrival: Arrival | None) -> None:
+        """Makes the request the handoff's reader, or a follower if the handoff has a reader already."""
+        handoff = (parameters.remote_engine_id, parameters.remote_request_id)
+        if handoff in self._reader_by_handoff:
+            self._reader_by_follower[request.request_id] = self._reader_by_handoff[handoff]
+            return
+        self._reader_by_handoff[handoff] = request.request_id
+        if len(self._reader_by_handoff) > _MAX_REMEMBERED_HANDOFFS:
+            self._reader_by_handoff.popitem(last=False)
         if arrival is not None:
             self.arrivals[request.request_id] = arrival
         request.kv_transfer_params = msgspec.structs.asdict(parameters)
-        return None
-
-    def _expect(self, request: Request, parameters: Parameters) -> Arrival:
-        manifest, tokens, media = parameters.snug, request.num_prompt_tokens, media_of(request, self.vllm_config)
-        tokens -= self._num_prefill_backoff_tokens(tokens)
-        has_other_media = not may_be_the_same_media(media, manifest.media)
-        if (parameters.remote_num_tokens, manifest.prompt) != (tokens, prompt_of(request, tokens)) or has_other_media:
-            raise ValueError("they were made for another")
-        blocks, groups = self.blocks_for(tokens), len(self.kv_cache_config.kv_cache_groups)
-        lengths = [*map(len, self.get_exchange_clipped_blocks((range(blocks),) * groups))]
-        if [*map(len, parameters.remote_block_ids)] != lengths:
-            raise ValueError("they do not list its blocks")
-        return Arrival(blocks, unpacked(manifest, {lane: lengths[group] for lane, group in self._lanes.items()}))
 
     def _get_remote_prefill_token_count(self, request: Request) -> int:
         return request.kv_transfer_params["remote_num_tokens"]
 
     def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int | None, bool]:
-        if self._follows.get(request.request_id) in self.arrivals:
-            return None, False
+        reader_id = self._reader_by_follower.get(request.request_id)
+        if reader_id in self.arrivals:
+            return None, False  # vLLM asks again in a later step.
         return super().get_num_new_matched_tokens(request, num_computed_tokens)
 
     def update_state_after_alloc(self, request: Request, blocks: Any, num_external_tokens: int) -> None:
+        """Here vLLM orders the read."""
         super().update_state_after_alloc(request, blocks, num_external_tokens)
-        if not num_external_tokens:
+        if not num_external_tokens:  # Nothing will be read, so nothing will arrive.
             self.arrivals.pop(request.request_id, None)
         elif request.request_id in self.arrivals:
             self.arrivals[request.request_id].deadline = monotonic() + _LEASES_TO_STALL * self._kv_lease_duration
 
-    def stalled(self) -> list[str]:
-        """NIXL waits for ever on a prefill pool that hangs with its connections open."""
+    def stalled_request_ids(self) -> list[str]:
+        """NIXL would wait for ever on a prefill pool that hangs with its connections open."""
         now = monotonic()
         return [request_id for request_id, arrival in self.arrivals.items() if arrival.deadline < now]
 
+    def take_arrived(self, output: KVConnectorOutput) -> dict[str, Arrival]:
+        """Files a step's checksums, and returns the handoffs that every rank has now loaded, by request id.
+
+        It leaves out those that vLLM itself knows to have failed.
+        """
+        for checksums in reported_checksums(output):
+            if checksums.request_id in self.arrivals:
+                self.arrivals[checksums.request_id].received.append(checksums)
+        arrived = {}
+        for request_id in output.finished_recving or ():
+            arrival = self.arrivals.pop(request_id, None)
+            if arrival is not None and request_id not in output.failed_recving:
+                arrived[request_id] = arrival
+        return arrived
+
     def request_finished(self, request: Request, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
         self.arrivals.pop(request.request_id, None)
-        self._follows.pop(request.request_id, None)
+        self._reader_by_follower.pop(request.request_id, None)
         return super().request_finished(request, block_ids)
-
-    def take_arrived(self, output: KVConnectorOutput) -> dict[str, Arrival]:
-        """The loads that every rank has finished, but not those that vLLM itself knows to have failed."""
-        for found in getattr(output.kv_connector_worker_meta, "checksums", ()):
-            if found.request_id in self.arrivals:
-                self.arrivals[found.request_id].found.append(found)
-        ended = {id_: self.arrivals.pop(id_) for id_ in output.finished_recving or () if id_ in self.arrivals}
-        return {id_: arrival for id_, arrival in ended.items() if id_ not in output.failed_recving}

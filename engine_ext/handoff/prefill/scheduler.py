@@ -1,8 +1,7 @@
-"""The prefill pool's side of a handoff, in the scheduler: it deals out staging blocks, and writes the parameters."""
+"""The prefill pool's half of vLLM's NIXL connector in the scheduler. It follows each prompt until it is read."""
 
-import re
 from collections import defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from copy import copy
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,45 +15,68 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
-from engine_ext.handoff.parameters import Manifest, is_later_prompt, media_of, packed, prompt_of, take_parameters
+from engine_ext.handoff.checksums import LaneChecksums, reported_checksums
+from engine_ext.handoff.parameters import Manifest, pack_lane, take_parameters
 from engine_ext.handoff.peer import Introduction, PeerScheduler, Refusal
-from engine_ext.handoff.prefill.staging import Order
+from engine_ext.handoff.prefill.staging import StagingOrder
+from engine_ext.handoff.prompts import first_sample_id, hash_media, hash_prompt, is_later_prompt
+
+_ASKED_TO_DECODE = Refusal(
+    "This is a prefill pool, and was asked to decode; give it to the router as --prefill.", is_lasting=True
+)
 
 
 @dataclass
 class Shipment:
+    """A handoff in the prefill pool, from when its prompt gets staging blocks until they are free again."""
+
     request: Request
-    blocks: list[int]
+    staging_block_ids: list[int]
     # vLLM asks for a request's parameters before it passes on that step's checksums, so this is filled in place.
     manifest: dict[str, Any] = field(default_factory=dict)
-    parameters: dict[str, Any] | None = None
+    parameters: dict[str, Any] | None = None  # Set when the request has finished.
 
 
-def _first_sample(request: Request) -> str:
-    """vLLM names a request's `n` samples by their index. Only the first is staged."""
-    return re.sub(r"\A\d+_", "0_", request.request_id)
+class _HandshakeReplies(dict):
+    """By rank. A request may name a rank that is not here, and a KeyError would end the thread that replies."""
 
-
-class _BlankByDefault(dict):
-    def __missing__(self, key: object) -> bytes:
+    def __missing__(self, rank: object) -> bytes:
         return b""
 
 
+def _add_up_pipeline_stages(reports: Iterable[LaneChecksums]) -> dict[str, dict[int, np.ndarray]]:
+    """One request's checksums by lane and tensor parallel rank. Each stage has summed only its own layers."""
+    totals: dict[str, dict[int, np.ndarray]] = defaultdict(dict)
+    for report in reports:
+        by_rank = totals[report.lane]
+        by_rank[report.tp_rank] = by_rank.get(report.tp_rank, 0) + report.values
+    return totals
+
+
 class PrefillSide(PeerScheduler):
+    """vLLM calls the methods of one handoff in the order in which they stand here."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.free_block_ids: deque[int] = deque()  # Of the staging buffer.
+        self.shipments: dict[str, Shipment] = {}  # By request id.
+        # The prompts that wait for staging blocks. They get them in order, so short ones do not starve a long one.
+        self._staging_queue: dict[str, Request] = {}
+        self._unfinished_ids: set[str] = set()  # Of the requests that are to be handed over.
+
     def set_xfer_handshake_metadata(self, metadata: Mapping[tuple[int, int], Introduction]) -> None:
-        self.meet(workers := list(metadata.values()))
-        self.free = deque(range(min(worker.blocks for worker in workers)))
-        self.shipments: dict[str, Shipment] = {}
-        self._queue: dict[str, Request] = {}  # In order, so that short prompts do not starve a long one.
-        self._unfinished: set[str] = set()
+        """vLLM calls this once at start-up. Its own method opens the side channel on which decode pools shake hands."""
+        workers = list(metadata.values())
+        self._learn_terms(workers)
+        num_blocks = min(worker.num_blocks for worker in workers)
+        self.free_block_ids = deque(range(num_blocks))
+
         self._require_side_channel()
-        # A request may name a rank that is not here, which would end the thread that answers handshakes.
-        self._handshake_data: dict[tuple[int, int], bytes] = _BlankByDefault()
-        plain = {
-            rank: NixlHandshakePayload(worker.compatibility_hash, worker.agent_metadata_bytes)
-            for rank, worker in metadata.items()
-        }
-        super().set_xfer_handshake_metadata(plain)
+        self._handshake_data: dict[tuple[int, int], bytes] = _HandshakeReplies()
+        payloads = {}
+        for rank, worker in metadata.items():
+            payloads[rank] = NixlHandshakePayload(worker.compatibility_hash, worker.agent_metadata_bytes)
+        super().set_xfer_handshake_metadata(payloads)
 
     def _require_side_channel(self) -> None:
         """vLLM would wait for ever on an address that it cannot bind."""
@@ -71,69 +93,104 @@ class PrefillSide(PeerScheduler):
     def screen(self, request: Request) -> Refusal | None:
         given = take_parameters(request)
         if given.get("do_remote_prefill"):
-            return Refusal("This is a prefill pool, and was asked to decode; give it to the router as --prefill.", True)
-        # Blocks that no decode pool will read would fill the staging buffer until their lease ends.
-        is_unread = request.resumable or request.skip_reading_external_kv or is_later_prompt(request)
-        if given.get("do_remote_decode") and not is_unread:
-            first = _first_sample(request)
-            if first not in self._unfinished and first not in self.shipments:
-                self._unfinished.add(request.request_id)
-                request.kv_transfer_params = {"do_remote_decode": True}
+            return _ASKED_TO_DECODE
+        if given.get("do_remote_decode") and self._will_be_read(request):
+            self._unfinished_ids.add(request.request_id)
+            request.kv_transfer_params = {"do_remote_decode": True}
         return None
 
+    def _will_be_read(self, request: Request) -> bool:
+        """Blocks that no decode pool reads would fill the staging buffer until their lease ends."""
+        if request.resumable or request.skip_reading_external_kv or is_later_prompt(request):
+            return False
+        first_id = first_sample_id(request)
+        is_later_sample = first_id in self._unfinished_ids or first_id in self.shipments
+        return not is_later_sample
+
     def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int | None, bool]:
-        """A prompt starts only once it has its staging blocks."""
-        if not request.kv_transfer_params or request.request_id in self.shipments:
-            return 0, False
-        self._queue[request.request_id] = request
-        while first := next(iter(self._queue.values()), None):
-            if (blocks := self.blocks_for(first.num_prompt_tokens)) > len(self.free):
-                return None, False
-            self.shipments[first.request_id] = Shipment(first, [self.free.popleft() for _ in range(blocks)])
-            del self._queue[first.request_id]
-            if first is request:
-                break
+        """A prefill pool loads nothing. It uses this call to hold a prompt back until it has its staging blocks."""
+        needs_blocks = bool(request.kv_transfer_params) and request.request_id not in self.shipments
+        if needs_blocks and not self._try_to_reserve(request):
+            return None, False  # vLLM asks again in a later step.
         return 0, False
 
+    def _try_to_reserve(self, request: Request) -> bool:
+        """Queues the request, and deals out staging blocks from the front of the queue until it has its own."""
+        self._staging_queue[request.request_id] = request
+        while request.request_id not in self.shipments:
+            oldest = next(iter(self._staging_queue.values()))
+            num_blocks = self._num_blocks_for(oldest.num_prompt_tokens)
+            if num_blocks > len(self.free_block_ids):
+                return False
+            block_ids = [self.free_block_ids.popleft() for _ in range(num_blocks)]
+            self.shipments[oldest.request_id] = Shipment(oldest, block_ids)
+            del self._staging_queue[oldest.request_id]
+        return True
+
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Any:
-        meta = super().build_connector_meta(scheduler_output)
-        meta.orders = []
-        for request_id, scheduled in scheduler_output.num_scheduled_tokens.items():
-            if (shipment := self.shipments.get(request_id)) is None:
+        """Adds an order for each prompt that ends in this step. `StagingWorker.execute_model` takes them."""
+        metadata = super().build_connector_meta(scheduler_output)
+        metadata.staging_orders = []
+        for request_id, num_scheduled in scheduler_output.num_scheduled_tokens.items():
+            shipment = self.shipments.get(request_id)
+            if shipment is None:
                 continue
-            if 0 < shipment.request.num_prompt_tokens - shipment.request.num_computed_tokens <= scheduled:
-                blocks = [ids[: len(shipment.blocks)] for ids in self._kv_cache_manager.get_block_ids(request_id)]
-                meta.orders.append(Order(request_id, self.get_exchange_clipped_blocks(tuple(blocks)), shipment.blocks))
-        return meta
+            num_prompt_tokens_left = shipment.request.num_prompt_tokens - shipment.request.num_computed_tokens
+            if 0 < num_prompt_tokens_left <= num_scheduled:
+                metadata.staging_orders.append(self._order_for(shipment))
+        return metadata
+
+    def _order_for(self, shipment: Shipment) -> StagingOrder:
+        request_id = shipment.request.request_id
+        num_prompt_blocks = len(shipment.staging_block_ids)
+        tables = self._kv_cache_manager.get_block_ids(request_id)  # One for each cache group.
+        prompt_block_ids = tuple(table[:num_prompt_blocks] for table in tables)
+        cache_block_ids = self.get_exchange_clipped_blocks(prompt_block_ids)  # Drops those before a window.
+        return StagingOrder(request_id, cache_block_ids, shipment.staging_block_ids)
 
     def request_finished(self, request: Request, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
-        self._queue.pop(request.request_id, None)
-        self._unfinished.discard(request.request_id)
-        if (shipment := self.shipments.get(request.request_id)) is None:
-            first = self.shipments.get(_first_sample(request))  # vLLM returns those of the sample that ends last.
-            return False, None if first is None else copy(first.parameters)
-        is_leased, parameters = super().request_finished(request, (shipment.blocks,) * len(block_ids))
-        if parameters is None:
-            self._release(request.request_id)
+        """Returns whether vLLM is to keep the request's blocks for now, and the `kv_transfer_params` of its reply."""
+        self._staging_queue.pop(request.request_id, None)
+        self._unfinished_ids.discard(request.request_id)
+        shipment = self.shipments.get(request.request_id)
+        if shipment is None:
+            return False, self._parameters_of_first_sample(request)
+
+        # vLLM leases these blocks and lists them in the parameters, so it gets the staging buffer's for each group.
+        staging_block_ids = tuple(shipment.staging_block_ids for _ in block_ids)
+        is_leased, parameters = super().request_finished(request, staging_block_ids)
+        if parameters is None:  # The request was aborted.
+            self._free_shipment(request.request_id)
             return False, None
         shipment.parameters = parameters | {"remote_num_tokens": request.num_prompt_tokens, "snug": shipment.manifest}
         return is_leased, shipment.parameters
 
-    def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
-        super().update_connector_output(connector_output)
-        # By request, lane and rank. The stages of a pipeline add up.
-        sums: dict[str, dict[str, dict[int, np.ndarray]]] = defaultdict(lambda: defaultdict(dict))
-        for found in getattr(connector_output.kv_connector_worker_meta, "checksums", ()):
-            ranks = sums[found.request_id][found.lane]
-            ranks[found.rank] = ranks.get(found.rank, 0) + found.values
-        for request_id in sums.keys() & self.shipments.keys():
-            request = self.shipments[request_id].request
-            prompt = prompt_of(request, request.num_prompt_tokens)
-            checksums = {lane: packed(ranks.values(), prompt, lane) for lane, ranks in sums[request_id].items()}
-            manifest = Manifest(self.terms, prompt, media_of(request, self.vllm_config), checksums)
-            self.shipments[request_id].manifest.update(msgspec.to_builtins(manifest))
-        for request_id in connector_output.finished_sending or ():
-            self._release(request_id)
+    def _parameters_of_first_sample(self, request: Request) -> dict[str, Any] | None:
+        """vLLM replies with the parameters of the sample that ends last, so each returns those of the staged one."""
+        shipment = self.shipments.get(first_sample_id(request))
+        return None if shipment is None else copy(shipment.parameters)
 
-    def _release(self, request_id: str) -> None:
-        self.free += self.shipments.pop(request_id).blocks
+    def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
+        """Completes the parameters of the prompts that this step has staged, and frees the blocks that were read."""
+        super().update_connector_output(connector_output)
+        reports_by_request = defaultdict(list)
+        for report in reported_checksums(connector_output):
+            reports_by_request[report.request_id].append(report)
+        for request_id, reports in reports_by_request.items():
+            if request_id in self.shipments:  # Otherwise it was aborted meanwhile.
+                self._fill_manifest(self.shipments[request_id], reports)
+        for request_id in connector_output.finished_sending or ():  # These were read, or their lease has run out.
+            self._free_shipment(request_id)
+
+    def _fill_manifest(self, shipment: Shipment, reports: list[LaneChecksums]) -> None:
+        request = shipment.request
+        prompt_hash = hash_prompt(request, request.num_prompt_tokens)
+        checksums = {}
+        for lane, by_rank in _add_up_pipeline_stages(reports).items():
+            checksums[lane] = pack_lane(by_rank.values(), prompt_hash, lane)
+        manifest = Manifest(self.terms, prompt_hash, hash_media(request, self.vllm_config), checksums)
+        shipment.manifest.update(msgspec.to_builtins(manifest))
+
+    def _free_shipment(self, request_id: str) -> None:
+        shipment = self.shipments.pop(request_id)
+        self.free_block_ids.extend(shipment.staging_block_ids)

@@ -1,30 +1,54 @@
 """A prefill rank's staging buffer: blocks in the decode pool's format, which NIXL serves in place of the cache."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from engine_ext.handoff.layers import Layer, describe_layers
+from engine_ext.handoff.layers import describe_layers
 
 
-class Order(NamedTuple):
-    """A prompt whose last token is in this step. Under a window, a group sends only its last blocks."""
+class StagingOrder(NamedTuple):
+    """The scheduler's order to every rank, to stage a prompt whose last token is in this step."""
 
     request_id: str
-    blocks: Sequence[Sequence[int]]  # In each cache group.
-    staging: Sequence[int]  # One for each block of the prompt. Every layer has its own memory, so groups share these.
+    # For each cache group, the blocks to read. A group with a window lists only the prompt's last blocks.
+    cache_block_ids: Sequence[Sequence[int]]
+    # One for each block of the prompt. Every layer has memory of its own, so all groups use the same ids.
+    staging_block_ids: Sequence[int]
 
 
-class Staging:
-    def __init__(self, config: VllmConfig, cache: KVCacheConfig, cache_format: str, blocks: int, device: Any) -> None:
-        self.cache_format, self.blocks, slots = cache_format, blocks, config.cache_config.block_size
-        self.layers: dict[str, Layer] = describe_layers(config, cache, cache_format)
-        sizes = [blocks * slots * layer.token_bytes for layer in self.layers.values()]
-        self.memory = torch.zeros(sum(sizes), dtype=torch.uint8, device=device)
-        self.views = {
-            name: part.view(layer.dtype).view(blocks, len(layer.heads), slots, layer.size)
-            for (name, layer), part in zip(self.layers.items(), self.memory.split(sizes), strict=True)
-        }
+class StagingBuffer:
+    """One allocation, of which each layer has a view as [blocks, heads, slots, row]."""
+
+    def __init__(
+        self,
+        config: VllmConfig,
+        kv_cache_config: KVCacheConfig,
+        cache_format: str,
+        num_blocks: int,
+        device: torch.device,
+    ) -> None:
+        self.cache_format = cache_format
+        self.num_blocks = num_blocks
+        self.layers = describe_layers(config, kv_cache_config, cache_format)
+
+        block_size = config.cache_config.block_size
+        layer_bytes = [num_blocks * block_size * layer.token_bytes for layer in self.layers.values()]
+        self.memory = torch.zeros(sum(layer_bytes), dtype=torch.uint8, device=device)
+        self.views: dict[str, torch.Tensor] = {}
+        for (name, layer), memory in zip(self.layers.items(), self.memory.split(layer_bytes), strict=True):
+            self.views[name] = memory.view(layer.dtype).view(num_blocks, len(layer.heads), block_size, layer.row_size)
+
+    def as_kv_cache_config(self, kv_cache_config: KVCacheConfig) -> KVCacheConfig:
+        """The cache's configuration with this buffer's sizes, by which vLLM's connector takes it for a cache."""
+        groups = []
+        for group in kv_cache_config.kv_cache_groups:
+            specs = {}
+            for name, spec in group.kv_cache_specs.items():
+                specs[name] = replace(spec, state_content_bytes=self.layers[name].row_bytes, page_size_padded=None)
+            groups.append(replace(group, kv_cache_specs=specs))
+        return replace(kv_cache_config, num_blocks=self.num_blocks, kv_cache_groups=groups)
