@@ -5,20 +5,23 @@ from typing import Any
 
 from engine_ext.cli.engines import in_own_process, revision_flags
 
+_SESSION = "engine_ext.cli.drill.session:run"
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "snug drill MODEL [--revision REVISION] [--json] [arguments of vllm serve]"
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    session = "engine_ext.cli.drill.session:run", arguments.model, arguments.engine_flags + revision_flags(arguments)
-    results = {guarded: in_own_process(*session, guarded) for guarded in (True, False)}
-    faults = {name: {"guard_off": results[False][name], "guard_on": on} for name, on in results[True].items()}
-    missed = [name for name, on in results[True].items() if on.get("missed")]
+    flags = arguments.engine_flags + revision_flags(arguments)
+    guard_on = in_own_process(_SESSION, arguments.model, flags, True)
+    guard_off = in_own_process(_SESSION, arguments.model, flags, False)
+    faults = {name: {"guard_off": guard_off[name], "guard_on": guard_on[name]} for name in guard_on}
+    missed = [name for name, result in guard_on.items() if result.get("missed")]
     return {"model": arguments.model, "faults": faults, "missed": missed}
 
 
-def _off(result: dict[str, Any]) -> str:
+def _describe_unguarded(result: dict[str, Any]) -> str:
     if "skipped" in result:
         return "skipped"
     if result["finish_reason"] != "length":
@@ -26,25 +29,36 @@ def _off(result: dict[str, Any]) -> str:
     return f"answered, logprobs off by {result['logprob_shift']:.3f}"
 
 
-def _on(result: dict[str, Any]) -> str:
+def _describe_delay(num_tokens: int) -> str:
+    if num_tokens == 0:
+        return "before a token"
+    if num_tokens == 1:
+        return "after 1 token"
+    return f"after {num_tokens} tokens"
+
+
+def _describe_guarded(result: dict[str, Any]) -> str:
     if "skipped" in result:
         return f"skipped: {result['skipped']}"
-    late = result["tokens_after_fault"]
-    when = f"after {late} token{'s' * (late > 1)}" if late else "before a token"
-    outcome = f"{result['action']} by '{result['rule']}' {when}" if result["rule"] else "answered"
+    outcome = "answered"
+    if result["rule"]:
+        outcome = f"{result['action']} by '{result['rule']}' {_describe_delay(result['tokens_after_fault'])}"
     return f"MISSED: {outcome}" if result["missed"] else outcome
 
 
+def _table_row(fault: str, guard_off: str, guard_on: str) -> str:
+    return f"{fault:38}{guard_off:35}{guard_on}"
+
+
 def render(drill: dict[str, Any]) -> str:
-    faults = drill["faults"]
-    rows = [("Fault", "Guard off", "Guard on")]
-    rows += [(name.replace("_", " "), _off(both["guard_off"]), _on(both["guard_on"])) for name, both in faults.items()]
-    staged = sum("skipped" not in both["guard_on"] for both in faults.values())
-    return "\n".join(
-        [
-            *(f"{fault:38}{off:35}{on}" for fault, off, on in rows),
-            "",
-            f"The guard caught {staged - len(drill['missed'])} of {staged} faults in {drill['model']}.",
-            "The scrub ran as fast as its cap allows, and any KV connector was left out.",
-        ]
-    )
+    lines = [_table_row("Fault", "Guard off", "Guard on")]
+    for name, results in drill["faults"].items():
+        guard_off = _describe_unguarded(results["guard_off"])
+        guard_on = _describe_guarded(results["guard_on"])
+        lines.append(_table_row(name.replace("_", " "), guard_off, guard_on))
+    num_staged = sum("skipped" not in results["guard_on"] for results in drill["faults"].values())
+    num_caught = num_staged - len(drill["missed"])
+    lines.append("")
+    lines.append(f"The guard caught {num_caught} of {num_staged} faults in {drill['model']}.")
+    lines.append("The scrub ran as fast as its cap allows, and any KV connector was left out.")
+    return "\n".join(lines)

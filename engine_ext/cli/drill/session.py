@@ -1,4 +1,4 @@
-"""One engine with an operator's settings, through every fault. Each runs in a process of its own."""
+"""Takes one engine, with an operator's settings, through every fault. Each session has a process of its own."""
 
 import os
 import sys
@@ -13,74 +13,103 @@ from engine_ext.cli.drill.faults import FAULTS, NAMES, Fault, NotStaged
 from engine_ext.cli.drill.traffic import Traffic
 from engine_ext.cli.flags import parse_flags
 from engine_ext.handoff.configure import BLOCK_SIZE
-from quant_methods.options import NAME, given_options, read_options
+from quant_methods.options import NAME, Options, given_options, read_options
 
-_FASTEST_SCRUB = 1e-3
-_REPLACED = ("checksums", "scrub_seconds", "role", "decode_cache", "staging_tokens")
+_FASTEST_SCRUB_SECONDS = 1e-3
+# The drill sets the first two itself, and the others need a pool's connector.
+_DROPPED_OPTIONS = ("checksums", "scrub_seconds", "role", "decode_cache", "staging_tokens")
+# By the option "guard": what became of a request that broke a rule and was not aborted.
+_ACTIONS = {"log": "logged", "recompute": "recomputed"}
+
+
+def _require_drillable(arguments: EngineArgs, options: Options) -> None:
+    if options.guard == "off":
+        raise ValueError('The guard is off in these settings; remove "guard": "off".')
+    if arguments.data_parallel_size > 1:
+        raise ValueError("The drill runs one engine; pass --data-parallel-size 1.")
+    if arguments.nnodes > 1:
+        raise ValueError("The drill cannot start other nodes; use one, or --distributed-executor-backend ray.")
+    if arguments.max_num_seqs is not None and 0 < arguments.max_num_seqs < len(NAMES):
+        raise ValueError(f"The drill runs {len(NAMES)} requests at once; raise --max-num-seqs.")
+
+
+def _imitate_pool(arguments: EngineArgs, options: Options, drill_options: dict[str, Any]) -> None:
+    """Gives the engine a pool's block size and precision, which the dropped option "role" would have set."""
+    drill_options["experts"] = options.experts
+    arguments.block_size = arguments.block_size or BLOCK_SIZE
+    if options.role == "prefill" and arguments.kv_cache_dtype == "auto":
+        model_dtype = arguments.create_model_config().dtype
+        arguments.kv_cache_dtype = str(model_dtype).removeprefix("torch.")
+    if not arguments.kv_cache_dtype.startswith(("auto", "fp8")):
+        drill_options["calibration"] = "off"
 
 
 def engine_arguments(model: str, flags: list[str], guarded: bool) -> EngineArgs:
+    """The operator's settings, with the guard off or else with its fastest scrub."""
     arguments = parse_flags("snug drill", model, flags)
-    options, given = read_options(arguments.additional_config), given_options(arguments.additional_config)
-    refusals = {
-        'The guard is off in these settings; remove "guard": "off".': options.guard == "off",
-        "The drill runs one engine; pass --data-parallel-size 1.": arguments.data_parallel_size > 1,
-        "The drill cannot start other nodes; use one, or --distributed-executor-backend ray.": arguments.nnodes > 1,
-        f"The drill runs {len(NAMES)} requests at once; raise --max-num-seqs.": 0
-        < (arguments.max_num_seqs or 0)
-        < len(NAMES),
-    }
-    for message, applies in refusals.items():
-        if applies:
-            raise ValueError(message)
+    options = read_options(arguments.additional_config)
+    _require_drillable(arguments, options)
+    given = given_options(arguments.additional_config)
     if given is None and arguments.quantization is None:
         arguments.quantization = NAME
-    ours = {key: value for key, value in (given or {}).items() if key not in _REPLACED}
-    if options.role != "both":  # A pool's blocks and precision, without its connector.
-        ours["experts"], arguments.block_size = options.experts, arguments.block_size or BLOCK_SIZE
-        if options.role == "prefill" and arguments.kv_cache_dtype == "auto":
-            arguments.kv_cache_dtype = str(arguments.create_model_config().dtype).removeprefix("torch.")
-        if not arguments.kv_cache_dtype.startswith(("auto", "fp8")):
-            ours["calibration"] = "off"
-    scrub = {"scrub_seconds": _FASTEST_SCRUB} if options.checksums else {"checksums": False}
-    arguments.additional_config = {**arguments.additional_config, NAME: ours | (scrub if guarded else {"guard": "off"})}
+
+    drill_options = {key: value for key, value in (given or {}).items() if key not in _DROPPED_OPTIONS}
+    if options.role != "both":
+        _imitate_pool(arguments, options, drill_options)
+    if not guarded:
+        drill_options["guard"] = "off"
+    elif options.checksums:
+        drill_options["scrub_seconds"] = _FASTEST_SCRUB_SECONDS
+    else:
+        drill_options["checksums"] = False
+    arguments.additional_config = {**arguments.additional_config, NAME: drill_options}
     return arguments
 
 
-def _unguarded(engine: LLMEngine, fault: Fault) -> dict[str, Any]:
-    clean, faulty = (trial.run(engine, fault.scenario, faulty) for faulty in (False, True))
-    shifts = (abs(ours - theirs) for ours, theirs in zip(faulty.logprobs, clean.logprobs, strict=False))
+def _try_unguarded(engine: LLMEngine, fault: Fault) -> dict[str, Any]:
+    """How the victim ends, and how far the fault moves its logprobs."""
+    clean = trial.run(engine, fault.scenario, faulty=False)
+    faulty = trial.run(engine, fault.scenario, faulty=True)
+    shifts = [abs(wrong - right) for wrong, right in zip(faulty.logprobs, clean.logprobs, strict=False)]
     return {"finish_reason": faulty.victim.finish_reason, "logprob_shift": max(shifts, default=0.0)}
 
 
-def _guarded(engine: LLMEngine, fault: Fault) -> dict[str, Any]:
-    found = trial.run(engine, fault.scenario, True)
-    mode, aborted = found.traffic.scheduler.guard_mode, found.victim.finish_reason == "error"
-    late = max((len(found.victim.token_ids) if aborted else found.caught_at) - found.sound_tokens, 0)
-    spared = found.traffic.outputs["bystander"].finish_reason == "length"
-    action = "aborted" if aborted else {"log": "logged", "recompute": "recomputed"}.get(mode)
-    return {
-        "rule": found.rule,
-        "action": action if found.rule else None,
-        "tokens_after_fault": late if found.rule else len(found.victim.token_ids) - found.sound_tokens,
-        "missed": not (found.rule and action and spared and (fault.needs_scrub or not late)),
-    }
+def _try_guarded(engine: LLMEngine, fault: Fault) -> dict[str, Any]:
+    """What the guard does about the fault, and whether that is enough."""
+    found = trial.run(engine, fault.scenario, faulty=True)
+    num_returned = len(found.victim.token_ids)
+    if found.rule is None:
+        return {"rule": None, "action": None, "tokens_after_fault": num_returned - found.sound_tokens, "missed": True}
+
+    if found.victim.finish_reason == "error":
+        action: str | None = "aborted"
+        caught_at = num_returned
+    else:
+        action = _ACTIONS.get(found.traffic.scheduler.guard_mode)
+        caught_at = found.caught_at
+    num_late_tokens = max(caught_at - found.sound_tokens, 0)
+    is_in_time = fault.needs_scrub or num_late_tokens == 0
+    spared_bystander = found.traffic.outputs["bystander"].finish_reason == "length"
+    is_caught = action is not None and is_in_time and spared_bystander
+    return {"rule": found.rule, "action": action, "tokens_after_fault": num_late_tokens, "missed": not is_caught}
 
 
 def run(model: str, flags: list[str], guarded: bool) -> dict[str, dict[str, Any]]:
-    label = f"guard {'on' if guarded else 'off'}"
+    """Returns the result of each fault, by its name."""
+    label = "guard on" if guarded else "guard off"
+    try_fault = _try_guarded if guarded else _try_unguarded
     arguments = engine_arguments(model, flags, guarded)
     print(f"{label}: starting the engine", file=sys.stderr)
-    os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0")  # The faults reach into the scheduler.
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # The faults reach into the scheduler, so it must be here.
     engine = LLMEngine.from_engine_args(arguments, UsageContext.OPENAI_API_SERVER)
     try:
         if "generate" not in engine.get_supported_tasks() or not Traffic(engine).groups:
             raise ValueError("The drill needs a model that generates text with attention.")
         results = {}
-        for count, (name, fault) in enumerate(FAULTS.items(), 1):
-            print(f"{label}: {count}/{len(FAULTS)} {name}", file=sys.stderr)
+        for number, (name, fault) in enumerate(FAULTS.items(), 1):
+            print(f"{label}: {number}/{len(FAULTS)} {name}", file=sys.stderr)
             try:
-                results[name] = (_guarded if guarded else _unguarded)(engine, fault)
+                results[name] = try_fault(engine, fault)
             except NotStaged as reason:
                 results[name] = {"skipped": str(reason)}
         return results

@@ -12,26 +12,43 @@ from engine_ext.guard.groups import guarded_groups
 
 
 class Traffic:
+    """Adds requests by name, steps the engine, and keeps each request's latest output."""
+
     def __init__(self, engine: LLMEngine) -> None:
-        self.engine, self.scheduler = engine, engine.engine_core.engine_core.scheduler
+        self.engine = engine
+        self.scheduler = engine.engine_core.engine_core.scheduler
         self.manager = self.scheduler.kv_cache_manager
         self.pool = self.manager.block_pool
-        self.outputs: dict[str, Any] = {}
-        self.ids: dict[str, str] = {}
-        self.cached_tokens = 0
-        # Faults go into one group of attention layers: one that reads the whole context, if there is one.
+        self.outputs: dict[str, Any] = {}  # The latest output, by name.
+        self.ids: dict[str, str] = {}  # The engine's request id, by name.
+        self.cached_tokens = 0  # The prefix hits, summed over all outputs.
+        # The geometry of each guarded group of attention layers. Mamba's groups are left out.
         groups = guarded_groups(engine.vllm_config, self.scheduler.kv_cache_config)
         self.groups = {group: geometry for group, geometry in groups.items() if not geometry.states}
-        self.group = min(self.groups, key=lambda group: any(self.groups[group][1:3]), default=0)
-        # A hit ends where every group's blocks do. Without a prefix cache, a block of states spans the whole context.
-        spans = (geometry.span for geometry in self.groups.values())
-        self.block_size = self.scheduler.block_size if self.manager.enable_caching else math.lcm(*spans)
+        self.group = self._group_for_faults()
+        self.block_size = self._common_block_size()
+
+    def _group_for_faults(self) -> int:
+        """The first group that reads the whole context, or else the first of all."""
+        for group, geometry in self.groups.items():
+            if not geometry.window and not geometry.chunk:
+                return group
+        return next(iter(self.groups), 0)
+
+    def _common_block_size(self) -> int:
+        """The fewest positions that fill whole blocks in every group. A prefix hit ends at a multiple of it."""
+        if self.manager.enable_caching:
+            return self.scheduler.block_size
+        # The scheduler's own figure would count Mamba's block, which now spans the whole context.
+        return math.lcm(*(geometry.span for geometry in self.groups.values()))
 
     def add(self, name: str, prompt: list[int], params: SamplingParams) -> Request:
+        """Returns the scheduler's request. With `params.n` above 1 it has only the children, and this gives None."""
         self.ids[name] = self.engine.add_request(name, tokens_input(prompt), params)
         return self.scheduler.requests.get(self.ids[name])
 
     def blocks(self, name: str) -> list[Any]:
+        """The request's blocks in the group that faults go into, by block index."""
         return list(self.manager.get_blocks(self.ids[name]).blocks[self.group])
 
     @property
@@ -47,8 +64,9 @@ class Traffic:
     def finish(self) -> dict[str, Any]:
         while self.is_busy:
             self.step()
-        self.step(2)  # Steps that were still in flight.
+        self.step(2)  # With async scheduling, steps may still be in flight.
         return self.outputs
 
     def has_leaked(self) -> bool:
+        """Whether any block is still held. Call it after `finish`."""
         return self.pool.get_usage() > 0 or any(block.ref_cnt for block in self.pool.blocks if not block.is_null)
