@@ -1,3 +1,5 @@
+"""Python in a process of its own, for tests of what is fixed at import."""
+
 import os
 import subprocess
 import sys
@@ -5,14 +7,13 @@ import sys
 import rig
 
 
-def run_python(*arguments, check=True, **environment):
-    """A fresh interpreter that sees the installed package and these support modules, for what is fixed at import."""
-    paths = os.pathsep.join(filter(None, [environment.pop("PYTHONPATH", None), str(rig.TESTS)]))
-    result = subprocess.run(
-        [sys.executable, "-P", *arguments],
-        env=os.environ | environment | {"PYTHONPATH": paths},
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0 or not check, result.stdout[-3000:] + result.stderr[-6000:]
+def run_python(*arguments, check=True, **variables):
+    """Runs a fresh interpreter that sees the installed package and the rig, with more environment variables."""
+    paths = [str(rig.TESTS)]
+    if variables.get("PYTHONPATH"):
+        paths.insert(0, variables["PYTHONPATH"])
+    environment = os.environ | variables | {"PYTHONPATH": os.pathsep.join(paths)}
+    result = subprocess.run([sys.executable, "-P", *arguments], env=environment, capture_output=True, text=True)
+    if check:
+        assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-6000:]
     return result

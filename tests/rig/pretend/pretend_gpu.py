@@ -19,53 +19,73 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from triton.runtime.interpreter import InterpretedFunction
 
 from rig.kernels.interpreter import repair
-from rig.pretend.pretend_tensors import Placement, place_of
+from rig.pretend.pretend_tensors import HOST, Placement, place_of
 
-_MEMORY = 1 << 30
+_MEMORY_BYTES = 1 << 30
 _PROPERTIES = SimpleNamespace(
     name="interpreter",
     major=9,
     minor=0,
     multi_processor_count=2,
-    total_memory=_MEMORY,
+    total_memory=_MEMORY_BYTES,
     is_integrated=False,
     L2_cache_size=1 << 10,
 )
-_state = SimpleNamespace(graph=None, ticks=itertools.count(1), busy_from=0, done=0)
 
 
-def _wait(*args):
-    if _state.graph:
-        raise RuntimeError("the host waited for the device while it captured a graph")
-    _state.done = next(_state.ticks)
+class _Device:
+    """The device's queue, in ticks of a counter that orders events, sleeps and waits.
+
+    Work ends at once, except what follows a sleep: that ends when the host waits for it.
+    """
+
+    def __init__(self):
+        self.capturing = None  # The graph that is being captured.
+        self.ticks = itertools.count(1)
+        self.slept_at = 0  # The tick of the latest sleep.
+        self.waited_until = 0  # The host has waited for everything up to this tick.
+
+    def sleep(self, cycles):
+        self.slept_at = next(self.ticks)
+
+    def wait(self, *args):
+        if self.capturing is not None:
+            raise RuntimeError("the host waited for the device while it captured a graph")
+        self.waited_until = next(self.ticks)
+
+    def has_reached(self, tick):
+        return tick < self.slept_at or self.waited_until >= self.slept_at
+
+
+_device = _Device()
 
 
 class Event:
-    """Work ends at once, except what follows a `_sleep`: that ends when the host waits for it."""
-
-    tick = 0
-
     def __init__(self, *args, **kwargs):
-        pass
+        self.tick = 0
 
     def record(self, stream=None):
-        self.tick, self.time = next(_state.ticks), time.perf_counter()
+        self.tick = next(_device.ticks)
+        self.seconds = time.perf_counter()
 
     def synchronize(self):
-        _state.done = max(_state.done, self.tick)
+        _device.waited_until = max(_device.waited_until, self.tick)
 
     def query(self):
-        return self.tick < _state.busy_from or _state.done >= _state.busy_from
+        return _device.has_reached(self.tick)
 
     def wait(self, stream=None):
         pass
 
     def elapsed_time(self, end):
-        return 1e3 * (end.time - self.time)
+        return 1e3 * (end.seconds - self.seconds)
 
 
 class Stream(contextlib.nullcontext):
-    cuda_stream, device = 0, torch.device("cuda", 0)
+    """All streams are one, so none has to wait for another."""
+
+    cuda_stream = 0
+    device = torch.device("cuda", 0)
 
     def __init__(self, *args, **kwargs):
         super().__init__(self)
@@ -73,27 +93,35 @@ class Stream(contextlib.nullcontext):
     def wait_stream(self, other):
         pass
 
-    wait_event, synchronize = wait_stream, _wait
+    def wait_event(self, event):
+        pass
+
+    def synchronize(self):
+        _device.wait()
 
 
 class Graph(TorchDispatchMode):
+    """Records torch's operations and Triton's launches, as functions that do them again in the same memory."""
+
     def __init__(self):
         super().__init__()
         self.steps = []
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        if operation.namespace != "aten":  # Its body is Python, which a real graph does not run again.
+        kwargs = kwargs or {}
+        if operation.namespace != "aten":
+            # A custom operation's body is Python, which a real graph does not run again. So record what it calls.
             with self:
-                return operation.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs or {})
-        call = functools.partial(operation, *args, **kwargs or {})
-        results = call()
+                return operation.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs)
+        results = operation(*args, **kwargs)
 
-        def again():
-            for old, new in zip(_pytree.tree_leaves(results), _pytree.tree_leaves(call()), strict=True):
+        def run_again():
+            new_results = operation(*args, **kwargs)
+            for old, new in zip(_pytree.tree_leaves(results), _pytree.tree_leaves(new_results), strict=True):
                 if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
                     old.copy_(new)
 
-        self.steps.append(again)
+        self.steps.append(run_again)
         return results
 
     def replay(self):
@@ -107,74 +135,116 @@ class Graph(TorchDispatchMode):
 
 @contextlib.contextmanager
 def _capture(graph, *args, **kwargs):
-    _state.graph = graph
+    _device.capturing = graph
     try:
         with graph:
             yield
     finally:
-        _state.graph = None
+        _device.capturing = None
 
 
-def _launch(kernel):
+def _returning(answer):
+    return lambda *args, **kwargs: answer
+
+
+def _replace_cuda_functions():
+    stream = Stream()
+    fixed_answers = {
+        "is_available": False,
+        "device_count": 2,
+        "current_device": 0,
+        "current_device_index": 0,
+        "device_index": contextlib.nullcontext(),
+        "get_device_properties": _PROPERTIES,
+        "current_stream": stream,
+        "stream": stream,
+        "graph_pool_handle": (0, 0),
+        "memory_stats": {},
+        "memory_reserved": 0,
+        "memory_allocated": 0,
+        "max_memory_allocated": 0,
+        "get_memory_info": (_MEMORY_BYTES, _MEMORY_BYTES),
+        "mem_get_info": (_MEMORY_BYTES, _MEMORY_BYTES),
+        # These do nothing.
+        "set_device": None,
+        "set_device_index": None,
+        "set_stream": None,
+        "empty_cache": None,
+        "empty_host_cache": None,
+        "reset_peak_memory_stats": None,
+    }
+    replacements = {name: _returning(answer) for name, answer in fixed_answers.items()}
+    replacements |= {
+        "Event": Event,
+        "Stream": Stream,
+        "CUDAGraph": Graph,
+        "graph": _capture,
+        "is_current_stream_capturing": lambda: _device.capturing is not None,
+        "_sleep": _device.sleep,
+        "synchronize": _device.wait,
+    }
+    for module in (torch.cuda, torch.accelerator):
+        for name, replacement in replacements.items():
+            if hasattr(module, name):  # Each module has only some of them, and which depends on torch's release.
+                setattr(module, name, replacement)
+    torch.Event = Event
+    torch.Stream = Stream
+
+
+def _require_on_device(kernel, arguments):
     with torch._C.DisableTorchFunction():
-        for value in (*kernel.args, *kernel.keywords.values()):
-            if isinstance(value, torch.Tensor) and value.numel() and place_of(value) == "host":
-                raise ValueError(f"{kernel.args[0].fn.__name__} was given a tensor on the host")
-
-    def step():
-        with torch._C.DisableTorchFunction(), _disable_current_modes():
-            kernel()
-
-    if _state.graph:
-        _state.graph.steps.append(step)
-    else:
-        step()
+        for value in _pytree.tree_leaves(arguments):
+            if isinstance(value, torch.Tensor) and value.numel() and place_of(value) == HOST:
+                raise ValueError(f"{kernel.fn.__name__} was given a tensor on the host")
 
 
-def _placed(function):
-    """A mode holds neither in a custom operation nor in a new thread."""
+def _replace_triton_launches():
+    """A launch refuses tensors on the host, and during a capture it is recorded and not run."""
+    interpret = InterpretedFunction.run
 
-    def body(*args, **kwargs):
-        with Placement(_wait):
+    def launch(kernel, /, *args, **kwargs):
+        _require_on_device(kernel, (args, kwargs))
+
+        def run():
+            with torch._C.DisableTorchFunction(), _disable_current_modes():
+                interpret(kernel, *args, **kwargs)
+
+        if _device.capturing is not None:
+            _device.capturing.steps.append(run)
+        else:
+            run()
+
+    InterpretedFunction.run = launch
+    InterpretedFunction.constexprs = ()  # A compiled kernel has this attribute, and an interpreted one does not.
+
+
+def _with_placement(function):
+    def placed(*args, **kwargs):
+        with Placement(_device.wait):
             return function(*args, **kwargs)
 
-    return body
+    return placed
 
 
-def _sleep(cycles):
-    _state.busy_from = next(_state.ticks)
+def _place_tensors_everywhere():
+    """A mode of torch's holds neither in a custom operation nor in a new thread, so each must enter it again."""
+    register = torch.library.Library.impl
+
+    def register_placed(library, name, function, *args, **kwargs):
+        if library.ns == "vllm":
+            function = _with_placement(function)
+        return register(library, name, function, *args, **kwargs)
+
+    torch.library.Library.impl = register_placed
+    threading.Thread.run = _with_placement(threading.Thread.run)
+    Placement(_device.wait).__enter__()
 
 
 @functools.cache
 def install():
-    """For the rest of the process, which must have imported Triton with TRITON_INTERPRET=1."""
+    """It holds for the rest of the process, which must have imported Triton with TRITON_INTERPRET=1."""
     repair()
-    os.register_at_fork(after_in_child=gc.freeze)  # A rank would hang on closing what an earlier engine left.
-    stream, answers = Stream(), {"is_available": False, "device_count": 2, "memory_stats": {}}
-    answers |= dict.fromkeys(["current_device", "current_device_index", "memory_reserved", "memory_allocated"], 0)
-    answers |= dict.fromkeys(["current_stream", "stream"], stream) | {"max_memory_allocated": 0}
-    answers |= dict.fromkeys(["get_memory_info", "mem_get_info"], (_MEMORY, _MEMORY))
-    answers |= {"get_device_properties": _PROPERTIES, "graph_pool_handle": (0, 0)}
-    answers["device_index"] = contextlib.nullcontext()
-    ignored = "set_device set_device_index set_stream empty_cache empty_host_cache reset_peak_memory_stats"
-    parts = {
-        name: lambda *args, _answer=answer, **kwargs: _answer
-        for name, answer in (answers | dict.fromkeys(ignored.split())).items()
-    }
-    parts |= {"Event": Event, "Stream": Stream, "CUDAGraph": Graph, "graph": _capture, "_sleep": _sleep}
-    parts["synchronize"] = _wait
-    parts["is_current_stream_capturing"] = lambda: _state.graph is not None
-    for name, part in parts.items():
-        for module in (torch.cuda, torch.accelerator):
-            if hasattr(module, name):
-                setattr(module, name, part)
-    torch.Event, torch.Stream = Event, Stream
-    InterpretedFunction.constexprs = ()
-    run = InterpretedFunction.run
-    InterpretedFunction.run = lambda *args, **kwargs: _launch(functools.partial(run, *args, **kwargs))
-    register = torch.library.Library.impl
-    torch.library.Library.impl = lambda library, name, function, *args, **kwargs: register(
-        library, name, _placed(function) if library.ns == "vllm" else function, *args, **kwargs
-    )
-    threading.Thread.run = _placed(threading.Thread.run)
-    Placement(_wait).__enter__()
+    os.register_at_fork(after_in_child=gc.freeze)  # Or a rank would hang on closing what an earlier engine left.
+    _replace_cuda_functions()
+    _replace_triton_launches()
+    _place_tensors_everywhere()

@@ -1,7 +1,7 @@
-"""Gloo between the ranks of pretend GPUs."""
+"""The links between the ranks of pretend GPUs."""
 
 from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
 
 
 class Communicator(DeviceCommunicatorBase):
-    pass
+    """The base class uses torch.distributed, here over Gloo, where CUDA's communicator would load NCCL."""
