@@ -1,44 +1,48 @@
-"""Checks and times snug's Triton kernels on this machine's GPU. Run it from a clone; docs/kernels.md explains it."""
+"""Checks and times snug's Triton kernels on this machine's GPU. Run it from a clone; docs/kernels.md explains it.
+
+This file only prepares the environment, and then becomes `python -m gpu_checks`. Triton and vLLM read their variables
+as they are imported, and the code under test must be this clone's, whether or not snug is installed.
+"""
 
 import argparse
 import os
 import sys
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
-sys.path[:0] = map(str, (ROOT, ROOT / "scripts", ROOT / "tests"))
+CLONE = Path(__file__).resolve().parents[1]
 
 
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    modes = parser.add_mutually_exclusive_group()
-    modes.add_argument("--tune", action="store_true", help="search for faster tiles")
-    modes.add_argument("--engine", action="store_true", help="check and time whole engines; needs vLLM")
-    parser.add_argument("--interpret", action="store_true", help="rehearse at small sizes, without a GPU")
-    parser.add_argument("--only", default="", help="take only the models and kernels whose names contain this")
-    parser.add_argument("--minutes", type=float, help="stop and report by then (default: 8 for a GPU's check)")
-    parser.add_argument("--out", type=Path, default=Path("build/gpu_check"), help="folder for the report and the table")
-    arguments = parser.parse_args()
-    if arguments.minutes is not None and not arguments.minutes > 0:
-        parser.error("--minutes must be above 0")
-    return arguments
+def is_rehearsal() -> bool:
+    """All other arguments are for gpu_checks/__main__.py."""
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.add_argument("--interpret", action="store_true")
+    arguments, _ = parser.parse_known_args()
+    return arguments.interpret
 
 
-def main() -> int:
-    arguments = parse_arguments()
-    # Triton and vLLM read these as they are imported.
-    os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", VLLM_NO_USAGE_STATS="1", HF_HUB_OFFLINE="1")
-    os.environ.update(NCCL_SOCKET_IFNAME="lo", TRITON_INTERPRET=str(int(arguments.interpret)))
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
-    if arguments.interpret:
-        os.environ.update(CUDA_VISIBLE_DEVICES="", TORCHDYNAMO_DISABLE="1")
-
-    from gpu_checks.run import run
-
-    mode = "engine" if arguments.engine else "tune" if arguments.tune else "check"
-    minutes = arguments.minutes or (8 if mode == "check" and not arguments.interpret else 0)
-    return run(mode, arguments.interpret, arguments.only, minutes, arguments.out)
+def environment(rehearsal: bool) -> dict[str, str]:
+    paths = [str(CLONE), str(CLONE / "tests"), str(CLONE / "scripts")]
+    if os.environ.get("PYTHONPATH"):
+        paths.append(os.environ["PYTHONPATH"])
+    variables = {
+        "VLLM_LOGGING_LEVEL": "WARNING",  # The user's own value overrides this one.
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(paths),
+        "TRITON_INTERPRET": "1" if rehearsal else "0",
+        # These keep vLLM and its dependencies off the network.
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "VLLM_NO_USAGE_STATS": "1",
+        "HF_HUB_OFFLINE": "1",
+    }
+    if rehearsal:
+        variables["CUDA_VISIBLE_DEVICES"] = ""
+        variables["TORCHDYNAMO_DISABLE"] = "1"
+    return variables
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    # -P keeps the working directory, which may be another clone, off the path.
+    command = [sys.executable, "-P", "-m", "gpu_checks", *sys.argv[1:]]
+    os.execve(sys.executable, command, environment(is_rehearsal()))

@@ -1,4 +1,4 @@
-"""What the search and the comparison need to know of a kernel."""
+"""What the search for tiles and the comparison with peers need to know of a kernel."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
@@ -8,41 +8,59 @@ import torch
 from gpu_checks.timing import microseconds
 from quant_methods.kernels.tuning.tiles import Gpu, Tiers
 
-COPY, BF16 = "copy", "BF16"
+# Keys of `Work.targets`.
+COPY = "copy"
+BF16 = "BF16"
+
+TOLERANCE = 0.01  # The relative error that snug's kernels must stay under.
+
+Launch = Callable[[], torch.Tensor]  # Runs a kernel on one case, and returns its output.
+Launcher = Callable[[Any], Launch]  # Prepares that for a case.
 
 
 class Work(NamedTuple):
-    label: dict[str, int]
+    """One size of problem, which is one row of a report."""
+
+    label: dict[str, int]  # Its sizes, by the names of the report's columns.
     cases: list[Any]  # The same work on different inputs.
-    nbytes: float  # That one of them must read.
-    targets: dict[str, float]  # A share of COPY's bandwidth, or a gain over the best peer whose name ends so.
+    nbytes: float  # The bytes that one case must read.
+    # Under COPY, a share of a copy's bandwidth. Under any other key, a gain over the best peer whose name ends so.
+    targets: dict[str, float]
 
 
 class Bench(Protocol):
+    """One of snug's kernels at one shape, with inputs of full size."""
+
     shape: Any
 
-    def tiers(self, gpu: Gpu) -> Tiers[Any]: ...
+    def tiers(self, gpu: Gpu) -> Tiers[Any]:
+        """The tiles that the tables give this shape now."""
 
     def samples(self) -> Iterator[tuple[float, list[Work]]]:
         """For each tier, its limit and the work by which to judge a tile."""
 
-    def allows(self, tile: Any, limit: float) -> bool: ...
+    def allows(self, tile: Any, limit: float) -> bool:
+        """Whether the tile is worth trying in the tier that has this limit."""
 
-    def neighbours(self, tile: Any) -> list[Any]: ...
+    def neighbours(self, tile: Any) -> list[Any]:
+        """The tiles that tuning tries after this one."""
 
-    def work(self) -> Iterator[Work]: ...
+    def work(self) -> Iterator[Work]:
+        """The work on which the kernel is compared with its peers."""
 
-    def launcher(self, case: Any, tiers: Tiers[Any]) -> Callable[[], torch.Tensor]: ...
+    def launcher(self, case: Any, tiers: Tiers[Any]) -> Launch:
+        """Prepares a launch of snug's kernel with these tiles."""
 
     def error(self, case: Any, out: torch.Tensor) -> float:
-        """Relative to the float64 reference."""
+        """The output's error, relative to the float64 reference."""
 
 
-def measure(bench: Bench, work: Work, launcher: Callable[[Any], Callable[[], torch.Tensor]], tolerance: float) -> float:
-    """Microseconds. Only a right result is timed."""
+def measure(bench: Bench, work: Work, launcher: Launcher, tolerance: float) -> float:
+    """The microseconds of one launch. Only a kernel that gives the right result is timed."""
     launches = [launcher(case) for case in work.cases]
-    work.cases[0].out.fill_(torch.nan)
-    error = bench.error(work.cases[0], launches[0]())
+    checked_case = work.cases[0]
+    checked_case.out.fill_(torch.nan)  # An earlier kernel's output must not pass for this one's.
+    error = bench.error(checked_case, launches[0]())
     assert error < tolerance, f"relative error {error:.2g} at {work.label}"
     return microseconds(launches)
 
@@ -52,10 +70,12 @@ def relative_error(ours: torch.Tensor, expected: torch.Tensor) -> float:
 
 
 def varied(tile: Any, **ranges: tuple[int, ...]) -> list[Any]:
-    """Tiles with one field a step away."""
-    return [
-        tile._replace(**{field: value})
-        for field, values in ranges.items()
-        for value in [v for v in values if v < getattr(tile, field)][-1:]
-        + [v for v in values if v > getattr(tile, field)][:1]
-    ]
+    """The tiles that differ from this one in one field, by one step down or up that field's ascending range."""
+    tiles = []
+    for field, values in ranges.items():
+        present = getattr(tile, field)
+        below = [value for value in values if value < present]
+        above = [value for value in values if value > present]
+        for value in below[-1:] + above[:1]:
+            tiles.append(tile._replace(**{field: value}))
+    return tiles

@@ -1,8 +1,9 @@
 """Every kernel against its reference: launched, and then replayed from a graph on other inputs."""
 
 from functools import partial
+from typing import Any
 
-from gpu_checks.builds import Compiler
+from gpu_checks.builds import Cases, Compiler
 from gpu_checks.plan import Plan
 from gpu_checks.report import Report
 from gpu_checks.timing import capture
@@ -10,8 +11,17 @@ from gpu_checks.timing import capture
 from rig.kernels.kernel_cases import random_attention_cases, random_expert_cases, random_guard_cases
 
 
+def _check_case(case: Any) -> None:
+    case.fill()
+    graph = capture([case.launch])  # This also launches it once, outside the graph.
+    case.check()
+    case.fill()  # The replay passes only if the kernel reads its lengths on the device.
+    graph.replay()
+    case.check()
+
+
 def check(report: Report, plan: Plan, compiler: Compiler) -> None:
-    kinds = {"guard": partial(random_guard_cases, every=13 if plan.rehearsal else 1)}
+    kinds: dict[str, Cases] = {"guard": partial(random_guard_cases, every=13 if plan.rehearsal else 1)}
     if plan.attention:
         kinds["attention"] = partial(random_attention_cases, report.gpu, repeats=plan.repeats)
     if plan.experts:
@@ -21,9 +31,4 @@ def check(report: Report, plan: Plan, compiler: Compiler) -> None:
         compiler.prepare(cases)
         for name, case in cases(device="cuda"):
             with report.attempt(name):
-                case.fill()
-                graph = capture([case.launch])
-                case.check()
-                case.fill()
-                graph.replay()
-                case.check()
+                _check_case(case)

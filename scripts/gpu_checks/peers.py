@@ -1,4 +1,8 @@
-"""snug's kernels beside every peer that runs here, and beside the targets."""
+"""snug's kernels beside every peer that runs here, and beside the targets.
+
+A peer is another kernel for the same work. Its function takes the bench and a stack for its cleanup, and returns a
+launcher. A peer that cannot run is reported, but fails nothing.
+"""
 
 import contextlib
 import functools
@@ -6,38 +10,60 @@ from typing import Any
 
 from gpu_checks import attention_peers, expert_peers
 from gpu_checks.attention import AttentionBench
-from gpu_checks.bench import COPY, Bench, Work, measure
+from gpu_checks.bench import COPY, TOLERANCE, Bench, Launcher, Work, measure
 from gpu_checks.report import Report
-from gpu_checks.search import TOLERANCE
 from quant_methods.kernels.tuning.tiles import Tiers
 
-_PEER_TOLERANCE = 0.25  # Some round the query to FP8. A peer that is called wrongly is off by 1 or more.
+_PEER_TOLERANCE = 0.25  # Some peers round the query to FP8. A peer that is called wrongly is off by 1 or more.
 
 
-def _outcomes(work: Work, ours: float, times: dict[str, float], share: float) -> str:
+def _start_peers(report: Report, bench: Bench, has_vllm: bool, stack: contextlib.ExitStack) -> dict[str, Launcher]:
+    module: Any = attention_peers if isinstance(bench, AttentionBench) else expert_peers
+    peers = dict(module.IN_TORCH)
+    if has_vllm:
+        peers |= module.IN_VLLM
+    launchers = {}
+    for name, peer in peers.items():
+        with report.attempt(f"{name} for {bench.shape.name}", required=False):
+            launchers[name] = peer(bench, stack)
+    return launchers
+
+
+def _describe_targets(work: Work, our_time: float, peer_times: dict[str, float], share_of_copy: float) -> str:
     outcomes = []
     for name, target in work.targets.items():
-        found = (
-            share if name == COPY else min((t / ours for peer, t in times.items() if peer.endswith(name)), default=0)
-        )
-        verdict = "unmeasured" if not found else f"{'met' if found >= target else 'MISSED'} at {found:.2f}"
-        outcomes.append(f"{target}x {name} {verdict}")
+        if name == COPY:
+            reached = share_of_copy
+        else:
+            gains = [time / our_time for peer, time in peer_times.items() if peer.endswith(name)]
+            reached = min(gains, default=0)
+        if not reached:
+            outcome = "unmeasured"
+        elif reached >= target:
+            outcome = f"met at {reached:.2f}"
+        else:
+            outcome = f"MISSED at {reached:.2f}"
+        outcomes.append(f"{target}x {name} {outcome}")
     return "; ".join(outcomes)
 
 
 def compare(report: Report, model: str, bench: Bench, tiers: Tiers[Any], has_vllm: bool) -> None:
-    """A peer takes the bench and a stack for its cleanup, and gives a launcher."""
-    kind: Any = attention_peers if isinstance(bench, AttentionBench) else expert_peers
+    """Adds a row to the report for each size of work. Times are in microseconds."""
+    our_launcher = functools.partial(bench.launcher, tiers=tiers)
     with contextlib.ExitStack() as stack:
-        launchers = {}
-        for name, peer in (kind.IN_TORCH | (kind.IN_VLLM if has_vllm else {})).items():
-            with report.attempt(f"{name} for {bench.shape.name}", required=False):
-                launchers[name] = peer(bench, stack)
+        peer_launchers = _start_peers(report, bench, has_vllm, stack)
         for work in bench.work():
-            ours, times = measure(bench, work, functools.partial(bench.launcher, tiers=tiers), TOLERANCE), {}
-            for name, launcher in launchers.items():
+            our_time = measure(bench, work, our_launcher, TOLERANCE)
+            peer_times = {}
+            for name, launcher in peer_launchers.items():
                 with report.attempt(f"{name} for {bench.shape.name} at {work.label}", required=False):
-                    times[name] = measure(bench, work, launcher, _PEER_TOLERANCE)
-            share = 1e6 * work.nbytes / ours / report.bandwidth
-            row = work.label | {"snug µs": ours, "share of copy": share, "targets": _outcomes(work, ours, times, share)}
-            report.add(f"{model}: {bench.shape.name}", row | {f"{name} µs": time for name, time in times.items()})
+                    peer_times[name] = measure(bench, work, launcher, _PEER_TOLERANCE)
+            share_of_copy = 1e6 * work.nbytes / our_time / report.bandwidth
+            row = {
+                **work.label,
+                "snug µs": our_time,
+                "share of copy": share_of_copy,
+                "targets": _describe_targets(work, our_time, peer_times, share_of_copy),
+                **{f"{name} µs": time for name, time in peer_times.items()},
+            }
+            report.add(f"{model}: {bench.shape.name}", row)

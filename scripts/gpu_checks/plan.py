@@ -1,4 +1,4 @@
-"""The sizes of a run."""
+"""The sizes of a run: FULL on a GPU, and REHEARSAL in Triton's interpreter."""
 
 import sys
 from typing import Any, NamedTuple
@@ -9,68 +9,87 @@ from rig.kernels.shapes import ATTENTION, EXPERTS
 
 
 class Model(NamedTuple):
-    family: str
-    experts: Any
-    attention: Any
+    """A model with random weights, for --engine."""
+
+    family: str  # As rig/models/families.py names it.
+    experts: ExpertShape
+    attention: AttentionShape
     sizes: dict[str, Any]  # The rest of its configuration.
+
+
+class Load(NamedTuple):
+    batch: int
+    context: int
 
 
 class Plan(NamedTuple):
     rehearsal: bool
-    experts: dict[str, Any]
-    attention: dict[str, Any]
+    experts: dict[str, ExpertShape]  # By the names of the models that have the shape.
+    attention: dict[str, AttentionShape]  # Likewise.
     models: dict[str, Model]
-    batches: tuple[int, ...]
-    contexts: tuple[int, ...]
-    typical: tuple[int, int]  # A batch and a context.
-    pool_bytes: int
-    repeats: int  # Random cases for each tile.
-    steps: int  # In each measurement of an engine.
+    batches: tuple[int, ...]  # In ascending order.
+    contexts: tuple[int, ...]  # Likewise.
+    typical: Load
+    pool_bytes: int  # The size of the KV cache.
+    repeats: int  # How many random cases check each tile.
+    steps: int  # How many steps one measurement of an engine takes.
 
-    def narrowed(self, only: str, engine: bool) -> "Plan":
-        def matching(named: dict[str, Any], kind: str = "") -> dict[str, Any]:
-            return {name: value for name, value in named.items() if only.lower() in f"{name} {kind}".lower()}
+    def narrowed(self, only: str, for_engines: bool) -> "Plan":
+        """Keeps the shapes and the models whose names contain `only`, and exits if that leaves no work."""
+        experts = _matching(only, self.experts, "experts")
+        attention = _matching(only, self.attention, "attention")
+        models = _matching(only, self.models)
+        if for_engines:
+            has_work = bool(models)
+            choices = list(self.models)
+        else:
+            has_work = bool(experts or attention)
+            choices = [*self.models, "experts", "attention"]
+        if not has_work:
+            sys.exit(f"--only {only} matches nothing; use part of one of these: {', '.join(choices)}.")
+        return self._replace(experts=experts, attention=attention, models=models)
 
-        experts, attention = matching(self.experts, "experts"), matching(self.attention, "attention")
-        if not (matching(self.models) if engine else experts or attention):
-            names = [*self.models, *([] if engine else ["experts", "attention"])]
-            sys.exit(f"--only {only} matches nothing; use part of one of these: {', '.join(names)}.")
-        return self._replace(experts=experts, attention=attention, models=matching(self.models))
+
+def _matching(only: str, by_name: dict[str, Any], kernel: str = "") -> dict[str, Any]:
+    return {name: value for name, value in by_name.items() if only.lower() in f"{name} {kernel}".lower()}
 
 
-_MLA, _GQA = ATTENTION.values()
-_WIDE = {"initializer_range": 0.02, "max_position_embeddings": 16384}
-_LATENT = _WIDE | {"q_lora_rank": 1536}
+_MLA = ATTENTION["GLM-5.2 and Kimi K2.5"]
+_GQA = ATTENTION["Qwen3-30B-A3B"]
+_FULL_WIDTH = {"initializer_range": 0.02, "max_position_embeddings": 16384}
+_FULL_WIDTH_MLA = _FULL_WIDTH | {"q_lora_rank": 1536}
 FULL = Plan(
     rehearsal=False,
     experts=EXPERTS,
     attention=ATTENTION,
     models={
-        "Qwen3-30B-A3B": Model("qwen", EXPERTS["Qwen3-30B-A3B"], _GQA, _WIDE),
-        "Kimi K2.5": Model("mla", EXPERTS["Kimi K2.5"], _MLA, _LATENT),
-        "GLM-5.2": Model("mla", EXPERTS["GLM-5.2"], _MLA, _LATENT),  # Its experts, with dense attention.
+        "Qwen3-30B-A3B": Model("qwen", EXPERTS["Qwen3-30B-A3B"], _GQA, _FULL_WIDTH),
+        "Kimi K2.5": Model("mla", EXPERTS["Kimi K2.5"], _MLA, _FULL_WIDTH_MLA),
+        "GLM-5.2": Model("mla", EXPERTS["GLM-5.2"], _MLA, _FULL_WIDTH_MLA),  # Its experts, but dense attention.
     },
     batches=(1, 8, 32, 64, 256, 4096),
     contexts=(1 << 10, 8 << 10, 128 << 10),
-    typical=(64, 8 << 10),
+    typical=Load(batch=64, context=8 << 10),
     pool_bytes=3 << 30,
     repeats=4,
     steps=24,
 )
 
-_SMALL, _ONE_LAYER = ExpertShape(128, 32, 4, 2), {"num_hidden_layers": 1}
-_SMALL_ATTENTION = {"small MLA": AttentionShape(8), "small GQA": AttentionShape(4, 1, 64)}
+_SMALL_EXPERTS = ExpertShape(128, 32, 4, 2)
+_SMALL_MLA = AttentionShape(8)
+_SMALL_GQA = AttentionShape(4, 1, 64)
+_ONE_LAYER = {"num_hidden_layers": 1}
 REHEARSAL = Plan(
     rehearsal=True,
-    experts={"small GQA, small MLA": _SMALL},
-    attention=_SMALL_ATTENTION,
+    experts={"small GQA, small MLA": _SMALL_EXPERTS},
+    attention={"small MLA": _SMALL_MLA, "small GQA": _SMALL_GQA},
     models={
-        name: Model(family, _SMALL, attention, _ONE_LAYER)
-        for family, (name, attention) in zip(("mla", "qwen"), _SMALL_ATTENTION.items(), strict=True)
+        "small MLA": Model("mla", _SMALL_EXPERTS, _SMALL_MLA, _ONE_LAYER),
+        "small GQA": Model("qwen", _SMALL_EXPERTS, _SMALL_GQA, _ONE_LAYER),
     },
     batches=(1, 2, 6),
     contexts=(32,),
-    typical=(2, 32),
+    typical=Load(batch=2, context=32),
     pool_bytes=1 << 20,
     repeats=1,
     steps=2,

@@ -11,8 +11,8 @@ _CYCLES_IN_A_MS = 2_000_000
 
 
 class Step(NamedTuple):
-    start: Any
-    end: Any
+    start: torch.cuda.Event
+    end: torch.cuda.Event
     waited: bool  # Whether the host waited for the device.
 
     def device_ms(self) -> float:
@@ -20,32 +20,38 @@ class Step(NamedTuple):
         return self.start.elapsed_time(self.end)
 
 
-@contextlib.contextmanager
-def probing(llm: Any, head_start_ms: int, meddle: Callable[[], Any] = lambda: None) -> Iterator[list[Step]]:
-    """The device sleeps before each step, while the host queues it.
-
-    The step then runs without gaps, so its time is the device's own. And if the sleep is over when the host has
-    finished, the host has waited, in whatever way.
-    """
-    (worker,), steps = llm.collective_rpc(lambda worker: worker), []
-    execute_model, sample_tokens, starts = worker.execute_model, worker.sample_tokens, []
-
-    def execute(scheduler_output: Any) -> Any:
-        torch.cuda._sleep(head_start_ms * _CYCLES_IN_A_MS)
-        starts.append(_now())
-        meddle()
-        return execute_model(scheduler_output)
-
-    def sample(grammar_output: Any) -> Any:
-        output = sample_tokens(grammar_output)
-        steps.append(Step(starts[-1], _now(), starts[-1].query()))
-        return output
-
-    with mock.patch.multiple(worker, execute_model=execute, sample_tokens=sample):
-        yield steps
-
-
-def _now() -> Any:
+def _recorded_event() -> torch.cuda.Event:
     event = torch.cuda.Event(enable_timing=True)
     event.record()
     return event
+
+
+@contextlib.contextmanager
+def probing(llm: Any, head_start_ms: int, meddle: Callable[[], Any] | None = None) -> Iterator[list[Step]]:
+    """Yields a list, to which each step of the engine is added. `meddle` runs at the start of each.
+
+    The device sleeps before each step, while the host queues it. The step then runs without gaps, so its time is the
+    device's own. And if the sleep is over when the host has finished, the host has waited, in whatever way.
+    """
+    (worker,) = llm.collective_rpc(lambda worker: worker)
+    execute_model = worker.execute_model
+    sample_tokens = worker.sample_tokens
+    starts = []
+    steps = []
+
+    def sleep_and_execute(scheduler_output: Any) -> Any:
+        torch.cuda._sleep(head_start_ms * _CYCLES_IN_A_MS)
+        starts.append(_recorded_event())
+        if meddle:
+            meddle()
+        return execute_model(scheduler_output)
+
+    def sample_and_record(grammar_output: Any) -> Any:
+        output = sample_tokens(grammar_output)
+        start = starts[-1]
+        end = _recorded_event()
+        steps.append(Step(start, end, waited=start.query()))
+        return output
+
+    with mock.patch.multiple(worker, execute_model=sleep_and_execute, sample_tokens=sample_and_record):
+        yield steps

@@ -1,8 +1,10 @@
 """The order of the work, and its time limit."""
 
+import contextlib
 import importlib.util
 import signal
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,28 +12,40 @@ import torch
 
 from gpu_checks import correctness, guard, peers, search
 from gpu_checks.attention import AttentionBench
+from gpu_checks.bench import Bench
 from gpu_checks.builds import Compiler
 from gpu_checks.experts import ExpertsBench
 from gpu_checks.plan import FULL, REHEARSAL, Plan
-from gpu_checks.report import Report
+from gpu_checks.report import Mode, Report
 from gpu_checks.timing import copy_bandwidth
 from quant_methods.kernels.tuning.tiles import gpu_of
 
 from rig.pretend import bare
 
-_MARGIN = 0.9  # The rest of the time is for imports, and for a call that a signal cannot interrupt.
+_USABLE_SHARE = 0.9  # The rest of the time is for imports, and for a call that a signal cannot interrupt.
 
 
 class OutOfTime(BaseException):
-    """Not an Exception, so that it passes for no kernel's failure."""
+    """It is not an Exception, so that `Report.attempt` does not take it for a kernel's failure."""
 
 
-def _stop(*_: Any) -> None:
-    raise OutOfTime
+@contextlib.contextmanager
+def _time_limit(minutes: float | None) -> Iterator[None]:
+    def stop(*_: Any) -> None:
+        raise OutOfTime
+
+    signal.signal(signal.SIGALRM, stop)
+    if minutes is not None:
+        signal.setitimer(signal.ITIMER_REAL, 60 * minutes * _USABLE_SHARE)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
 
 
-def run(mode: str, interpret: bool, only: str, minutes: float, folder: Path) -> int:
-    if interpret:
+def run(mode: Mode, rehearsal: bool, only: str, minutes: float | None, folder: Path) -> int:
+    """Writes the report into the folder, and returns the exit status."""
+    if rehearsal:
         from rig.pretend import pretend_gpu
 
         pretend_gpu.install()
@@ -40,41 +54,45 @@ def run(mode: str, interpret: bool, only: str, minutes: float, folder: Path) -> 
     has_vllm = importlib.util.find_spec("vllm") is not None
     if mode == "engine" and not has_vllm:
         sys.exit("--engine needs vLLM; run: pip install .")
-    plan = (REHEARSAL if interpret else FULL).narrowed(only, mode == "engine")
-    report = Report(mode, gpu_of(torch.device("cuda", 0)), interpret, folder)
-    signal.signal(signal.SIGALRM, _stop)
-    signal.setitimer(signal.ITIMER_REAL, 60 * minutes * _MARGIN)
+    whole_plan = REHEARSAL if rehearsal else FULL
+    plan = whole_plan.narrowed(only, for_engines=mode == "engine")
+    report = Report(mode, gpu_of(torch.device("cuda", 0)), rehearsal, folder)
     try:
-        with report.attempt("the run"):
-            if has_vllm:
-                with report.attempt("importing vLLM", required=mode == "engine"):
-                    report.has_stand_ins = bare.install(interpret)
-            if mode == "engine":
-                from gpu_checks import engine
-
-                engine.check(report, plan)
-            else:
-                _kernels(report, plan, has_vllm)
+        with _time_limit(minutes), report.attempt("the run"):
+            _work(report, plan, has_vllm)
     except OutOfTime:
         report.record("ending in time", "The rest did not run. Raise --minutes, or divide the work with --only.")
     finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
         report.save()
-    return int(report.has_failed)
+    return 1 if report.failures else 0
 
 
-def _kernels(report: Report, plan: Plan, has_vllm: bool) -> None:
+def _work(report: Report, plan: Plan, has_vllm: bool) -> None:
+    if has_vllm:
+        with report.attempt("importing vLLM", required=report.mode == "engine"):
+            report.has_stand_ins = bare.install(pretend=plan.rehearsal)
+    if report.mode == "engine":
+        from gpu_checks import engine  # It imports vLLM, which must come after `bare.install`.
+
+        engine.check(report, plan)
+    else:
+        _work_on_kernels(report, plan, has_vllm)
+
+
+def _work_on_kernels(report: Report, plan: Plan, has_vllm: bool) -> None:
     report.bandwidth = copy_bandwidth(plan.pool_bytes)
     with Compiler(report.gpu, plan) as compiler:
         if report.mode == "check":
             correctness.check(report, plan, compiler)
             guard.measure(report, plan)
-        for kind, shapes in ((AttentionBench, plan.attention), (ExpertsBench, plan.experts)):
+        for make_bench, shapes in ((AttentionBench, plan.attention), (ExpertsBench, plan.experts)):
             for model, shape in shapes.items():
                 with report.attempt(f"{model}: {shape.name}"):
-                    bench = kind(plan, shape)
-                    tiers = search.best_tiers(report, bench, compiler)
-                    if report.mode == "check":
-                        peers.compare(report, model, bench, tiers, has_vllm)
-                    del bench
-                torch.cuda.empty_cache()
+                    _time_kernel(report, model, make_bench(plan, shape), compiler, has_vllm)
+                torch.cuda.empty_cache()  # The bench is gone by now, and the next one needs its memory.
+
+
+def _time_kernel(report: Report, model: str, bench: Bench, compiler: Compiler, has_vllm: bool) -> None:
+    tiers = search.best_tiers(report, bench, compiler)
+    if report.mode == "check":
+        peers.compare(report, model, bench, tiers, has_vllm)

@@ -1,4 +1,4 @@
-"""Times on the device, from CUDA graphs, so that they leave out Python."""
+"""Times on the device. They come from CUDA graphs, so that they leave out Python."""
 
 import math
 import statistics
@@ -8,11 +8,16 @@ from typing import Any
 
 import torch
 
+# A graph is replayed for about this long, but within these counts.
 _ENOUGH_MS = 30
+_MIN_REPLAYS = 3
+_MAX_REPLAYS = 200
 
 
-def capture(launches: Sequence[Callable[[], Any]]) -> Any:
-    for launch in launches[:2]:  # They compile and set up each layer, which a capture may not.
+def capture(launches: Sequence[Callable[[], Any]]) -> torch.cuda.CUDAGraph:
+    """One graph of all the launches."""
+    # Compiling, and setting up a layer, may not happen in a capture. A bench has two layers at most.
+    for launch in launches[:2]:
         launch()
     torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
@@ -22,8 +27,8 @@ def capture(launches: Sequence[Callable[[], Any]]) -> Any:
     return graph
 
 
-def _replay_ms(graph: Any, count: int) -> float:
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
+def _median_replay_ms(graph: torch.cuda.CUDAGraph, num_replays: int) -> float:
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(num_replays + 1)]
     events[0].record()
     for event in events[1:]:
         graph.replay()
@@ -33,12 +38,13 @@ def _replay_ms(graph: Any, count: int) -> float:
 
 
 def microseconds(launches: Sequence[Callable[[], Any]]) -> float:
-    """For one of the launches, which do the same work on different inputs."""
+    """The time of one of the launches, which do the same work on different inputs."""
     graph = capture(launches)
-    once = _replay_ms(graph, 1)
-    if once < 3 * _ENOUGH_MS:
-        once = _replay_ms(graph, min(max(round(_ENOUGH_MS / once), 3), 200))
-    return 1e3 * once / len(launches)
+    replay_ms = _median_replay_ms(graph, 1)
+    if replay_ms < _MIN_REPLAYS * _ENOUGH_MS:  # A longer replay is steady enough by itself.
+        num_replays = min(max(round(_ENOUGH_MS / replay_ms), _MIN_REPLAYS), _MAX_REPLAYS)
+        replay_ms = _median_replay_ms(graph, num_replays)
+    return 1e3 * replay_ms / len(launches)
 
 
 def copies_past_l2(nbytes: float) -> int:
@@ -47,6 +53,8 @@ def copies_past_l2(nbytes: float) -> int:
 
 
 def copy_bandwidth(nbytes: int) -> float:
-    source = torch.randn(nbytes // 8, device="cuda")
+    """The bytes that a copy reads and writes in a second. Its source and its target together take `nbytes`."""
+    source = torch.randn(nbytes // 2 // torch.float32.itemsize, device="cuda")
     target = torch.empty_like(source)
-    return 2e6 * source.nbytes / microseconds([lambda: target.copy_(source)])
+    seconds = microseconds([lambda: target.copy_(source)]) / 1e6
+    return (source.nbytes + target.nbytes) / seconds
