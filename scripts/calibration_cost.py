@@ -5,8 +5,6 @@ import json
 
 
 def main() -> None:
-    from guard_costs.engine import interleaved
-
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("calibration", help="a file from snug calibrate")
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
@@ -14,6 +12,9 @@ def main() -> None:
     parser.add_argument("--context", type=int, default=512, help="tokens in each prompt")
     parser.add_argument("--steps", type=int, default=200)
     args = parser.parse_args()
+
+    from guard_costs.engine import interleaved  # Imported late, so that --help does not wait for vLLM.
+
     results = interleaved(args.model, args.batches, args.context, args.steps, "calibration", args.calibration)
     print(json.dumps(results, indent=2))
 

@@ -1,108 +1,184 @@
 """Where a step goes on the CPU: each kernel's time, and how fast it reads beside the memory's own speed."""
 
 import argparse
+import inspect
 import os
 import statistics
 import sys
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
-from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
+from unittest import mock
 
 import numba
 import numpy as np
 import torch
 from vllm import LLM, SamplingParams
 
+from attention_backends.kernels.gqa import cpu as gqa
 from cpu_benchmark import random_prompt
+from quant_methods.kernels.linear import cpu as linear
+from quant_methods.kernels.linear import cpu_amx, cpu_bf16, cpu_fp8, cpu_int4
 from quant_methods.kernels.simd import launches
 from quant_methods.kernels.simd import vectors as v
 
-_STEPS, _PROMPTS = 24, 4
-_KERNELS = {"cpu_int4._products": "experts", "cpu_bf16._products": "dense", "cpu._products": "dense"}
-_KERNELS |= {"cpu_fp8._products": "dense", "cpu._attend": "attention"}
-_KERNELS |= {"cpu_amx._int4_products": "experts", "cpu_amx._bf16_products": "dense"}
+_PROMPT_LENGTH = 512
+_NUM_PROMPTS = 4
+_DECODE_STEPS = 24
+_PROBE_FLOATS = 1 << 26  # That is 256 MiB, which no processor's cache holds.
+_PREFETCH_FLOATS = 2048
+
+Arguments = dict[str, Any]  # Those of one launch, by the names of the kernel's parameters.
+
+
+def _weight_bytes(*names: str) -> Callable[[Arguments], float]:
+    """For a product whose weights are the named arguments. It reads only those of the experts that have rows."""
+
+    def bytes_read(arguments: Arguments) -> float:
+        share_in_use = (np.diff(arguments["row_starts"]) > 0).mean()
+        return share_in_use * sum(arguments[name].nbytes for name in names)
+
+    return bytes_read
+
+
+def _cache_bytes(arguments: Arguments) -> float:
+    layout = arguments["layout"]
+    num_positions = int(arguments["seq_lens"].sum())
+    return num_positions * layout.kv_heads * layout.slot_size * arguments["cache"].itemsize
+
+
+class LargeKernel(NamedTuple):
+    kind: str  # Its row in the report.
+    bytes_read: Callable[[Arguments], float]
+
+
+# All other kernels count as "small kernels".
+_LARGE_KERNELS = {
+    cpu_int4._products: LargeKernel("experts", _weight_bytes("packed", "scales")),
+    cpu_amx._int4_products: LargeKernel("experts", _weight_bytes("packed", "scales")),
+    linear._products: LargeKernel("dense", _weight_bytes("weight")),
+    cpu_bf16._products: LargeKernel("dense", _weight_bytes("weight")),
+    cpu_amx._bf16_products: LargeKernel("dense", _weight_bytes("weight")),
+    cpu_fp8._products: LargeKernel("dense", _weight_bytes("codes", "scales")),
+    gqa._attend: LargeKernel("attention", _cache_bytes),
+}
 
 
 @v.threaded
-def _read(memory: v.Array, out: v.Array) -> None:
-    size = len(memory) // len(out)
+def _sum_parts(memory: v.Array, out: v.Array) -> None:
+    """out[i] = the sum of the i-th of len(out) equal parts of memory. It is a plain read, with a thread to a part."""
+    part_size = len(memory) // len(out)
     for part in numba.prange(len(out)):
         total = v.wide_zeros(v.ONE, v.ONE)
-        for at in range(part * size, (part + 1) * size, v.WIDE):
-            v.prefetch(memory, at + 2048, v.ONE)
-            total += v.wide_load(memory, at, v.ONE)
+        for offset in range(part * part_size, (part + 1) * part_size, v.WIDE):
+            v.prefetch(memory, offset + _PREFETCH_FLOATS, v.ONE)
+            total += v.wide_load(memory, offset, v.ONE)
         out[part] = v.sums(total)[0]
 
 
-def _seconds(call: Callable[[], object]) -> float:
+def _seconds_of(function: Callable[..., object], *arguments: Any) -> float:
     started = perf_counter()
-    call()
+    function(*arguments)
     return perf_counter() - started
 
 
-def _bytes_read(kind: str, arguments: tuple[Any, ...]) -> float:
-    if kind == "attention":
-        _, cache, (_, heads, _, row, *_), _, lengths, *_ = arguments
-        return int(lengths.sum()) * heads * row * cache.itemsize
-    weights = sum(part.nbytes for part in arguments[3:5] if isinstance(part, np.ndarray))
-    return weights * np.diff(arguments[2]).astype(bool).mean()
-
-
 class Meter:
-    """Its calls take the place of `launch`'s, so they are in the graphs too."""
+    """Adds up the time of the kernels and the bytes that they read, by kind."""
 
     def __init__(self) -> None:
-        self.seconds: Counter[str] = Counter()
-        self.bytes: Counter[str] = Counter()
+        self.seconds: dict[str, float] = defaultdict(float)
+        self.bytes: dict[str, float] = defaultdict(float)
+        self.own_seconds = 0.0  # The time spent counting bytes, which is taken out of the step's.
+        self.probe = torch.ones(_PROBE_FLOATS).numpy()
 
-    def call(self, kernel: Any, *arguments: Any) -> Callable[[], None]:
-        kind = _KERNELS.get(f"{kernel.__module__.rpartition('.')[2]}.{kernel.__name__}")
+    def metered_call(self, kernel: Any, *arguments: Any) -> Callable[[], None]:
+        """It takes the place of `partial` in `launch`, so a recorded step replays the metering too."""
+        large = _LARGE_KERNELS.get(kernel)
 
-        def run() -> None:
-            self.seconds[kind or "small kernels"] += _seconds(partial(kernel, *arguments))  # type: ignore[assignment]
-            if kind:
-                self.seconds["meter"] += _seconds(lambda: self.bytes.update({kind: _bytes_read(kind, arguments)}))  # type: ignore[assignment]
+        def call() -> None:
+            if large is None:
+                self.seconds["small kernels"] += _seconds_of(kernel, *arguments)
+            else:
+                self.seconds[large.kind] += _seconds_of(kernel, *arguments)
+                self.own_seconds += _seconds_of(self._count_bytes, large, kernel, arguments)
 
-        return run
+        return call
 
-    def report(self, title: str, step: Callable[[], object], steps: int, memory: v.Array) -> None:
+    def _count_bytes(self, large: LargeKernel, kernel: Any, arguments: tuple[Any, ...]) -> None:
+        by_name = inspect.signature(kernel.py_func).bind(*arguments).arguments
+        self.bytes[large.kind] += large.bytes_read(by_name)
+
+    def _memory_speed(self) -> float:
+        """In bytes a second."""
+        return self.probe.nbytes / _seconds_of(_sum_parts, self.probe, np.empty(torch.get_num_threads()))
+
+    def report(self, title: str, step: Callable[[], object], num_steps: int) -> None:
+        """Takes the steps, and prints the mean of one. The memory's speed drifts, so it is measured after each."""
         self.seconds.clear()
         self.bytes.clear()
-        total, speeds = 0.0, []
-        for _ in range(steps):
-            total += _seconds(step)
-            speeds.append(memory.nbytes / _seconds(partial(_read, memory, np.empty(torch.get_num_threads()))))
-        total -= self.seconds.pop("meter")
-        speed, read = statistics.median(speeds), self.bytes.total() / steps
-        print(f"{title}: {1e3 * total / steps:.1f} ms and {read / 1e6:.0f} MB; memory gives {speed / 1e9:.1f} GB/s")
-        for kind, seconds in [*self.seconds.most_common(), ("the rest", total - self.seconds.total())]:
-            share = f", at {self.bytes[kind] / seconds / speed:.0%} of that" if kind in self.bytes else ""
-            print(f"  {kind:14}{1e3 * seconds / steps:7.1f} ms{share}")
+        self.own_seconds = 0.0
+        total_seconds = 0.0
+        memory_speeds = []
+        for _ in range(num_steps):
+            total_seconds += _seconds_of(step)
+            memory_speeds.append(self._memory_speed())
+        total_seconds -= self.own_seconds
+        memory_speed = statistics.median(memory_speeds)
+
+        step_ms = 1e3 * total_seconds / num_steps
+        step_mb = sum(self.bytes.values()) / num_steps / 1e6
+        print(f"{title}: {step_ms:.1f} ms and {step_mb:.0f} MB; memory gives {memory_speed / 1e9:.1f} GB/s")
+        rows = {kind: self.seconds[kind] for kind in sorted(self.seconds, key=lambda kind: -self.seconds[kind])}
+        rows["the rest"] = total_seconds - sum(self.seconds.values())
+        for kind, seconds in rows.items():
+            line = f"  {kind:14}{1e3 * seconds / num_steps:7.1f} ms"
+            if kind in self.bytes:
+                line += f", at {self.bytes[kind] / seconds / memory_speed:.0%} of that"
+            print(line)
+
+
+def profile_prefill(llm: LLM, meter: Meter) -> None:
+    params = SamplingParams(temperature=0, max_tokens=1)
+
+    def prefill() -> None:
+        llm.generate(random_prompt(llm, _PROMPT_LENGTH), params, use_tqdm=False)
+
+    meter.report(f"Prefill of {_PROMPT_LENGTH}", prefill, _NUM_PROMPTS)
+
+
+def profile_decode(llm: LLM, meter: Meter, num_requests: int, context: int) -> None:
+    engine = llm.llm_engine
+    # The first request already decodes while the others prefill, and it must not end before the last step.
+    params = SamplingParams(temperature=0, max_tokens=_DECODE_STEPS + 8 + num_requests, ignore_eos=True)
+    request_ids = [engine.add_request(str(name), random_prompt(llm, context), params) for name in range(num_requests)]
+    while len(engine.step()) < num_requests:
+        if engine.get_num_unfinished_requests() < num_requests:
+            sys.exit(f"The engine cannot run {num_requests} requests of {context} tokens at once; ask for fewer.")
+    for _ in range(2):  # The first steps of a batch size record its graph.
+        engine.step()
+    meter.report(f"Decode of {num_requests} at {context}", engine.step, _DECODE_STEPS)
+    engine.abort_request(request_ids, internal=True)
+
+
+def decode_shape(text: str) -> tuple[int, int]:
+    num_requests, context = text.split("x")
+    return int(num_requests), int(context)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
-    parser.add_argument("--decode", nargs="*", default=["1x512", "1x5120", "8x512", "80x512"], help="REQUESTSxCONTEXT")
+    default_shapes = [(1, 512), (1, 5120), (8, 512), (80, 512)]
+    parser.add_argument("--decode", type=decode_shape, nargs="*", default=default_shapes, help="REQUESTSxCONTEXT")
     args = parser.parse_args()
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    llm, meter, memory = LLM(args.model, quantization="snug"), Meter(), torch.ones(1 << 26).numpy()
-    launches.partial = meter.call  # type: ignore[assignment, misc]
-    engine, once = llm.llm_engine, SamplingParams(temperature=0, max_tokens=1)
-    generate = partial(llm.generate, use_tqdm=False)
-    meter.report("Prefill of 512", lambda: generate(random_prompt(llm, 512), once), _PROMPTS, memory)
-    for requests, context in (map(int, shape.split("x")) for shape in args.decode):
-        params = SamplingParams(temperature=0, max_tokens=_STEPS + 8 + requests, ignore_eos=True)
-        names = [engine.add_request(str(name), random_prompt(llm, context), params) for name in range(requests)]
-        while len(engine.step()) < requests:
-            if engine.get_num_unfinished_requests() < requests:
-                sys.exit(f"The engine cannot run {requests} requests of {context} tokens at once; ask for fewer.")
-        engine.step()
-        engine.step()
-        meter.report(f"Decode of {requests} at {context}", engine.step, _STEPS, memory)
-        engine.abort_request(names, internal=True)
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # The kernels must run in this process.
+    llm = LLM(args.model, quantization="snug")
+    meter = Meter()
+    with mock.patch.object(launches, "partial", meter.metered_call):
+        profile_prefill(llm, meter)
+        for num_requests, context in args.decode:
+            profile_decode(llm, meter, num_requests, context)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What the scripts that start servers and keep their results share."""
+"""For the scripts that start servers, and keep their results in a folder so that a rerun can go on from there."""
 
 import json
 import sys
@@ -7,14 +7,18 @@ from typing import Any
 
 
 def checkpoint(name: str) -> str:
-    """A hub name, or a folder as a server finds it: servers start in the folder of their logs."""
-    return str(Path(name).resolve()) if Path(name).exists() else name
+    """A hub name as it is, or a folder as an absolute path, because a server starts in the folder of its log."""
+    path = Path(name)
+    return str(path.resolve()) if path.exists() else name
 
 
-def resume(folder: Path, results: str, settings: dict[str, Any]) -> None:
-    """Refuses a folder whose files, those that match `results`, came from other settings."""
-    file, text = folder / "settings.json", json.dumps(settings, default=str)
-    if any(folder.glob(results)) and not (file.exists() and file.read_text() == text):
+def resume(folder: Path, results_glob: str, settings: dict[str, Any]) -> None:
+    """Records the settings in the folder, and exits if it holds results that came from other settings."""
+    settings_file = folder / "settings.json"
+    text = json.dumps(settings, default=str)
+    has_results = any(folder.glob(results_glob))
+    has_same_settings = settings_file.exists() and settings_file.read_text() == text
+    if has_results and not has_same_settings:
         sys.exit(f"{folder} holds a run with other settings; give a new folder.")
     folder.mkdir(parents=True, exist_ok=True)
-    file.write_text(text)
+    settings_file.write_text(text)

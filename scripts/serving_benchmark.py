@@ -12,7 +12,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib.pyplot as plt
 
@@ -20,22 +20,59 @@ from runs import checkpoint, resume
 
 from rig.servers import PROGRAMS, samples_of, serve
 
-_SWEEP = (0.5, 1, 2, 3)  # Of the requests that the 16-bit cache holds.
-_SERVERS = {  # The first one's cache sets the sweep.
-    "bf16_cache": (["--kv-cache-dtype", "bfloat16"], {"calibration": "off"}, ["sweep"]),
-    "snug": ([], {}, ["sweep", "alone", "held"]),
-    "guard_off": ([], {"guard": "off"}, ["held"]),
-    "own_experts": ([], {"experts": "keep"}, ["alone"]),
-}
-_IDLE = {  # Options that a server would refuse, with its feature off.
-    "bf16_cache": {"attention_kernels"},
-    "guard_off": {"checksums", "scrub_seconds"},
-    "own_experts": {"group_size", "expert_kernels"},
+# A load is a list of concurrencies. "alone" is one request. "held" is as many as the 16-bit cache holds, and "sweep"
+# is these multiples of that.
+_SWEEP = (0.5, 1, 2, 3)
+# Each run on a server has a seed of its own, and so other prompts, so that the prefix cache never helps.
+_FIRST_SEEDS = {"alone": 0, "held": 10, "sweep": 20}
+
+Point = dict[str, float]  # The figures of one run of `vllm bench serve`.
+
+
+class Server(NamedTuple):
+    loads: tuple[str, ...]
+    options: dict[str, str]  # These go over the user's own options of snug.
+    refused_options: tuple[str, ...] = ()  # The user's options that do not apply with this feature off.
+    flags: tuple[str, ...] = ()
+
+
+_SERVERS = {
+    "bf16_cache": Server(
+        loads=("sweep",),
+        options={"calibration": "off"},
+        refused_options=("attention_kernels",),
+        flags=("--kv-cache-dtype", "bfloat16"),
+    ),
+    "snug": Server(loads=("sweep", "alone", "held"), options={}),
+    "guard_off": Server(loads=("held",), options={"guard": "off"}, refused_options=("checksums", "scrub_seconds")),
+    "own_experts": Server(
+        loads=("alone",), options={"experts": "keep"}, refused_options=("group_size", "expert_kernels")
+    ),
 }
 
 
-def bench(client: Any, folder: Path, args: argparse.Namespace, concurrency: int, seed: int) -> dict[str, float]:
-    """Each seed gives other prompts, so that the prefix cache never helps."""
+class Comparison(NamedTuple):
+    """A row of the summary: the highest value of a figure under a load, with snug and on the baseline server."""
+
+    title: str
+    baseline: str
+    load: str
+    figure: str
+
+
+_COMPARISONS = (
+    Comparison("FP8 cache: peak tokens/s", "bf16_cache", "sweep", "throughput"),
+    Comparison("INT4 experts: one request's tokens/s", "own_experts", "alone", "decode"),
+    Comparison("INT4 experts: prefill tokens/s", "own_experts", "alone", "prefill"),
+    Comparison("Guard: tokens/s", "guard_off", "held", "throughput"),
+    Comparison("Guard: p95 between tokens, ms", "guard_off", "held", "p95"),
+)
+
+
+def bench(client: Any, folder: Path, args: argparse.Namespace, concurrency: int, seed: int) -> Point:
+    """One run of `vllm bench serve`."""
+    num_prompts = max(2 * concurrency, 5)
+    result_file = folder / f"bench-{seed}.json"
     options = {
         "model": args.model,
         "base-url": str(client.base_url).removesuffix("/v1/"),
@@ -43,55 +80,96 @@ def bench(client: Any, folder: Path, args: argparse.Namespace, concurrency: int,
         "random-input-len": args.input,
         "random-output-len": args.output,
         "max-concurrency": concurrency,
-        "num-prompts": max(2 * concurrency, 5),
+        "num-prompts": num_prompts,
         "seed": seed,
         "temperature": 0,
         "metric-percentiles": 95,
         "result-dir": folder,
-        "result-filename": (file := f"bench-{seed}.json"),
+        "result-filename": result_file.name,
     }
-    flags = ["--ignore-eos", "--save-result", *(flag for flag in args.flags if flag == "--trust-remote-code")]
-    command = [PROGRAMS / "vllm", "bench", "serve", *flags, *(f"--{name}={value}" for name, value in options.items())]
+    command = [PROGRAMS / "vllm", "bench", "serve", "--ignore-eos", "--save-result"]
+    if "--trust-remote-code" in args.flags:  # The client loads the tokenizer too.
+        command.append("--trust-remote-code")
+    command += [f"--{name}={value}" for name, value in options.items()]
     subprocess.run(command, stdout=sys.stderr, check=True)
-    if (found := json.loads((folder / file).read_bytes()))["completed"] < options["num-prompts"]:
+    result = json.loads(result_file.read_bytes())
+    if result["completed"] < num_prompts:
         sys.exit(f"Some requests failed; see {folder / 'server.log'}.")
     return {
         "concurrency": concurrency,
-        "throughput": found["output_throughput"],
-        "decode": 1e3 / found["median_tpot_ms"],
-        "prefill": 1e3 * args.input / found["median_ttft_ms"],
-        "p95": found["p95_itl_ms"],
+        "throughput": result["output_throughput"],
+        "decode": 1e3 / result["median_tpot_ms"],
+        "prefill": 1e3 * args.input / result["median_ttft_ms"],
+        "p95": result["p95_itl_ms"],
     }
 
 
-def measure(name: str, args: argparse.Namespace, tokens: int | None) -> dict[str, Any]:
-    """`tokens` are those of the 16-bit cache."""
-    (flags, options, loads), folder = _SERVERS[name], args.folder.resolve() / name
+def _flags_of(server: Server, args: argparse.Namespace) -> list[str]:
     given = args.additional_config.get("snug", {})
-    kept = {key: given[key] for key in given.keys() - _IDLE.get(name, set())}
-    flags = [*flags, "--additional-config", json.dumps(args.additional_config | {"snug": kept | options})]
-    if not (file := folder / "results.json").exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        with serve(folder, args.model, "--quantization", "snug", *args.flags, *flags) as client:
-            cache = next(one.labels for one in samples_of(client.base_url) if one.name == "vllm:cache_config_info")
-            found: dict[str, Any] = {"tokens": int(cache["num_gpu_blocks"]) * int(cache["block_size"])}
-            held = max((tokens or found["tokens"]) // (args.input + args.output), 2)
-            points = {"alone": [1], "held": [held], "sweep": [round(share * held) for share in _SWEEP]}
-            for load in loads:
-                first = 10 * list(points).index(load)
-                found[load] = [bench(client, folder, args, *point[::-1]) for point in enumerate(points[load], first)]
-        file.write_text(json.dumps(found, indent=2))
-    return json.loads(file.read_bytes())
+    options = {key: value for key, value in given.items() if key not in server.refused_options}
+    additional_config = args.additional_config | {"snug": options | server.options}
+    return ["--quantization", "snug", *args.flags, *server.flags, "--additional-config", json.dumps(additional_config)]
 
 
-def plot(sweeps: dict[str, list[dict[str, float]]], path: Path) -> None:
+def _cache_tokens(client: Any) -> int:
+    cache = next(sample.labels for sample in samples_of(client.base_url) if sample.name == "vllm:cache_config_info")
+    return int(cache["num_gpu_blocks"]) * int(cache["block_size"])
+
+
+def _concurrencies(load: str, num_held: int) -> list[int]:
+    if load == "alone":
+        return [1]
+    if load == "held":
+        return [num_held]
+    return [round(multiple * num_held) for multiple in _SWEEP]
+
+
+def measure(name: str, args: argparse.Namespace, bf16_cache_tokens: int | None) -> dict[str, Any]:
+    """The tokens that the named server's cache holds, and its points under each load.
+
+    `bf16_cache_tokens` sizes the loads. It is None for the server that has that cache itself.
+    """
+    server = _SERVERS[name]
+    folder = args.folder.resolve() / name
+    results_file = folder / "results.json"
+    if results_file.exists():
+        return json.loads(results_file.read_bytes())
+
+    folder.mkdir(parents=True, exist_ok=True)
+    with serve(folder, args.model, *_flags_of(server, args)) as client:
+        own_tokens = _cache_tokens(client)
+        num_held = max((bf16_cache_tokens or own_tokens) // (args.input + args.output), 2)
+        results: dict[str, Any] = {"tokens": own_tokens}
+        for load in server.loads:
+            runs = enumerate(_concurrencies(load, num_held), _FIRST_SEEDS[load])
+            results[load] = [bench(client, folder, args, concurrency, seed) for seed, concurrency in runs]
+    results_file.write_text(json.dumps(results, indent=2))
+    return results
+
+
+def plot(sweeps: dict[str, list[Point]], path: Path) -> None:
     plt.rcParams["svg.fonttype"] = "none"
     figure, axes = plt.subplots(figsize=(6, 3.2), layout="constrained")
     for label, sweep in sweeps.items():
-        axes.plot(*([point[key] for point in sweep] for key in ("concurrency", "throughput")), "o-", label=label)
+        concurrencies = [point["concurrency"] for point in sweep]
+        throughputs = [point["throughput"] for point in sweep]
+        axes.plot(concurrencies, throughputs, "o-", label=label)
     axes.set(xlabel="Concurrent requests", ylabel="Output tokens a second", xlim=0, ylim=0)
     axes.legend(loc="lower right")
     figure.savefig(path, metadata={"Date": None, "Creator": None})
+
+
+def print_summary(results: dict[str, dict[str, Any]]) -> None:
+    def print_row(title: str, with_feature: float, without: float) -> None:
+        print(f"{title:38}{with_feature:10,.1f}{without:10,.1f}{with_feature / without:8.3f}")
+
+    def highest(server: str, comparison: Comparison) -> float:
+        return max(point[comparison.figure] for point in results[server][comparison.load])
+
+    print(f"{'':38}{'with':>10}{'without':>10}   ratio")
+    print_row("FP8 cache: tokens", results["snug"]["tokens"], results["bf16_cache"]["tokens"])
+    for comparison in _COMPARISONS:
+        print_row(comparison.title, highest("snug", comparison), highest(comparison.baseline, comparison))
 
 
 def main() -> None:
@@ -105,24 +183,14 @@ def main() -> None:
     parser.add_argument("--output", type=int, default=256, help="tokens in an answer")
     args, flags = parser.parse_known_args()
     args.flags = flags
-    resume(args.folder, "*/results.json", vars(args) | {"folder": None})
-    results: dict[str, Any] = {}
-    for name in _SERVERS:
-        results[name] = measure(name, args, results["bf16_cache"]["tokens"] if results else None)
-    ours, wide = results["snug"], results["bf16_cache"]
-    plot({"FP8 cache": ours["sweep"], "BF16 cache": wide["sweep"]}, args.folder / "throughput.svg")
-    print(f"{'':38}{'with':>10}{'without':>10}   ratio")
-    rows = {"FP8 cache: tokens": (ours["tokens"], wide["tokens"])}
-    for title, baseline, load, key in (
-        ("FP8 cache: peak tokens/s", "bf16_cache", "sweep", "throughput"),
-        ("INT4 experts: one request's tokens/s", "own_experts", "alone", "decode"),
-        ("INT4 experts: prefill tokens/s", "own_experts", "alone", "prefill"),
-        ("Guard: tokens/s", "guard_off", "held", "throughput"),
-        ("Guard: p95 between tokens, ms", "guard_off", "held", "p95"),
-    ):
-        rows[title] = tuple(max(point[key] for point in side[load]) for side in (ours, results[baseline]))
-    for title, (on, off) in rows.items():
-        print(f"{title:38}{on:10,.1f}{off:10,.1f}{on / off:8.3f}")
+    resume(args.folder, "*/results.json", vars(args) | {"folder": None})  # The folder may have been moved.
+
+    results = {"bf16_cache": measure("bf16_cache", args, None)}
+    for name in ("snug", "guard_off", "own_experts"):
+        results[name] = measure(name, args, results["bf16_cache"]["tokens"])
+    sweeps = {"FP8 cache": results["snug"]["sweep"], "BF16 cache": results["bf16_cache"]["sweep"]}
+    plot(sweeps, args.folder / "throughput.svg")
+    print_summary(results)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import contextlib
 import json
 import random
 import sys
@@ -10,55 +9,127 @@ import tempfile
 import time
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import openai
 import psutil
 
 from runs import checkpoint
 
-_SAMPLES = 30
-_GROWTH = 0.01  # Of resident memory, over the last two thirds of the run.
+from rig.servers import samples_of, serve
+
+_TOKEN_IDS = range(20, 250)  # Any vocabulary has these.
+_NUM_PREFIXES = 4
+_IMPATIENT_SHARE = 0.25  # Of the requests. Each hangs up at a random time, unless its answer comes first.
+_MEAN_PATIENCE_SECONDS = 3
+
+_NUM_MEMORY_SAMPLES = 30
+_ALLOWED_GROWTH = 0.01  # Of resident memory, over the last two thirds of the run.
 
 
-async def _client(client: openai.AsyncOpenAI, model: str, seed: int, deadline: float, counts: Counter[str]) -> None:
-    """Shares one of four prefixes with the others, and hangs up on a quarter of its requests."""
+class Findings(NamedTuple):
+    outcomes: Counter[str]  # How many requests were "completed", "disconnects" and "errors".
+    resident_mib: list[int]  # The server's memory, at even times.
+    metrics: Counter[str]
+    logged_errors: list[str]
+
+
+def _random_request(rng: random.Random, model: str) -> dict[str, Any]:
+    """Its prompt begins with some part of one of the prefixes that all clients share."""
+    prefix_rng = random.Random(rng.randrange(_NUM_PREFIXES))
+    prefix = prefix_rng.choices(_TOKEN_IDS, k=rng.randint(1, 140))
+    ending = rng.choices(_TOKEN_IDS, k=rng.randint(1, 12))
+    return {
+        "model": model,
+        "prompt": prefix + ending,
+        "max_tokens": rng.randint(1, 100),
+        "extra_body": {"ignore_eos": True, "cache_salt": rng.choice((None, None, None, "tenant"))},
+    }
+
+
+async def _outcome_of(client: openai.AsyncOpenAI, request: dict[str, Any], patience: float | None) -> str:
+    try:
+        async with asyncio.timeout(patience), await client.completions.create(stream=True, **request) as stream:
+            finish_reasons = [chunk.choices[0].finish_reason async for chunk in stream]
+    except TimeoutError:
+        return "disconnects"
+    except openai.APIError as error:
+        print(error, repr(error.__cause__), file=sys.stderr)
+        return "errors"
+    return "completed" if finish_reasons[-1] == "length" else "errors"
+
+
+async def _send_until(
+    deadline: float, client: openai.AsyncOpenAI, model: str, seed: int, outcomes: Counter[str]
+) -> None:
+    """One client, which sends one request at a time."""
     rng = random.Random(seed)
     while time.monotonic() < deadline:
-        stem = random.Random(rng.randrange(4)).choices(range(20, 250), k=rng.randint(1, 140))
-        request = client.completions.create(
-            model=model,
-            prompt=stem + rng.choices(range(20, 250), k=rng.randint(1, 12)),
-            max_tokens=rng.randint(1, 100),
-            stream=True,
-            extra_body={"ignore_eos": True, "cache_salt": rng.choice((None, None, None, "tenant"))},
-        )
-        try:
-            async with (
-                asyncio.timeout(rng.expovariate(1 / 3) if rng.random() < 0.25 else None),
-                await request as stream,
-            ):
-                reasons = [chunk.choices[0].finish_reason async for chunk in stream]
-            counts["completed" if reasons[-1] == "length" else "errors"] += 1
-        except TimeoutError:
-            counts["disconnects"] += 1
-        except openai.APIError as error:
-            counts["errors"] += 1
-            print(error, repr(error.__cause__), file=sys.stderr)
+        request = _random_request(rng, model)
+        is_impatient = rng.random() < _IMPATIENT_SHARE
+        patience = rng.expovariate(1 / _MEAN_PATIENCE_SECONDS) if is_impatient else None
+        outcome = await _outcome_of(client, request, patience)
+        outcomes[outcome] += 1
 
 
-async def _load(url: str, model: str, clients: int, seconds: float) -> tuple[Counter[str], list[int]]:
-    # One limit for connecting too: on busy cores, this process can take the default 5 s to notice a connection.
+def _resident_mib() -> int:
+    """Of the server, whose processes are all the children of this one."""
+    return sum(child.memory_info().rss for child in psutil.Process().children(recursive=True)) >> 20
+
+
+async def _apply_load(url: str, model: str, num_clients: int, seconds: float) -> tuple[Counter[str], list[int]]:
+    """Returns the requests' outcomes, and the samples of the server's memory."""
+    # This timeout is for connecting too. On busy cores, this process can need more than the default 5 s for that.
     client = openai.AsyncOpenAI(base_url=url, api_key="none", max_retries=0, timeout=120)
-    counts, memory, deadline = Counter[str](), [], time.monotonic() + seconds
+    deadline = time.monotonic() + seconds
+    outcomes: Counter[str] = Counter()
+    resident_mib = []
     async with asyncio.TaskGroup() as tasks:
-        for seed in range(clients):
-            tasks.create_task(_client(client, model, seed, deadline, counts))
-        for _ in range(_SAMPLES):
-            await asyncio.sleep(seconds / _SAMPLES)
-            memory.append(sum(child.memory_info().rss for child in psutil.Process().children(recursive=True)) >> 20)
-            print(f"{memory[-1]} MiB, {dict(counts)}", file=sys.stderr)
-    return counts, memory
+        for seed in range(num_clients):
+            tasks.create_task(_send_until(deadline, client, model, seed, outcomes))
+        for _ in range(_NUM_MEMORY_SAMPLES):
+            await asyncio.sleep(seconds / _NUM_MEMORY_SAMPLES)
+            resident_mib.append(_resident_mib())
+            print(f"{resident_mib[-1]} MiB, {dict(outcomes)}", file=sys.stderr)
+    return outcomes, resident_mib
+
+
+def _read_metrics(url: str) -> Counter[str]:
+    """snug's metrics and the preemptions, each summed over its labels."""
+    metrics: Counter[str] = Counter()
+    for sample in samples_of(url):
+        if sample.name.startswith(("vllm:snug", "vllm:num_preemptions")) and not sample.name.endswith("_created"):
+            metrics[sample.name.removesuffix("_total")] += sample.value
+    return metrics
+
+
+def soak(folder: Path, args: argparse.Namespace, user_flags: list[str]) -> Findings:
+    from rig.models.checkpoints import SMOL, save_tiny  # Imported late, so that --help does not wait for torch.
+
+    model = args.model or save_tiny(folder / "model")
+    flags = ["--tokenizer", args.model or SMOL, *user_flags]
+    flags += ["--quantization", "snug", "--block-size", "16", "--max-model-len", "256"]
+    flags += ["--num-gpu-blocks-override", str(args.blocks)]
+    with serve(folder, model, *flags) as client:
+        url = str(client.base_url)
+        outcomes, resident_mib = asyncio.run(_apply_load(url, model, args.clients, 60 * args.minutes))
+        metrics = _read_metrics(url)
+        log = (folder / "server.log").read_text()
+    logged_errors = [line for line in log.splitlines() if " ERROR " in line]
+    return Findings(outcomes, resident_mib, metrics, logged_errors)
+
+
+def failures_in(findings: Findings) -> list[str]:
+    """A soak also fails if its load was too light to test anything."""
+    settled_mib = findings.resident_mib[_NUM_MEMORY_SAMPLES // 3]
+    has_happened = {
+        "an alarm": findings.metrics["vllm:snug_violations"] > 0,
+        "an error": findings.outcomes["errors"] > 0 or bool(findings.logged_errors),
+        "growing memory": findings.resident_mib[-1] > settled_mib * (1 + _ALLOWED_GROWTH),
+        "no preemption": findings.metrics["vllm:num_preemptions"] == 0,
+        "no disconnect": findings.outcomes["disconnects"] == 0,
+    }
+    return [failure for failure in has_happened if has_happened[failure]]
 
 
 def main() -> None:
@@ -69,35 +140,19 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--minutes", type=float, default=30)
     parser.add_argument("--blocks", type=int, default=160, help="of 16 tokens")
-    arguments, flags = parser.parse_known_args()
-    from rig.models.checkpoints import SMOL, save_tiny
-    from rig.servers import samples_of, serve
-
-    flags += ["--quantization", "snug", "--block-size", "16", "--max-model-len", "256"]
-    flags += ["--num-gpu-blocks-override", str(arguments.blocks)]
-    with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        model = arguments.model or save_tiny(folder / "model")
-        client = stack.enter_context(serve(folder, model, "--tokenizer", arguments.model or SMOL, *flags))
-        url = str(client.base_url)
-        counts, memory = asyncio.run(_load(url, model, arguments.clients, 60 * arguments.minutes))
-        metrics = Counter[str]()
-        for sample in samples_of(url):
-            if sample.name.startswith(("vllm:snug", "vllm:num_preemptions")) and not sample.name.endswith("_created"):
-                metrics[sample.name.removesuffix("_total")] += sample.value
-        logged = [line for line in Path(folder, "server.log").read_text().splitlines() if " ERROR " in line]
-    settled = memory[_SAMPLES // 3 :]
-    failures = {
-        "an alarm": metrics["vllm:snug_violations"],
-        "an error": counts["errors"] or logged,
-        "growing memory": settled[-1] > settled[0] * (1 + _GROWTH),
-        "no preemption": not metrics["vllm:num_preemptions"],
-        "no disconnect": not counts["disconnects"],
+    args, user_flags = parser.parse_known_args()
+    with tempfile.TemporaryDirectory() as folder:
+        findings = soak(Path(folder), args, user_flags)
+    summary = {
+        **findings.outcomes,
+        **findings.metrics,
+        "resident MiB": findings.resident_mib,
+        "logged errors": findings.logged_errors[:10],
     }
-    result: dict[str, Any] = {**counts, **metrics, "resident MiB": memory, "logged errors": logged[:10]}
-    print(json.dumps(result))
-    if failed := [name for name, happened in failures.items() if happened]:
-        sys.exit(f"The soak failed: {', '.join(failed)}.")
+    print(json.dumps(summary))
+    failures = failures_in(findings)
+    if failures:
+        sys.exit(f"The soak failed: {', '.join(failures)}.")
 
 
 if __name__ == "__main__":
