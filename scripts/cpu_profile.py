@@ -43,7 +43,7 @@ def _weight_bytes(*names: str) -> Callable[[Arguments], float]:
 
 
 def _cache_bytes(arguments: Arguments) -> float:
-    layout = arguments["layout"]
+    layout = gqa.Layout(*arguments["layout_fields"])
     num_positions = int(arguments["seq_lens"].sum())
     return num_positions * layout.kv_heads * layout.slot_size * arguments["cache"].itemsize
 

@@ -85,7 +85,7 @@ def _try_guarded(engine: LLMEngine, fault: Fault) -> dict[str, Any]:
         action: str | None = "aborted"
         caught_at = num_returned
     else:
-        action = _ACTIONS.get(found.traffic.scheduler.guard_mode)
+        action = _ACTIONS.get(found.traffic.scheduler.options.guard)
         caught_at = found.caught_at
     num_late_tokens = max(caught_at - found.sound_tokens, 0)
     is_in_time = fault.needs_scrub or num_late_tokens == 0
