@@ -1,4 +1,4 @@
-"""What snug's grouped-query backends share."""
+"""What snug's two grouped-query backends, in Triton and on the CPU, share."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +17,7 @@ from attention_backends.kernels.batch import Batch
 
 @dataclass
 class GqaMetadata:
-    """Not a tuple: vLLM's chunked local attention adds an attribute."""
+    """One step's batch. It is not a tuple, because vLLM's chunked local attention adds an attribute."""
 
     batch: Batch
     slot_mapping: torch.Tensor
@@ -26,7 +26,8 @@ class GqaMetadata:
 
 
 class GqaMetadataBuilder(AttentionMetadataBuilder):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:  # Abstract in vLLM.
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """vLLM's constructor does all that is needed, but is marked abstract."""
         super().__init__(*args, **kwargs)
 
     def build(
@@ -38,7 +39,9 @@ class GqaMetadataBuilder(AttentionMetadataBuilder):
 
 
 class GqaImpl(AttentionImpl):
-    refusal: str  # With a place for the feature.
+    """Refuses what the kernels lack. A subclass gives `refusal` and `attend`."""
+
+    refusal: str  # The error message, with a {} for the feature that is lacking.
 
     def __init__(
         self,
@@ -57,8 +60,12 @@ class GqaImpl(AttentionImpl):
         for feature, value in {"ALiBi": alibi_slopes, **extras}.items():
             if value is not None:
                 raise ValueError(self.refusal.format(feature))
-        self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads or num_heads, head_size
-        self.scale, self.window, self.soft_cap = float(scale), sliding_window or 0, float(logits_soft_cap or 0)
+        self.num_heads = num_heads
+        self.num_kv_heads = num_kv_heads or num_heads
+        self.head_size = head_size
+        self.scale = float(scale)
+        self.window = sliding_window or 0
+        self.logits_soft_cap = float(logits_soft_cap or 0)
         self.kv_cache_dtype = kv_cache_dtype
         self.owns_cache = kv_sharing_target_layer_name is None
 
@@ -93,11 +100,12 @@ class GqaImpl(AttentionImpl):
         metadata: GqaMetadata,
         output: torch.Tensor,
     ) -> None:
+        """Fills `output` with causal attention over the cache."""
         raise NotImplementedError
 
 
 class GqaBackend(AttentionBackend):
-    """A subclass takes a stock name: a spawned engine unpickles the enum before any plugin has run."""
+    """A subclass takes the name of a stock backend, because a spawned engine unpickles it before any plugin has run."""
 
     @classmethod
     def supports_sliding_window(cls) -> bool:

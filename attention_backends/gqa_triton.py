@@ -7,10 +7,10 @@ from vllm.config import get_current_vllm_config
 from vllm.v1.attention.backend import AttentionCGSupport, max_decode_query_len
 
 from attention_backends.gqa import GqaBackend, GqaImpl, GqaMetadata, GqaMetadataBuilder
-from attention_backends.kernels import fp8
 from attention_backends.kernels.gqa import cuda
-from attention_backends.kernels.paged import Tile
-from attention_backends.paged import PagedFp8Backend
+from attention_backends.kernels.triton_attention.launch import Tile
+from attention_backends.kernels.triton_attention.write import write
+from attention_backends.triton_base import TritonFp8Backend
 from quant_methods.kernel_choice import refusal
 from quant_methods.kernels.tuning.tiles import Tiers, gpu_of
 
@@ -21,22 +21,22 @@ class SnugGqaBuilder(GqaMetadataBuilder):
     supports_draft_decode_metadata_update = True
 
     def update_draft_decode_metadata(self, metadata: GqaMetadata) -> None:
-        """Nothing is derived from the buffers."""
+        """The metadata holds the runner's buffers themselves, so there is nothing to update."""
 
 
 class SnugGqaImpl(GqaImpl):
     refusal = refusal("attention_kernels", "the model has {}")
-    tiers: Tiers[Tile] | None = None
+    tiers: Tiers[Tile] | None = None  # The first call chooses the tiles, and builds them all.
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.decode_length = max_decode_query_len(get_current_vllm_config())
+        self.max_decode_len = max_decode_query_len(get_current_vllm_config())
 
     def do_kv_cache_update(
         self, layer: Any, key: torch.Tensor, value: torch.Tensor, kv_cache: torch.Tensor, slot_mapping: torch.Tensor
     ) -> None:
         if kv_cache.numel():
-            fp8.write(kv_cache, key, value, slot_mapping, layer._k_scale, layer._v_scale)
+            write(kv_cache, key, value, slot_mapping, layer._k_scale, layer._v_scale)
 
     def attend(
         self,
@@ -49,8 +49,20 @@ class SnugGqaImpl(GqaImpl):
         output: torch.Tensor,
     ) -> None:
         def run(tiers: Tiers[Tile]) -> None:
-            scales, lengths = (self.scale, layer._k_scale, layer._v_scale), (self.decode_length, metadata.max_query_len)
-            cuda.attend(query, kv_cache, metadata.batch, output, *scales, self.window, self.soft_cap, *lengths, tiers)
+            cuda.attend(
+                query,
+                kv_cache,
+                metadata.batch,
+                output,
+                scale=self.scale,
+                k_scale=layer._k_scale,
+                v_scale=layer._v_scale,
+                window=self.window,
+                soft_cap=self.logits_soft_cap,
+                max_decode_len=self.max_decode_len,
+                max_query_len=metadata.max_query_len,
+                tiers=tiers,
+            )
 
         if self.tiers is None:
             group = self.num_heads // self.num_kv_heads
@@ -58,7 +70,7 @@ class SnugGqaImpl(GqaImpl):
         run(self.tiers)
 
 
-class SnugGqaBackend(PagedFp8Backend, GqaBackend):
+class SnugGqaBackend(TritonFp8Backend, GqaBackend):
     forward_includes_kv_cache_update = False
 
     @staticmethod

@@ -14,8 +14,8 @@ from vllm.v1.attention.backend import AttentionCGSupport
 
 from attention_backends.kernels.batch import Batch
 from attention_backends.kernels.mla import cuda
-from attention_backends.kernels.paged import Tile
-from attention_backends.paged import PagedFp8Backend
+from attention_backends.kernels.triton_attention.launch import Tile
+from attention_backends.triton_base import TritonFp8Backend
 from quant_methods.kernels.tuning.tiles import Tiers, gpu_of
 
 
@@ -25,16 +25,18 @@ class SnugMlaBuilder(MLACommonMetadataBuilder):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.supports_draft_decode_metadata_update = self.dcp_world_size == 1  # A rank's own lengths are derived.
+        # Under context parallelism, a rank's own lengths are computed from the buffers, and so would go stale.
+        self.supports_draft_decode_metadata_update = self.dcp_world_size == 1
 
     def update_draft_decode_metadata(self, metadata: MLACommonMetadata) -> None:
-        """Nothing is derived from the runner's buffers."""
+        """The metadata holds the runner's buffers themselves, so there is nothing to update."""
 
 
 class SnugMlaImpl(MLACommonImpl):
     supports_pcp = False
-    supports_dcp = can_return_lse_for_decode = True
-    tiers: Tiers[Tile] | None = None
+    supports_dcp = True
+    can_return_lse_for_decode = True
+    tiers: Tiers[Tile] | None = None  # The first call chooses the tiles, and builds them all.
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -60,22 +62,35 @@ class SnugMlaImpl(MLACommonImpl):
         attn_metadata: MLACommonMetadata,
         layer: Any,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        query, rope = q.tensor_split([cuda.LATENT], -1) if isinstance(q, torch.Tensor) else q
-        decode, requests = attn_metadata.decode, attn_metadata.num_decodes
-        batch = Batch(attn_metadata.query_start_loc[: requests + 1], decode.seq_lens, decode.block_table)
-        out, lse = query.new_empty(query.shape), query.new_empty(query.shape[:2], dtype=torch.float32)
+        query, query_rope = q.tensor_split([cuda.LATENT_SIZE], -1) if isinstance(q, torch.Tensor) else q
+        num_tokens, num_heads, _ = query.shape
+        num_requests = attn_metadata.num_decodes
+        decode = attn_metadata.decode
+        batch = Batch(attn_metadata.query_start_loc[: num_requests + 1], decode.seq_lens, decode.block_table)
+        out = query.new_empty(query.shape)
+        lse = query.new_empty(num_tokens, num_heads, dtype=torch.float32)
 
         def run(tiers: Tiers[Tile]) -> None:
-            longest = len(query) // requests  # They all have that many, or are padding.
-            cuda.attend(query, rope, kv_c_and_k_pe_cache, batch, out, lse, self.scale, layer._k_scale, longest, tiers)
+            cuda.attend(
+                query,
+                query_rope,
+                kv_c_and_k_pe_cache,
+                batch,
+                out,
+                lse,
+                scale=self.scale,
+                k_scale=layer._k_scale,
+                max_query_len=num_tokens // num_requests,  # Every request has that many, or is padding.
+                tiers=tiers,
+            )
 
         if self.tiers is None:
-            self.tiers = cuda.tiles(gpu_of(query.device), query.shape[1]).warmed(run)
+            self.tiers = cuda.tiles(gpu_of(query.device), num_heads).warmed(run)
         run(self.tiers)
         return out, lse
 
 
-class SnugMlaBackend(PagedFp8Backend, MLACommonBackend):
+class SnugMlaBackend(TritonFp8Backend, MLACommonBackend):
     @staticmethod
     def get_impl_cls() -> type[SnugMlaImpl]:
         return SnugMlaImpl
@@ -86,4 +101,4 @@ class SnugMlaBackend(PagedFp8Backend, MLACommonBackend):
 
     @classmethod
     def get_supported_head_sizes(cls) -> list[int]:
-        return [cuda.LATENT + cuda.ROPE]
+        return [cuda.LATENT_SIZE + cuda.ROPE_SIZE]

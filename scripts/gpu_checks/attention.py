@@ -1,4 +1,4 @@
-"""Full-size work for attention."""
+"""Full-size work for attention, by which its tiles are tuned and it is timed beside its peers."""
 
 import functools
 import itertools
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from attention_backends.kernels.batch import Batch
-from attention_backends.kernels.paged import Tile
+from attention_backends.kernels.triton_attention.launch import Tile
 from gpu_checks.bench import BF16, COPY, Work, relative_error, varied
 from gpu_checks.plan import Plan
 from gpu_checks.timing import copies_past_l2
@@ -17,7 +17,8 @@ from quant_methods.kernels.tuning.tiles import Gpu, Tiers
 
 from rig.kernels.attention_cases import FP8, AttentionCase, empty_cache
 
-_RANGES = {
+# The values that tuning may try for each field of a tile.
+_TILE_RANGES = {
     "rows": (8, 16, 32, 64, 128),
     "positions": (32, 64, 128),
     "warps": (2, 4, 8),
@@ -27,10 +28,14 @@ _RANGES = {
 
 
 class AttentionBench:
+    """A `Bench` for one shape of attention. All its work reads one large cache of random codes."""
+
     def __init__(self, plan: Plan, shape: Any) -> None:
-        self.plan, self.shape, self.token_bytes = plan, shape, shape.kv_heads * shape.row
-        blocks = plan.pool_bytes // (shape.block_size * self.token_bytes)
-        self.cache = empty_cache(shape, blocks, "cuda", token_major=True, apart=1)
+        self.plan = plan
+        self.shape = shape
+        self.token_bytes = shape.kv_heads * shape.row
+        num_blocks = plan.pool_bytes // (shape.block_size * self.token_bytes)
+        self.cache = empty_cache(shape, num_blocks, "cuda", token_major=True, num_layers=1)
         for part in self.cache.chunk(16):
             part.view(FP8).copy_(torch.randn(part.shape, device="cuda"))
 
@@ -41,25 +46,34 @@ class AttentionBench:
     def tiers(self, gpu: Gpu) -> Tiers[Tile]:
         return self.shape.tiles(gpu)
 
-    def _work(self, batch: int, context: int, fed: int = 1) -> Work:
-        """Blocks are shuffled. A batch that is larger than the pool goes through it again, in another order."""
-        nbytes, width = batch * context * self.token_bytes, context // self.shape.block_size
-        cases = [
-            AttentionCase(self.shape, self.cache, [fed] * batch, context, None) for _ in range(copies_past_l2(nbytes))
-        ]
-        count = len(cases) * batch * width
-        blocks = torch.cat([torch.randperm(len(self.cache), device="cuda") for _ in range(0, count, len(self.cache))])
-        for case, own in zip(cases, blocks[:count].chunk(len(cases)), strict=True):
-            case.fill_batch(case.fed, [context] * batch, own)
-            case.scales.fill_(1)
+    def _shuffled_block_ids(self, count: int) -> torch.Tensor:
+        """If the cache has too few blocks, this goes through them again in another order."""
+        num_blocks = len(self.cache)
+        passes = [torch.randperm(num_blocks, device="cuda") for _ in range(0, count, num_blocks)]
+        return torch.cat(passes)[:count]
+
+    def _work(self, batch: int, context: int, query_len: int = 1) -> Work:
+        nbytes = batch * context * self.token_bytes
+        num_cases = copies_past_l2(nbytes)
+        blocks_per_case = batch * (context // self.shape.block_size)
+        cases = []
+        for block_ids in self._shuffled_block_ids(num_cases * blocks_per_case).chunk(num_cases):
+            case = AttentionCase(self.shape, self.cache, [query_len] * batch, context, tiers=None)
+            case.fill_batch(case.query_lens, [context] * batch, block_ids)
+            case.cache_scales.fill_(1)
             case.scale = 2 * self.shape.size**-0.5
+            cases.append(case)
+
         targets = {}
-        if fed == 1 and context >= 8192:
-            targets = {"Triton FP8": 1.2, BF16: 1.7} | ({COPY: 0.85} if batch >= 8 else {})
-        return Work({"batch": batch, "context": context, "new tokens": fed}, cases, nbytes, targets)
+        if query_len == 1 and context >= 8192:
+            targets = {"Triton FP8": 1.2, BF16: 1.7}
+            if batch >= 8:
+                targets[COPY] = 0.85
+        return Work({"batch": batch, "context": context, "new tokens": query_len}, cases, nbytes, targets)
 
     def _prefill(self) -> Work:
-        return self._work(1, self.plan.typical[1], self.plan.batches[-1])
+        _, context = self.plan.typical
+        return self._work(1, context, query_len=self.plan.batches[-1])
 
     def work(self) -> Iterator[Work]:
         for context, batch in itertools.product(self.plan.contexts, self.plan.batches):
@@ -68,30 +82,42 @@ class AttentionBench:
             yield self._prefill()
 
     def samples(self) -> Iterator[tuple[float, list[Work]]]:
-        """Decode, decode with one draft and with three, and prefill."""
+        """The tiers are decode, decode with one draft and with three, and prefill. MLA's prefill is not snug's."""
         batch, context = self.plan.typical
-        others = self._work(self.plan.batches[1], context), self._work(1, self.plan.contexts[-1])
-        yield self.shape.group, [self._work(batch, context), *others]
-        yield 2 * self.shape.group, [self._work(batch, context, 2)]
-        yield math.inf if self.shape.is_mla else 4 * self.shape.group, [self._work(batch, context, 4)]
-        if not self.shape.is_mla:
+        group = self.shape.group
+        small_batch = self._work(self.plan.batches[1], context)
+        long_context = self._work(1, self.plan.contexts[-1])
+        yield group, [self._work(batch, context), small_batch, long_context]
+        yield 2 * group, [self._work(batch, context, query_len=2)]
+        if self.shape.is_mla:
+            yield math.inf, [self._work(batch, context, query_len=4)]
+        else:
+            yield 4 * group, [self._work(batch, context, query_len=4)]
             yield math.inf, [self._prefill()]
 
     def allows(self, tile: Tile, limit: float) -> bool:
         return tile.rows <= max(2 * limit, 8)
 
     def neighbours(self, tile: Tile) -> list[Tile]:
-        return varied(tile, **_RANGES)
+        return varied(tile, **_TILE_RANGES)
 
     def launcher(self, case: Any, tiers: Tiers[Tile]) -> Callable[[], torch.Tensor]:
         def launch() -> torch.Tensor:
-            case.tiers, case.decode_length = tiers, case.fed[0]
+            case.tiers = tiers
+            case.max_decode_len = case.query_lens[0]
             case.launch()
             return case.out
 
         return launch
 
     def error(self, case: Any, out: torch.Tensor) -> float:
-        """Of the last token, and NaN if any token has NaN."""
-        last = Batch(torch.tensor([len(out) - 1, len(out)]), case.batch.seq_lens[-1:], case.batch.block_table[-1:])
-        return math.nan if out.isnan().any() else relative_error(out[-1], case.expected(last)[0][-1])
+        """The error of the last token, or NaN if any token has NaN."""
+        if out.isnan().any():
+            return math.nan
+        last_token = Batch(
+            query_start_loc=torch.tensor([len(out) - 1, len(out)]),
+            seq_lens=case.batch.seq_lens[-1:],
+            block_table=case.batch.block_table[-1:],
+        )
+        expected, _ = case.expected(last_token)
+        return relative_error(out[-1], expected[-1])

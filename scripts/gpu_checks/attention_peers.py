@@ -1,4 +1,7 @@
-"""Other kernels for the same attention. Each is imported only when it is tried."""
+"""Other kernels for the same attention. Each is imported only when it is tried.
+
+A peer takes the bench and an exit stack. It returns a function that prepares a case, and returns that case's launch.
+"""
 
 import functools
 from collections.abc import Callable
@@ -15,51 +18,62 @@ def _whole_query(case: Any) -> torch.Tensor:
     return torch.cat([case.query, case.query_rope], -1) if case.shape.is_mla else case.query
 
 
-def _keys_and_values(case: Any, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    size = case.shape.size
-    return (rows, rows[..., :size]) if case.shape.is_mla else (rows[..., :size], rows[..., size:])
+def _keys_and_values(case: Any, cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    head_size = case.shape.size
+    if case.shape.is_mla:
+        return cache, cache[..., :head_size]
+    return cache[..., :head_size], cache[..., head_size:]
 
 
 def _sdpa(bench: Any, case: Any) -> Launch:
-    """Without blocks, which favours it. The heads that share a key are its queries."""
-    if case.fed[0] > 1 or len(case.fed) * case.longest * bench.token_bytes > bench.plan.pool_bytes:
+    """It reads a contiguous copy of each context, which favours it. The heads that share a key are its queries."""
+    copy_bytes = len(case.query_lens) * case.max_seq_len * bench.token_bytes
+    if case.query_lens[0] > 1 or copy_bytes > bench.plan.pool_bytes:
         raise NotImplementedError("This peer serves decode only, and needs a copy of every request's cache.")
-    rows = bench.bf16_cache[case.batch.block_table].transpose(1, 2).flatten(2, 3)
-    query, cached = _whole_query(case).unflatten(1, (case.shape.kv_heads, -1)), _keys_and_values(case, rows)
-    return lambda: torch.nn.functional.scaled_dot_product_attention(query, *cached, scale=case.scale).flatten(1, 2)
+    contexts = bench.bf16_cache[case.batch.block_table].transpose(1, 2).flatten(2, 3)
+    keys, values = _keys_and_values(case, contexts)
+    query = _whole_query(case).unflatten(1, (case.shape.kv_heads, -1))
+
+    def launch() -> torch.Tensor:
+        return torch.nn.functional.scaled_dot_product_attention(query, keys, values, scale=case.scale).flatten(1, 2)
+
+    return launch
 
 
 def _triton_gqa(case: Any, cache: torch.Tensor) -> Launch:
     from vllm.v1.attention.backends import triton_attn
     from vllm.v1.kv_cache_interface import get_kv_quant_mode
 
-    shape, is_fp8, segments = case.shape, cache.dtype == FP8, triton_attn.NUM_PAR_SOFTMAX_SEGMENTS
+    shape = case.shape
+    is_fp8 = cache.dtype == FP8
+    segments = triton_attn.NUM_PAR_SOFTMAX_SEGMENTS
     split_up_to = triton_attn.MIN_LAUNCH_GRID_SIZE_2D // shape.kv_heads
-    room = torch.empty(min(len(case.query), split_up_to), shape.heads, segments, shape.size, device="cuda")
+    partials = torch.empty(min(len(case.query), split_up_to), shape.heads, segments, shape.size, device="cuda")
     keys, values = _keys_and_values(case, cache.transpose(1, 2))
-    scales = case.scales[0].expand(len(case.fed), shape.kv_heads)
+    scale = case.cache_scales[0]
+    scales = scale.expand(len(case.query_lens), shape.kv_heads)
     arguments = {
         "q": case.query.to(cache.dtype),  # vLLM rounds it in a kernel of its own, which is not timed.
         "k": keys,
         "v": values,
         "out": case.out,
         "cu_seqlens_q": case.batch.query_start_loc,
-        "max_seqlen_q": case.fed[0],
+        "max_seqlen_q": case.query_lens[0],
         "seqused_k": case.batch.seq_lens,
-        "max_seqlen_k": case.longest,
+        "max_seqlen_k": case.max_seq_len,
         "softmax_scale": case.scale,
         "causal": True,
         "window_size": (-1, -1),
         "block_table": case.batch.block_table,
         "softcap": 0,
-        "q_descale": case.scales[0] if is_fp8 else None,
+        "q_descale": scale if is_fp8 else None,
         "k_descale": scales,
         "v_descale": scales,
         "seq_threshold_3D": split_up_to,
         "num_par_softmax_segments": segments,
-        "softmax_segm_output": room,
-        "softmax_segm_max": room.new_empty(room.shape[:3]),
-        "softmax_segm_expsum": room.new_empty(room.shape[:3]),
+        "softmax_segm_output": partials,
+        "softmax_segm_max": partials.new_empty(partials.shape[:3]),
+        "softmax_segm_expsum": partials.new_empty(partials.shape[:3]),
         "kv_quant_mode": get_kv_quant_mode("fp8" if is_fp8 else "auto"),
     }
 
@@ -73,13 +87,30 @@ def _triton_gqa(case: Any, cache: torch.Tensor) -> Launch:
 def _triton_mla(case: Any, cache: torch.Tensor) -> Launch:
     from vllm.v1.attention.backends.mla import triton_mla
 
-    splits = triton_mla._compute_num_kv_splits(case.longest, torch.cuda.get_device_properties(0).multi_processor_count)
-    query, room = _whole_query(case), case.lse.new_empty(*case.lse.shape, splits, case.shape.size + 1)
-    tensors = query, *_keys_and_values(case, cache.transpose(1, 2)), case.out, case.lse
-    blocks = case.batch.block_table, case.batch.seq_lens, room, splits, case.scale, case.shape.block_size
+    multiprocessors = torch.cuda.get_device_properties(0).multi_processor_count
+    num_splits = triton_mla._compute_num_kv_splits(case.max_seq_len, multiprocessors)
+    partials = case.lse.new_empty(*case.lse.shape, num_splits, case.shape.size + 1)
+    query = _whole_query(case)
+    keys, values = _keys_and_values(case, cache.transpose(1, 2))
+    scale = case.cache_scales[0]
 
     def launch() -> torch.Tensor:
-        triton_mla.decode_attention_fwd(*tensors, *blocks, k_scale=case.scales[0], v_scale=case.scales[0], is_mla=True)
+        triton_mla.decode_attention_fwd(
+            query,
+            keys,
+            values,
+            case.out,
+            case.lse,
+            case.batch.block_table,
+            case.batch.seq_lens,
+            partials,
+            num_splits,
+            case.scale,
+            case.shape.block_size,
+            k_scale=scale,
+            v_scale=scale,
+            is_mla=True,
+        )
         return case.out
 
     return launch
@@ -97,14 +128,26 @@ def _flash(bench: Any, stack: Any) -> Callable[[Any], Launch]:
 
     def launcher(case: Any) -> Launch:
         keys, values = _keys_and_values(case, bench.bf16_cache.transpose(1, 2))
-        query, latent = case.query, None
-        if case.shape.is_mla:
-            query, latent, keys = case.query_rope, case.query, keys[..., case.shape.size :]
-        batch = case.batch
-        arguments = {"seqused_k": batch.seq_lens, "block_table": batch.block_table, "softmax_scale": case.scale}
-        lengths = case.fed[0], batch.query_start_loc, case.longest
-        return lambda: flash_attn_varlen_func(
-            query, keys, values, *lengths, q_v=latent, causal=True, fa_version=3, **arguments
+        query = case.query
+        latent_query = None
+        if case.shape.is_mla:  # It takes the rotary parts as the query and the key, and the latent query apart.
+            query = case.query_rope
+            latent_query = case.query
+            keys = keys[..., case.shape.size :]
+        return functools.partial(
+            flash_attn_varlen_func,
+            query,
+            keys,
+            values,
+            case.query_lens[0],
+            case.batch.query_start_loc,
+            case.max_seq_len,
+            q_v=latent_query,
+            seqused_k=case.batch.seq_lens,
+            block_table=case.batch.block_table,
+            softmax_scale=case.scale,
+            causal=True,
+            fa_version=3,
         )
 
     return launcher

@@ -1,21 +1,26 @@
 """Grouped-query attention in Triton, over FP8 blocks."""
 
+import functools
+
 import torch
 
-from attention_backends.kernels import paged
 from attention_backends.kernels.batch import Batch
+from attention_backends.kernels.triton_attention import launch
+from attention_backends.kernels.triton_attention.arguments import Scales
+from attention_backends.kernels.triton_attention.launch import Tile
 from quant_methods.kernels.tuning.tiles import Gpu, Tiers, tiers_for
 
 HEAD_SIZES = range(16, 257, 16)
 
 
-def shape_name(size: int, group: int) -> str:
-    return f"gqa {size} with {group} heads to a key"
+def shape_name(head_size: int, group: int) -> str:
+    """The shape's key in the tuning tables."""
+    return f"gqa {head_size} with {group} heads to a key"
 
 
-def tiles(gpu: Gpu, size: int, group: int) -> Tiers[paged.Tile]:
-    """By the rows that a request has for each key head."""
-    return tiers_for(gpu, paged.Tile, shape_name(size, group), "gqa" if size <= 128 else "wide gqa")
+def tiles(gpu: Gpu, head_size: int, group: int) -> Tiers[Tile]:
+    """The tile to use, by the number of rows that a request has under each key head."""
+    return tiers_for(gpu, Tile, shape_name(head_size, group), "gqa" if head_size <= 128 else "wide gqa")
 
 
 def attend(
@@ -28,17 +33,22 @@ def attend(
     v_scale: torch.Tensor,
     window: int,
     soft_cap: float,
-    decode_length: int,
-    longest: int,
-    tiers: Tiers[paged.Tile],
+    max_decode_len: int,
+    max_query_len: int,
+    tiers: Tiers[Tile],
 ) -> None:
     """As the reference, with the scales on the device.
 
-    No request has more than `longest` new tokens. Those with at most `decode_length` get a tile of their own.
+    No request has more than `max_query_len` new tokens. Those with at most `max_decode_len` get a launch of their own
+    if their tile differs, since a tile for prefill would waste most of its rows on them.
     """
     group = query.shape[1] // cache.shape[1]
-    arguments = (query, None, cache, batch, out, None, scale, k_scale, v_scale, window, soft_cap)
-    few, many = tiers.at(min(decode_length, longest) * group), tiers.at(longest * group)
-    if few != many:
-        paged.attend(*arguments, (1, decode_length), few)
-    paged.attend(*arguments, (1 if few == many else decode_length + 1, longest), many)
+    decode_tile = tiers.at(min(max_decode_len, max_query_len) * group)
+    longest_tile = tiers.at(max_query_len * group)
+    scales = Scales(scale, k_scale, v_scale)
+    run = functools.partial(launch.attend, query, cache, batch, out, scales, window=window, soft_cap=soft_cap)
+    if decode_tile == longest_tile:
+        run(longest_tile, min_query_len=1, max_query_len=max_query_len)
+    else:
+        run(decode_tile, min_query_len=1, max_query_len=max_decode_len)
+        run(longest_tile, min_query_len=max_decode_len + 1, max_query_len=max_query_len)

@@ -24,12 +24,18 @@ class CpuGqaImpl(GqaImpl):
         metadata: GqaMetadata,
         output: torch.Tensor,
     ) -> None:
-        scales = (1.0, 1.0)
-        if kv_cache.element_size() == 1:
-            kv_cache, scales = kv_cache.view(torch.float8_e4m3fn), (layer._k_scale_float, layer._v_scale_float)
+        if kv_cache.element_size() == 1:  # vLLM allocates an FP8 cache as bytes.
+            kv_cache = kv_cache.view(torch.float8_e4m3fn)
+            k_scale = layer._k_scale_float
+            v_scale = layer._v_scale_float
+        else:
+            k_scale = 1.0
+            v_scale = 1.0
         if self.owns_cache:
-            cpu.write(kv_cache, key, value, metadata.slot_mapping, *scales)
-        cpu.attend(query, kv_cache, metadata.batch, output, self.scale, *scales, self.window, self.soft_cap)
+            cpu.write(kv_cache, key, value, metadata.slot_mapping, k_scale, v_scale)
+        cpu.attend(
+            query, kv_cache, metadata.batch, output, self.scale, k_scale, v_scale, self.window, self.logits_soft_cap
+        )
 
 
 class CpuGqaBackend(GqaBackend):
@@ -50,8 +56,9 @@ class CpuGqaBackend(GqaBackend):
 
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
-        """Any, but a task reads one head, and is quickest where that head's part of a block is one run of bytes."""
-        return tuple(sorted(KVCacheLayout, key=lambda layout: layout is not KVCacheLayout.LBHNC))
+        """All of them. The first keeps each head's part of a block together, which is quickest for a task to read."""
+        others = [layout for layout in KVCacheLayout if layout is not KVCacheLayout.LBHNC]
+        return (KVCacheLayout.LBHNC, *others)
 
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:

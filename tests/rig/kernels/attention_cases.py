@@ -1,39 +1,45 @@
 """Seeded work for the Triton attention kernels, on any device. It needs only torch and Triton.
 
-`fill` draws new inputs into the same tensors, as a step does before a graph is replayed.
+A case has `fill`, `launch` and `check`. `fill` draws new inputs into the same tensors, as a step does before a graph is
+replayed.
 """
 
+import math
 import random
 from typing import NamedTuple
 
 import torch
 
-from attention_backends.kernels import fp8
 from attention_backends.kernels.batch import Batch
 from attention_backends.kernels.gqa import cuda as gqa
 from attention_backends.kernels.gqa import reference as gqa_reference
 from attention_backends.kernels.mla import cuda as mla
 from attention_backends.kernels.mla import reference as mla_reference
+from attention_backends.kernels.triton_attention.write import write
 from quant_methods.kernels.tuning.tiles import Tiers
 
 from rig.tolerances import TENSOR_CORES, assert_close
 
-FP8, NAN_CODE = torch.float8_e4m3fn, 0x7F
+FP8 = torch.float8_e4m3fn
+NAN_CODE = 0x7F
 
 
 class AttentionShape(NamedTuple):
+    """With the default head size, it is MLA."""
+
     heads: int
     kv_heads: int = 1
-    size: int = mla.LATENT
+    size: int = mla.LATENT_SIZE  # Of a head.
     block_size: int = 16
 
     @property
     def is_mla(self):
-        return self.size == mla.LATENT
+        return self.size == mla.LATENT_SIZE
 
     @property
     def row(self):
-        return self.size + (mla.ROPE if self.is_mla else self.size)
+        """The size of one key head's slot: a key and a value, or a latent and a rotary part."""
+        return self.size + (mla.ROPE_SIZE if self.is_mla else self.size)
 
     @property
     def group(self):
@@ -47,122 +53,200 @@ class AttentionShape(NamedTuple):
         return mla.tiles(gpu, self.heads) if self.is_mla else gqa.tiles(gpu, self.size, self.group)
 
 
-def empty_cache(shape, blocks, device, token_major=False, apart=2):
-    """Bytes in either of vLLM's block layouts. With `apart` above 1, other layers' blocks lie in between."""
+def empty_cache(shape, num_blocks, device, token_major=False, num_layers=2):
+    """Bytes in either of vLLM's block layouts. The blocks of the other layers lie in between."""
     block = (shape.block_size, shape.kv_heads) if token_major else (shape.kv_heads, shape.block_size)
-    cache = torch.empty(blocks, apart, *block, shape.row, dtype=torch.uint8, device=device)[:, -1]
+    layers = torch.empty(num_blocks, num_layers, *block, shape.row, dtype=torch.uint8, device=device)
+    cache = layers[:, -1]
     return cache.transpose(1, 2) if token_major else cache
 
 
+def _empty_query(shape, num_tokens, dtype, device):
+    """As in vLLM, MLA's query is laid out head by head, and GQA's lies beside the keys and the values."""
+    if shape.is_mla:
+        return torch.empty(shape.heads, num_tokens, shape.size, dtype=dtype, device=device).transpose(0, 1)
+    return torch.empty(num_tokens, 2, shape.heads, shape.size, dtype=dtype, device=device)[:, 0]
+
+
 class AttentionCase:
-    """Requests that feed `fed` tokens each, at contexts of up to `longest`. Rows past those tokens are padding."""
+    """Requests with `query_lens` new tokens, at contexts of up to `max_seq_len`, and then `padding` tokens of none."""
 
-    def __init__(self, shape, cache, fed, longest, tiers, dtype=torch.bfloat16, window=0, soft_cap=0.0, padding=0):
-        self.shape, self.cache, self.fed, self.longest, self.tiers = shape, cache, fed, longest, tiers
-        self.window, self.soft_cap, self.decode_length = window, soft_cap, 1
-        tokens, ints = sum(fed) + padding, {"dtype": torch.int32, "device": cache.device}
-        # As in vLLM, MLA's query is laid out head by head, and GQA's lies beside the keys and the values.
-        rows = cache.new_empty(tokens, 2, shape.heads, shape.size, dtype=dtype)
-        self.query = rows[:, 0].transpose(0, 1).contiguous().transpose(0, 1) if shape.is_mla else rows[:, 0]
-        self.query_rope = rows.new_empty(tokens, shape.heads, mla.ROPE)
-        self.out, self.lse = rows.new_empty(self.query.shape), rows.new_empty(tokens, shape.heads, dtype=torch.float32)
-        self.scales, self.scale = torch.tensor([0.375, 2.0], device=cache.device), 6 * shape.size**-0.5
-        table = torch.zeros(len(fed), -(-longest // shape.block_size), **ints)
-        self.batch = Batch(torch.zeros(len(fed) + 1, **ints), torch.zeros(len(fed), **ints), table)
+    def __init__(
+        self, shape, cache, query_lens, max_seq_len, tiers, dtype=torch.bfloat16, window=0, soft_cap=0.0, padding=0
+    ):
+        self.shape = shape
+        self.cache = cache
+        self.query_lens = query_lens
+        self.max_seq_len = max_seq_len
+        self.tiers = tiers
+        self.window = window
+        self.soft_cap = soft_cap
+        self.max_decode_len = 1
+        self.scale = 6 * shape.size**-0.5
+        self.cache_scales = torch.tensor([0.375, 2.0], device=cache.device)  # Of the keys and of the values.
 
-    def fill_batch(self, fed, lengths, blocks):
-        self.batch.query_start_loc[:] = torch.tensor([0, *fed]).cumsum(0)
-        self.batch.seq_lens[:], self.batch.block_table[:] = torch.tensor(lengths), blocks.view(len(fed), -1)
+        num_tokens = sum(query_lens) + padding
+        self.query = _empty_query(shape, num_tokens, dtype, cache.device)
+        self.query_rope = self.query.new_empty(num_tokens, shape.heads, mla.ROPE_SIZE)
+        self.out = self.query.new_empty(self.query.shape)
+        self.lse = self.query.new_empty(num_tokens, shape.heads, dtype=torch.float32)
+
+        num_requests = len(query_lens)
+        self.batch = Batch(
+            query_start_loc=cache.new_zeros(num_requests + 1, dtype=torch.int32),
+            seq_lens=cache.new_zeros(num_requests, dtype=torch.int32),
+            block_table=cache.new_zeros(num_requests, math.ceil(max_seq_len / shape.block_size), dtype=torch.int32),
+        )
+
+    def fill_batch(self, query_lens, seq_lens, block_ids):
+        """Everything but the cache. The padding's queries and all the outputs are NaN."""
+        self.batch.query_start_loc[:] = torch.tensor([0, *query_lens]).cumsum(0)
+        self.batch.seq_lens[:] = torch.tensor(seq_lens)
+        self.batch.block_table[:] = block_ids.view(len(query_lens), -1)
         for query in (self.query, self.query_rope):
-            query.normal_()[sum(fed) :] = torch.nan
-        self.out.fill_(torch.nan), self.lse.fill_(torch.nan)
+            query.normal_()
+            query[sum(query_lens) :] = torch.nan
+        self.out.fill_(torch.nan)
+        self.lse.fill_(torch.nan)
 
     def fill(self):
         """Ragged lengths and shuffled blocks. Every slot that no query may see holds NaN."""
-        rng, block_size = random.Random(torch.randint(2**31, ()).item()), self.shape.block_size
-        fed = rng.sample(self.fed, len(self.fed))
-        lengths = [new and rng.choice((new, rng.randint(new, self.longest), self.longest)) for new in fed]
-        blocks = torch.randperm(len(self.cache))[: self.batch.block_table.numel()].view(len(fed), -1)
-        self.fill_batch(fed, lengths, blocks)
+        rng = random.Random(torch.randint(2**31, ()).item())
+        query_lens = rng.sample(self.query_lens, len(self.query_lens))
+        seq_lens = [self._random_seq_len(rng, query_len) for query_len in query_lens]
+        table = torch.randperm(len(self.cache))[: self.batch.block_table.numel()].view(len(query_lens), -1)
+        self.fill_batch(query_lens, seq_lens, table)
         self.cache.fill_(NAN_CODE)
-        for table, new, length in zip(blocks, fed, lengths, strict=True):
-            at = torch.arange(max(length - new + 1 - self.window, 0) if self.window else 0, length)
-            codes = torch.randn(len(at), self.shape.kv_heads, self.shape.row).to(FP8).view(torch.uint8)
-            self.cache[table[at // block_size], :, at % block_size] = codes.to(self.cache.device)
+        for block_ids, query_len, seq_len in zip(table, query_lens, seq_lens, strict=True):
+            self._fill_visible_slots(block_ids, query_len, seq_len)
+
+    def _random_seq_len(self, rng, query_len):
+        if query_len == 0:  # The request only pads the batch.
+            return 0
+        return rng.choice((query_len, rng.randint(query_len, self.max_seq_len), self.max_seq_len))
+
+    def _fill_visible_slots(self, block_ids, query_len, seq_len):
+        block_size = self.shape.block_size
+        oldest = max(seq_len - query_len + 1 - self.window, 0) if self.window else 0
+        positions = torch.arange(oldest, seq_len)
+        codes = torch.randn(len(positions), self.shape.kv_heads, self.shape.row).to(FP8).view(torch.uint8)
+        self.cache[block_ids[positions // block_size], :, positions % block_size] = codes.to(self.cache.device)
 
     def launch(self):
+        k_scale, v_scale = self.cache_scales
+        common = {
+            "query": self.query,
+            "batch": self.batch,
+            "out": self.out,
+            "scale": self.scale,
+            "k_scale": k_scale,
+            "max_query_len": max(self.query_lens),
+            "tiers": self.tiers,
+        }
         if self.shape.is_mla:
-            arguments = self.query, self.query_rope, self.cache[:, 0], self.batch, self.out, self.lse, self.scale
-            mla.attend(*arguments, self.scales[0], max(self.fed), self.tiers)
+            mla.attend(cache=self.cache[:, 0], query_rope=self.query_rope, lse=self.lse, **common)
         else:
-            arguments = self.query, self.cache, self.batch, self.out, self.scale, *self.scales
-            gqa.attend(*arguments, self.window, self.soft_cap, self.decode_length, max(self.fed), self.tiers)
+            gqa.attend(
+                cache=self.cache,
+                v_scale=v_scale,
+                window=self.window,
+                soft_cap=self.soft_cap,
+                max_decode_len=self.max_decode_len,
+                **common,
+            )
 
     def expected(self, batch):
-        """NaN in the rows that the batch does not cover."""
-        out, lse = torch.full_like(self.out, torch.nan), torch.full_like(self.lse, torch.nan)
-        cache, scales = self.cache.view(FP8), self.scales.tolist()
+        """The reference's output and lse. They are NaN for the tokens that the batch does not cover."""
+        out = torch.full_like(self.out, torch.nan)
+        lse = torch.full_like(self.lse, torch.nan)
+        cache = self.cache.view(FP8)
+        k_scale, v_scale = self.cache_scales.tolist()
         if self.shape.is_mla:
-            mla_reference.attend(self.query, self.query_rope, cache[:, 0], batch, out, lse, self.scale, scales[0])
+            mla_reference.attend(self.query, self.query_rope, cache[:, 0], batch, out, lse, self.scale, k_scale)
         else:
-            gqa_reference.attend(self.query, cache, batch, out, self.scale, *scales, self.window, self.soft_cap)
+            gqa_reference.attend(
+                self.query, cache, batch, out, self.scale, k_scale, v_scale, self.window, self.soft_cap
+            )
         return out, lse
 
     def check(self):
         out, lse = self.expected(self.batch)
-        for ours, expected in zip(self.out[: sum(self.fed)], out, strict=False):
-            assert_close(ours, expected, TENSOR_CORES)
-        assert self.out[sum(self.fed) :].isnan().all(), "a padded row was written"
+        num_tokens = sum(self.query_lens)
+        for token in range(num_tokens):
+            assert_close(self.out[token], out[token], TENSOR_CORES)
+        assert self.out[num_tokens:].isnan().all(), "a padded row was written"
         torch.testing.assert_close(self.lse, lse, rtol=1e-5, atol=1e-3, equal_nan=True)
 
 
 class WriteCase:
-    def __init__(self, shape, cache, tokens, dtype):
-        self.shape, self.cache, self.slots = shape, cache, cache.new_empty(tokens, dtype=torch.int64)
-        self.rows = cache.new_empty(tokens + 1, shape.kv_heads, shape.row, dtype=dtype)  # The last has no slot.
-        self.scales = torch.tensor([0.3, 0.3 if shape.is_mla else 2.0], device=cache.device)
+    """A write of `num_tokens` tokens, each to a block of its own. The last of them is padding."""
+
+    def __init__(self, shape, cache, num_tokens, dtype):
+        self.shape = shape
+        self.cache = cache
+        self.slots = cache.new_empty(num_tokens, dtype=torch.int64)
+        # There is one more token than there are slots, as in a padded batch.
+        self.source = cache.new_empty(num_tokens + 1, shape.kv_heads, shape.row, dtype=dtype)
+        self.cache_scales = torch.tensor([0.3, 0.3 if shape.is_mla else 2.0], device=cache.device)
 
     def fill(self):
         self.cache.fill_(NAN_CODE)
-        self.rows.normal_().mul_(4 ** (2 * torch.randn_like(self.rows)))  # From subnormal to saturated.
-        self.rows[0, 0, :3] = torch.tensor([torch.nan, torch.inf, -torch.inf])
-        blocks = len(self.cache) - 1 - torch.randperm(len(self.cache))[: len(self.slots)].sort().values
-        self.slots[:] = blocks * self.shape.block_size + torch.randint(self.shape.block_size, blocks.shape)
+        self.source.normal_().mul_(4 ** (2 * torch.randn_like(self.source)))  # From subnormal to saturated.
+        self.source[0, 0, :3] = torch.tensor([torch.nan, torch.inf, -torch.inf])
+        # The highest blocks come first, so that none of them is lost to the padding.
+        from_the_end = torch.randperm(len(self.cache))[: len(self.slots)].sort().values
+        block_ids = len(self.cache) - 1 - from_the_end
+        self.slots[:] = block_ids * self.shape.block_size + torch.randint(self.shape.block_size, block_ids.shape)
         self.slots[-1] = -1
 
     def launch(self):
-        first, second = self.rows[..., : self.shape.size], self.rows[..., self.shape.size :]
+        key, value = self.source.tensor_split([self.shape.size], -1)
+        k_scale, v_scale = self.cache_scales
         if self.shape.is_mla:
-            mla.write(self.cache[:, 0], first[:, 0], second[:, 0], self.slots, self.scales[0])
+            mla.write(self.cache[:, 0], key[:, 0], value[:, 0], self.slots, k_scale)
         else:
-            fp8.write(self.cache, first, second, self.slots, *self.scales)
+            write(self.cache, key, value, self.slots, k_scale, v_scale)
 
     def check(self):
-        expected, rows = torch.full(self.cache.shape, NAN_CODE, dtype=torch.uint8), self.rows[:-1].cpu()
-        parts = rows[..., : self.shape.size], rows[..., self.shape.size :]
-        gqa_reference.write(expected.view(FP8), *parts, self.slots, *self.scales.tolist())
+        expected = torch.full(self.cache.shape, NAN_CODE, dtype=torch.uint8)
+        key, value = self.source[:-1].cpu().tensor_split([self.shape.size], -1)
+        k_scale, v_scale = self.cache_scales.tolist()
+        gqa_reference.write(expected.view(FP8), key, value, self.slots, k_scale, v_scale)
         assert torch.equal(self.cache.cpu(), expected)
 
 
-def _random_shape(rng, size):
+def _random_shape(rng, head_size):
     block_size = rng.choice((16, 32, 48, 64))
-    if size == mla.LATENT:
+    if head_size == mla.LATENT_SIZE:
         return AttentionShape(rng.choice((8, 12, 16, 128)), block_size=block_size)
     kv_heads = rng.randint(1, 2)
-    return AttentionShape(kv_heads * rng.choice((1, 3, 8)), kv_heads, size, block_size)
+    group = rng.choice((1, 3, 8))
+    return AttentionShape(kv_heads * group, kv_heads, head_size, block_size)
 
 
-def random_attention(seed, device, size, tile):
-    rng, _ = random.Random(seed), torch.manual_seed(seed)
-    shape, longest = _random_shape(rng, size), rng.choice((70, 400, 700))
-    fed = [min(rng.randint(1, 2 * tile.rows // shape.group + 1), longest), *rng.choice(([], [1], [0, 1, 1]))]
-    blocks = len(fed) * -(-longest // shape.block_size) + 2
-    extras = {} if shape.is_mla else {"window": rng.choice((0, 0, 7, 300)), "soft_cap": rng.choice((0.0, 0.0, 2.0))}
-    cache, dtype = empty_cache(shape, blocks, device, rng.random() < 0.5), (torch.bfloat16, torch.float16)[seed % 2]
-    return AttentionCase(shape, cache, fed, longest, Tiers.only(tile), dtype, padding=2, **extras)
+def _dtype_for(seed):
+    return torch.float16 if seed % 2 else torch.bfloat16
 
 
-def random_write(seed, device, size):
-    rng, _ = random.Random(seed), torch.manual_seed(seed)
-    shape, dtype = _random_shape(rng, size), (torch.bfloat16, torch.float16)[seed % 2]
-    return WriteCase(shape, empty_cache(shape, 12, device, rng.random() < 0.5), rng.randint(2, 9), dtype)
+def random_attention(seed, device, head_size, tile):
+    """One request of up to two tiles and a token, perhaps beside some that decode and one that only pads the batch."""
+    torch.manual_seed(seed)
+    rng = random.Random(seed)
+    shape = _random_shape(rng, head_size)
+    max_seq_len = rng.choice((70, 400, 700))
+    first_query_len = min(rng.randint(1, 2 * tile.rows // shape.group + 1), max_seq_len)
+    query_lens = [first_query_len, *rng.choice(([], [1], [0, 1, 1]))]
+    window = 0 if shape.is_mla else rng.choice((0, 0, 7, 300))
+    soft_cap = 0.0 if shape.is_mla else rng.choice((0.0, 0.0, 2.0))
+    num_blocks = len(query_lens) * math.ceil(max_seq_len / shape.block_size) + 2
+    cache = empty_cache(shape, num_blocks, device, token_major=rng.random() < 0.5)
+    tiers = Tiers.only(tile)
+    return AttentionCase(shape, cache, query_lens, max_seq_len, tiers, _dtype_for(seed), window, soft_cap, padding=2)
+
+
+def random_write(seed, device, head_size):
+    torch.manual_seed(seed)
+    rng = random.Random(seed)
+    shape = _random_shape(rng, head_size)
+    cache = empty_cache(shape, 12, device, token_major=rng.random() < 0.5)
+    return WriteCase(shape, cache, rng.randint(2, 9), _dtype_for(seed))

@@ -4,7 +4,6 @@ import itertools
 
 import torch
 
-from attention_backends.kernels.gqa import cuda as gqa
 from attention_backends.kernels.mla import cuda as mla
 from quant_methods.kernels.experts import cuda as experts
 from quant_methods.kernels.tuning.tiles import Tiers
@@ -23,40 +22,59 @@ from rig.kernels.handoff_cases import CONVERSIONS, ConversionCase, HeadChecksums
 from rig.kernels.shapes import ATTENTION, EXPERTS
 from rig.kernels.tag_cases import FAULTS, GEOMETRIES, TagsCase
 
-_WIDE = AttentionShape(16, 2, 256)
-_ATTENTION = [*ATTENTION.values(), AttentionShape(128), _WIDE]
-_SIZES = {128: (128, 64, 80, 32), 256: (256, 192), mla.LATENT: (mla.LATENT,)}  # Those that share their tiles.
+# The models' shapes, MLA with all its heads on one rank, and GQA with wide heads.
+_ATTENTION_SHAPES = [*ATTENTION.values(), AttentionShape(128), AttentionShape(16, 2, 256)]
+# For the head size of each of those shapes, the head sizes that use the same tiles.
+_HEAD_SIZES_LIKE = {128: (128, 64, 80, 32), 256: (256, 192), mla.LATENT_SIZE: (mla.LATENT_SIZE,)}
 
 
-def _tilings(gpu):
-    return dict.fromkeys(tiling for shape in EXPERTS.values() for tiling in experts.tilings(gpu, shape.name).tiles)
+def _expert_tilings(gpu):
+    """Each distinct one, in the tables' order."""
+    tilings = []
+    for shape in EXPERTS.values():
+        tilings += experts.tilings(gpu, shape.name).tiles
+    return list(dict.fromkeys(tilings))
 
 
-def _tiles(gpu):
-    return dict.fromkeys((shape.size, tile) for shape in _ATTENTION for tile in shape.tiles(gpu).tiles)
+def _attention_tiles(gpu):
+    """Each distinct pair of a head size and a tile, in the tables' order."""
+    pairs = []
+    for shape in _ATTENTION_SHAPES:
+        pairs += [(shape.size, tile) for tile in shape.tiles(gpu).tiles]
+    return list(dict.fromkeys(pairs))
 
 
 def random_expert_cases(gpu, device, repeats):
-    for seed, (tiling, _) in enumerate(itertools.product(_tilings(gpu), range(repeats))):
-        yield f"experts, seed {seed}, {tiling}", random_experts(seed, device, tiling)
+    seeds = itertools.count()
+    for tiling in _expert_tilings(gpu):
+        for _ in range(repeats):
+            seed = next(seeds)
+            yield f"experts, seed {seed}, {tiling}", random_experts(seed, device, tiling)
 
 
 def random_attention_cases(gpu, device, repeats):
-    for seed, ((largest, tile), repeat) in enumerate(itertools.product(_tiles(gpu), range(repeats))):
-        size = _SIZES[largest][repeat % len(_SIZES[largest])]
-        yield f"attention of size {size}, seed {seed}, {tile}", random_attention(seed, device, size, tile)
+    seeds = itertools.count()
+    for table_head_size, tile in _attention_tiles(gpu):
+        head_sizes = itertools.cycle(_HEAD_SIZES_LIKE[table_head_size])
+        for head_size in itertools.islice(head_sizes, repeats):
+            seed = next(seeds)
+            yield f"attention of size {head_size}, seed {seed}, {tile}", random_attention(seed, device, head_size, tile)
+
     shape = AttentionShape(8, 2, 64)
+    tiers = shape.tiles(gpu)
     cache = empty_cache(shape, 60, device)
-    yield "prefill beside decode", AttentionCase(shape, cache, [1, 40, 1, 2], 200, gqa.tiles(gpu, 64, 4), padding=1)
-    far = empty_cache(shape, 30, device, apart=20000)
-    yield "blocks past 2^31", AttentionCase(shape, far, [1, 1], 240, gqa.tiles(gpu, 64, 4))
-    yield "cache write past 2^31", WriteCase(shape, far, 30, torch.bfloat16)
-    for seed, size in enumerate((64, 80, 128, mla.LATENT)):
-        yield f"cache write of size {size}", random_write(seed, device, size)
+    yield "prefill beside decode", AttentionCase(shape, cache, [1, 40, 1, 2], 200, tiers, padding=1)
+    far_cache = empty_cache(shape, 30, device, num_layers=20000)
+    yield "blocks past 2^31", AttentionCase(shape, far_cache, [1, 1], 240, tiers)
+    yield "cache write past 2^31", WriteCase(shape, far_cache, 30, torch.bfloat16)
+    for seed, head_size in enumerate((64, 80, 128, mla.LATENT_SIZE)):
+        yield f"cache write of size {head_size}", random_write(seed, device, head_size)
 
 
 def random_guard_cases(device, every=1):
-    for seed, (geometry, fault) in enumerate(list(itertools.product(GEOMETRIES, FAULTS))[::every]):
+    """Those of the guard and of a handoff. With `every` above 1, only a sample of the guard's."""
+    geometries_and_faults = list(itertools.product(GEOMETRIES, FAULTS))
+    for seed, (geometry, fault) in enumerate(geometries_and_faults[::every]):
         yield f"guard, {fault}, {geometry}", TagsCase(seed, device, geometry, fault)
     yield "guard, several tiles", TagsCase(0, device, GEOMETRIES[0], "stamp", 1300)
     for seed in range(0, 6, min(every, 3)):
@@ -76,10 +94,11 @@ def build_case(shape, tile, dtype=torch.bfloat16):
 
 
 def build_cases(gpu):
+    """A named case on the meta device for every kernel, with each tile in the GPU's tables."""
     for shape in EXPERTS.values():
         for tiling in experts.tilings(gpu, shape.name).tiles:
             yield f"{shape.name}, {tiling}", build_case(shape, tiling)
-    for shape in _ATTENTION:
+    for shape in _ATTENTION_SHAPES:
         for tile in shape.tiles(gpu).tiles:
             yield f"{shape.name}, {tile}", build_case(shape, tile)
         yield f"{shape.name}, write", WriteCase(shape, empty_cache(shape, 64, "meta"), 16, torch.bfloat16)
@@ -92,6 +111,7 @@ def build_cases(gpu):
 
 
 def verify(name, case):
+    """Runs a case, and puts its name in any failure."""
     case.fill()
     case.launch()
     try:

@@ -1,4 +1,4 @@
-"""What snug's Triton backends can serve."""
+"""What snug's two Triton backends, for GQA and for MLA, share."""
 
 from typing import Any, ClassVar
 
@@ -8,7 +8,9 @@ from vllm.v1.attention.backend import AttentionBackend, MultipleOf
 from quant_methods.formats import FP8_CACHES
 
 
-class PagedFp8Backend(AttentionBackend):
+class TritonFp8Backend(AttentionBackend):
+    """Tells vLLM what the Triton kernels can serve."""
+
     supported_dtypes: ClassVar = [torch.bfloat16, torch.float16]
     supported_kv_cache_dtypes: ClassVar = [*FP8_CACHES]
 
