@@ -1,87 +1,131 @@
-"""Paged attention with a running softmax. A task is a few tokens of one request under one key head."""
+"""Grouped-query attention and its cache write on the CPU. The cache may be FP8, or have 16 or 32 bits."""
+
+from typing import Any
 
 import numba
 import numpy as np
 import torch
 
 from attention_backends.kernels.batch import Batch
-from attention_backends.kernels.gqa.cpu_tasks import Layout, few_rows, many_rows
+from attention_backends.kernels.gqa.cpu_few_rows import attend_few_rows
+from attention_backends.kernels.gqa.cpu_many_rows import attend_many_rows
+from attention_backends.kernels.gqa.cpu_task import Layout, Scales, Sizes, Task
 from quant_methods.kernels.simd import vectors as v
 from quant_methods.kernels.simd.launches import launch
 from quant_methods.kernels.simd.vectors import LANES, ONE, WIDE, Array
 
+# numba is slow to tell the type of a named tuple, which matters in decode. So one goes into a kernel as a plain tuple,
+# and gets its names back there.
+Fields = tuple[Any, ...]
+
+_NO_WINDOW = 1 << 40
 _TASK_TOKENS = 32
 
+# A run is up to _TASK_TOKENS new tokens of one request. It makes a task under each key head. These are the columns of
+# the table of runs.
+_REQUEST, _FIRST_TOKEN, _NUM_TOKENS, _FIRST_POSITION, _NUM_COLUMNS = range(5)
 
-def _blocks(cache: torch.Tensor) -> tuple[torch.Tensor, Layout]:
-    """The memory that the cache spans; its blocks, heads, block size and row length; and its first three strides."""
-    (blocks, heads, block_size, row), (block_stride, head_stride, slot_stride, _) = cache.shape, cache.stride()
-    span = (blocks - 1) * block_stride + (heads - 1) * head_stride + (block_size - 1) * slot_stride + row
-    layout = (blocks, heads, block_size, row, block_stride, head_stride, slot_stride)
-    return cache.as_strided((span,), (1,)), layout
+
+def _memory_and_layout(cache: torch.Tensor) -> tuple[torch.Tensor, Fields]:
+    """All the memory that the cache spans, as a flat tensor, and the fields of its `Layout`."""
+    num_blocks, kv_heads, block_size, slot_size = cache.shape
+    block_stride, head_stride, slot_stride, _ = cache.stride()
+    last_slot = (num_blocks - 1) * block_stride + (kv_heads - 1) * head_stride + (block_size - 1) * slot_stride
+    memory = cache.as_strided((last_slot + slot_size,), (1,))
+    return memory, (num_blocks, kv_heads, block_size, slot_size, block_stride, head_stride, slot_stride)
 
 
 @v.threaded
 def _write(
-    cache: Array, layout: Layout, key: Array, value: Array, size: int, slots: Array, scales: tuple[float, float]
+    cache: Array,
+    layout_fields: Fields,
+    key: Array,
+    value: Array,
+    key_size: int,
+    slots: Array,
+    k_scale: float,
+    v_scale: float,
 ) -> None:
-    blocks, heads, block_size, row, block_stride, head_stride, slot_stride = layout
+    """A token's slot = key / k_scale, and then value / v_scale. A slot outside the cache is skipped.
+
+    key    [tokens, key heads, key size]
+    value  [tokens, key heads, slot size - key size]
+    slots  [tokens]
+    """
+    layout = Layout(*layout_fields)
+    value_size = layout.slot_size - key_size
     for token in numba.prange(len(slots)):
-        block, offset = divmod(slots[token], block_size)
-        if 0 <= block < blocks:
-            for head in range(heads):
-                source = token * heads + head
-                at = block * block_stride + head * head_stride + offset * slot_stride
-                for i in range(0, size, LANES):
-                    v.store(cache, at + i, ONE, v.load(key, source * size + i, ONE) / scales[0])
-                for i in range(0, row - size, LANES):
-                    v.store(cache, at + size + i, ONE, v.load(value, source * (row - size) + i, ONE) / scales[1])
+        block_id, slot = divmod(slots[token], layout.block_size)
+        if 0 <= block_id < layout.num_blocks:
+            for head in range(layout.kv_heads):
+                source = token * layout.kv_heads + head
+                target = block_id * layout.block_stride + head * layout.head_stride + slot * layout.slot_stride
+                for i in range(0, key_size, LANES):
+                    v.store(cache, target + i, ONE, v.load(key, source * key_size + i, ONE) / k_scale)
+                for i in range(0, value_size, LANES):
+                    v.store(cache, target + key_size + i, ONE, v.load(value, source * value_size + i, ONE) / v_scale)
 
 
 def write(
     cache: torch.Tensor, key: torch.Tensor, value: torch.Tensor, slots: torch.Tensor, k_scale: float, v_scale: float
 ) -> None:
-    """The two parts of a row may differ in size, as MLA's do."""
-    launch(_write, *_blocks(cache), key.contiguous(), value.contiguous(), key.shape[-1], slots, (k_scale, v_scale))
+    """As the reference. MLA passes its latent and its shorter rotary part."""
+    memory, layout = _memory_and_layout(cache)
+    launch(_write, memory, layout, key.contiguous(), value.contiguous(), key.shape[-1], slots, k_scale, v_scale)
 
 
 @v.serial
-def _tiles(starts: Array, lengths: Array) -> Array:
-    """A row for each run of tokens: its request, first token, number of tokens and first position."""
-    tiles, count = np.empty((len(lengths) + starts[len(lengths)] // _TASK_TOKENS, 4), np.int64), 0
-    for request in range(len(lengths)):
-        end = starts[request + 1]
-        for token in range(starts[request], end, _TASK_TOKENS):
-            tiles[count, 0], tiles[count, 1] = request, token
-            tiles[count, 2], tiles[count, 3] = min(_TASK_TOKENS, end - token), lengths[request] - (end - token)
-            count += 1
-    return tiles[:count]
+def _cut_into_runs(query_start_loc: Array, seq_lens: Array) -> Array:
+    """int64 [runs, _NUM_COLUMNS]."""
+    num_requests = len(seq_lens)
+    max_runs = num_requests + query_start_loc[num_requests] // _TASK_TOKENS
+    runs = np.empty((max_runs, _NUM_COLUMNS), np.int64)
+    num_runs = 0
+    for request in range(num_requests):
+        end = query_start_loc[request + 1]
+        for token in range(query_start_loc[request], end, _TASK_TOKENS):
+            runs[num_runs, _REQUEST] = request
+            runs[num_runs, _FIRST_TOKEN] = token
+            runs[num_runs, _NUM_TOKENS] = min(_TASK_TOKENS, end - token)
+            runs[num_runs, _FIRST_POSITION] = seq_lens[request] - (end - token)
+            num_runs += 1
+    return runs[:num_runs]
 
 
 @v.threaded
 def _attend(
     query: Array,
     cache: Array,
-    layout: Layout,
-    starts: Array,
-    lengths: Array,
+    layout_fields: Fields,
+    query_start_loc: Array,
+    seq_lens: Array,
     block_table: Array,
     table_width: int,
     out: Array,
-    sizes: tuple[int, int, int],
-    window: int,
-    scales: tuple[float, float, float],
-    threads: int,
+    size_fields: Fields,
+    scale_fields: Fields,
+    num_threads: int,
 ) -> None:
-    counter, tiles = v.new_counter(), _tiles(starts, lengths)
-    for _ in numba.prange(threads):
-        for index in v.claimed(counter, len(tiles) * layout[1]):
-            tile = tiles[index // layout[1]]
-            task, table = (index % layout[1], tile[1], tile[2], tile[3]), block_table[tile[0] * table_width :]
-            if tile[2] * sizes[0] < WIDE:
-                few_rows(query, cache, layout, table, out, task, sizes, window, scales)
+    """out = softmax(scales.scores * query . key) . value * scales.values, causally.
+
+    query        [tokens, heads, key size]
+    out          [tokens, heads, value size]
+    block_table  [requests, table_width]
+    """
+    layout = Layout(*layout_fields)
+    sizes = Sizes(*size_fields)
+    scales = Scales(*scale_fields)
+    counter = v.new_counter()
+    runs = _cut_into_runs(query_start_loc, seq_lens)
+    for _ in numba.prange(num_threads):
+        for task_id in v.claimed(counter, len(runs) * layout.kv_heads):
+            run = runs[task_id // layout.kv_heads]
+            task = Task(task_id % layout.kv_heads, run[_FIRST_TOKEN], run[_NUM_TOKENS], run[_FIRST_POSITION])
+            block_ids = block_table[run[_REQUEST] * table_width :]
+            if task.num_tokens * sizes.group < WIDE:
+                attend_few_rows(query, cache, layout, block_ids, out, task, sizes, scales)
             else:
-                many_rows(query, cache, layout, table, out, task, sizes, window, scales)
+                attend_many_rows(query, cache, layout, block_ids, out, task, sizes, scales)
 
 
 def attend(
@@ -95,17 +139,24 @@ def attend(
     window: int = 0,
     soft_cap: float = 0.0,
 ) -> None:
+    """As the reference. A value may be shorter than a key, as MLA's is."""
+    memory, layout = _memory_and_layout(cache)
+    _, num_heads, key_size = query.shape
+    group = num_heads // cache.shape[1]
+    value_size = out.shape[2]
+    sizes = (group, key_size, value_size, window or _NO_WINDOW)
+    scales = (scale * k_scale, v_scale, soft_cap)
     launch(
         _attend,
         query.contiguous(),
-        *_blocks(cache),
+        memory,
+        layout,
         batch.query_start_loc,
         batch.seq_lens,
         batch.block_table.contiguous(),
         batch.block_table.shape[1],
         out,
-        (query.shape[1] // cache.shape[1], query.shape[2], out.shape[2]),
-        window or 1 << 40,
-        (scale * k_scale, v_scale, soft_cap),
+        sizes,
+        scales,
         torch.get_num_threads(),
     )

@@ -1,6 +1,7 @@
-"""Grouped-query attention over vLLM's blocks.
+"""Grouped-query attention over vLLM's blocks, in plain torch.
 
-A cache is [blocks, key heads, block size, 2 * head size], each key followed by its value, with any strides but the last.
+A cache is [blocks, key heads, block size, 2 * head size], with each key followed by its value. Its last dimension is
+contiguous, and the others may have any strides.
 """
 
 import torch
@@ -12,12 +13,13 @@ from attention_backends.kernels.e4m3 import to_fp8
 def write(
     cache: torch.Tensor, key: torch.Tensor, value: torch.Tensor, slots: torch.Tensor, k_scale: float, v_scale: float
 ) -> None:
-    """Store [tokens, key heads, head size] keys and values, divided by their scales. A negative slot is padding."""
-    rows = torch.cat([key.float() / torch.tensor(k_scale), value.float() / torch.tensor(v_scale)], -1)
-    rows = to_fp8(rows) if cache.dtype == torch.float8_e4m3fn else rows.to(cache.dtype)
-    for slot, row in zip(slots.tolist(), rows, strict=True):
+    """Stores [tokens, key heads, head size] keys and values, divided by their scales. A negative slot is padding."""
+    block_size = cache.shape[2]
+    scaled = torch.cat([key.float() / torch.tensor(k_scale), value.float() / torch.tensor(v_scale)], -1)
+    stored = to_fp8(scaled) if cache.dtype == torch.float8_e4m3fn else scaled.to(cache.dtype)
+    for slot, contents in zip(slots.tolist(), stored, strict=True):
         if slot >= 0:
-            cache[slot // cache.shape[2], :, slot % cache.shape[2]] = row
+            cache[slot // block_size, :, slot % block_size] = contents
 
 
 def attend(
@@ -32,15 +34,18 @@ def attend(
     soft_cap: float = 0.0,
 ) -> None:
     """Causal attention for [tokens, heads, head size] queries. A window counts the query's own position; 0 is none."""
-    starts, block_size, raw = batch.query_start_loc.tolist(), cache.shape[2], cache.view(torch.uint8)
-    for request, length in enumerate(batch.seq_lens.tolist()):
-        for token in range(starts[request], starts[request + 1]):
-            end = length - (starts[request + 1] - 1 - token)
-            positions = torch.arange(max(end - window, 0) if window else 0, max(end, 0), device=cache.device)
-            rows = raw[batch.block_table[request, positions // block_size], :, positions % block_size]
-            key, value = rows.view(cache.dtype).double().chunk(2, -1)
-            heads = query[token].double().unflatten(0, (cache.shape[1], -1))
-            scores = torch.einsum("hgd,nhd->hgn", heads, key) * scale * k_scale
+    _, kv_heads, block_size, _ = cache.shape
+    cache_bytes = cache.view(torch.uint8)
+    for request, (tokens, seq_len) in enumerate(batch.tokens_and_lengths()):
+        for token in tokens:
+            end = max(seq_len - (tokens[-1] - token), 0)
+            oldest = max(end - window, 0) if window else 0
+            positions = torch.arange(oldest, end, device=cache.device)
+            block_ids = batch.block_table[request, positions // block_size]
+            seen = cache_bytes[block_ids, :, positions % block_size].view(cache.dtype).double()
+            key, value = seen.chunk(2, -1)
+            groups = query[token].double().unflatten(0, (kv_heads, -1))
+            scores = torch.einsum("hgd,nhd->hgn", groups, key) * scale * k_scale
             if soft_cap:
                 scores = soft_cap * torch.tanh(scores / soft_cap)
             out[token] = torch.einsum("hgn,nhd->hgd", scores.softmax(-1), value).flatten(0, 1) * v_scale

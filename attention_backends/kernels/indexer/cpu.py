@@ -4,44 +4,74 @@ A cache is uint8 [blocks, block size, key size + 4]. As on CUDA, a block holds a
 scales, which are powers of two.
 """
 
+import math
+
 import torch
 
 from attention_backends.kernels.batch import Batch
 from attention_backends.kernels.e4m3 import FP8_MAX
 
-_SCORES = 1 << 24  # At a time, over tokens, heads and positions.
+_SCALE_BYTES = 4
+_SCORES_AT_A_TIME = 1 << 24  # Over tokens, heads and positions. It bounds the memory that a long prompt takes.
 
 
-def _parts(cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    _, block_size, row = cache.shape
-    codes, scales = cache.flatten(1).tensor_split([block_size * (row - 4)], 1)
-    return codes.unflatten(1, (block_size, -1)), scales.view(torch.float32)
+def _codes_and_scales(cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Views of uint8 [blocks, block size, key size] and float32 [blocks, block size]."""
+    _, block_size, slot_bytes = cache.shape
+    key_size = slot_bytes - _SCALE_BYTES
+    codes, scales = cache.flatten(1).tensor_split([block_size * key_size], 1)
+    return codes.unflatten(1, (block_size, key_size)), scales.view(torch.float32)
 
 
 def write(cache: torch.Tensor, keys: torch.Tensor, slots: torch.Tensor) -> None:
-    """A negative slot is padding."""
-    (codes, scales), real = _parts(cache), (slots >= 0) & (slots < cache.shape[0] * cache.shape[1])
-    keys, at = keys[real].float().nan_to_num(0.0), (slots[real] // cache.shape[1], slots[real] % cache.shape[1])
-    scales[at] = scale = (keys.abs().amax(1).clamp(min=1e-4) / FP8_MAX).log2().ceil().exp2()
-    codes[at] = (keys / scale[:, None]).to(torch.float8_e4m3fn).view(torch.uint8)
+    """Stores [tokens, key size] keys, each with a scale of its own. A negative slot is padding."""
+    num_blocks, block_size, _ = cache.shape
+    codes, scales = _codes_and_scales(cache)
+    is_real = (slots >= 0) & (slots < num_blocks * block_size)
+    keys = keys[is_real].float().nan_to_num(0.0)
+    slots = slots[is_real]
+    least_scale = keys.abs().amax(1).clamp(min=1e-4) / FP8_MAX
+    scale = least_scale.log2().ceil().exp2()
+    where = (slots // block_size, slots % block_size)
+    scales[where] = scale
+    codes[where] = (keys / scale[:, None]).to(torch.float8_e4m3fn).view(torch.uint8)
+
+
+def _read_keys(codes: torch.Tensor, scales: torch.Tensor, block_ids: torch.Tensor, seq_len: int) -> torch.Tensor:
+    """One request's, as float32 [seq_len, key size]."""
+    num_blocks, block_size, _ = codes.shape
+    # A wild id is for the guard to report, so it must not crash the worker.
+    block_ids = block_ids[: math.ceil(seq_len / block_size)].clamp(0, num_blocks - 1)
+    keys = codes[block_ids].view(torch.float8_e4m3fn).float() * scales[block_ids][..., None]
+    return keys.flatten(0, 1)[:seq_len]
+
+
+def _scores(query: torch.Tensor, weights: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
+    """[tokens, positions]: the weighted sum of the heads' positive products."""
+    products = query.float() @ keys.T
+    return (weights[:, None].float() @ products.relu_())[:, 0].nan_to_num_()
 
 
 def choose(query: torch.Tensor, weights: torch.Tensor, cache: torch.Tensor, batch: Batch, chosen: torch.Tensor) -> None:
-    """Fills each token's row of `chosen` with its best positions, and then -1.
+    """Fills each token's row of `chosen` with the positions that score best, and pads it with -1.
 
-    query is [tokens, heads, key size]. A position's score is the weighted sum of the heads' positive products.
+    query    [tokens, heads, key size]
+    weights  [tokens, heads]
+    chosen   [tokens, top k]
     """
-    (codes, scales), starts, most = _parts(cache), batch.query_start_loc.tolist(), chosen.shape[1]
-    for request, length in enumerate(batch.seq_lens.tolist()):
-        tokens, positions = torch.arange(starts[request], starts[request + 1]), torch.arange(max(length, most))
-        if length > most:
-            # A wild entry is for the guard to report.
-            blocks = batch.block_table[request, : -(-length // cache.shape[1])].clamp(0, len(cache) - 1)
-            keys = codes[blocks].view(torch.float8_e4m3fn).float() * scales[blocks][..., None]
-        for some in tokens.split(max(_SCORES // (query.shape[1] * len(positions)), 1)):
-            own, best = (length - starts[request + 1] + some)[:, None], positions
-            if length > most:
-                products = query[some].float() @ keys.flatten(0, 1)[:length].T
-                scores = (weights[some, None].float() @ products.relu_())[:, 0].nan_to_num_()
-                best = scores.masked_fill_(positions > own, -torch.inf).topk(most).indices
-            chosen[some] = torch.where(best <= own, best, -1).to(chosen.dtype)
+    codes, scales = _codes_and_scales(cache)
+    num_heads = query.shape[1]
+    top_k = chosen.shape[1]
+    for request, (tokens, seq_len) in enumerate(batch.tokens_and_lengths()):
+        positions = torch.arange(max(seq_len, top_k))
+        # A request that is no longer than the top k takes all its positions, and needs no scores.
+        keys = _read_keys(codes, scales, batch.block_table[request], seq_len) if seq_len > top_k else None
+        tokens_at_a_time = max(_SCORES_AT_A_TIME // (num_heads * len(positions)), 1)
+        for some_tokens in torch.arange(tokens.start, tokens.stop).split(tokens_at_a_time):
+            own_position = (seq_len - tokens.stop + some_tokens)[:, None]
+            if keys is None:
+                best = positions
+            else:
+                scores = _scores(query[some_tokens], weights[some_tokens], keys)
+                best = scores.masked_fill_(positions > own_position, -torch.inf).topk(top_k).indices
+            chosen[some_tokens] = torch.where(best <= own_position, best, -1).to(chosen.dtype)

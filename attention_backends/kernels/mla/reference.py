@@ -3,6 +3,8 @@
 A cache is [blocks, block size, latent + rotary size]. The latent is also the value, and all heads share it.
 """
 
+import math
+
 import torch
 
 from attention_backends.kernels.batch import Batch
@@ -22,11 +24,14 @@ def attend(
 
     `lse` gets the logarithm of each softmax's denominator, as [tokens, heads].
     """
-    starts, block_size = batch.query_start_loc.tolist(), cache.shape[1]
-    for request, length in enumerate(batch.seq_lens.tolist()):
-        blocks = batch.block_table[request, : -(-length // block_size)]
-        rows = cache.view(torch.uint8)[blocks].view(cache.dtype).flatten(0, 1).double() * k_scale
-        for token in range(starts[request], starts[request + 1]):
-            seen = rows[: max(length - (starts[request + 1] - 1 - token), 0)]
-            scores = torch.cat([query[token], query_rope[token]], -1).double() @ seen.T * scale
-            out[token], lse[token] = scores.softmax(-1) @ seen[:, : query.shape[2]], scores.logsumexp(-1)
+    block_size = cache.shape[1]
+    latent_size = query.shape[2]
+    for request, (tokens, seq_len) in enumerate(batch.tokens_and_lengths()):
+        block_ids = batch.block_table[request, : math.ceil(seq_len / block_size)]
+        context = cache.view(torch.uint8)[block_ids].view(cache.dtype).flatten(0, 1).double() * k_scale
+        for token in tokens:
+            end = max(seq_len - (tokens[-1] - token), 0)
+            keys = context[:end]
+            scores = torch.cat([query[token], query_rope[token]], -1).double() @ keys.T * scale
+            out[token] = scores.softmax(-1) @ keys[:, :latent_size]
+            lse[token] = scores.logsumexp(-1)

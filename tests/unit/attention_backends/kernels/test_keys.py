@@ -3,20 +3,29 @@ import torch
 
 from attention_backends.kernels.keys import cpu, reference
 
-from rig.tolerances import DTYPES, assert_close
+from rig.tolerances import assert_close
+
+KV_HEADS = 3
 
 
 @pytest.mark.parametrize("kernel", [cpu, reference])
 @pytest.mark.parametrize(
-    ("dtype", "tokens", "group", "size"), [*zip(DTYPES, (1, 5, 33), (2, 1, 3), (64, 80, 24), strict=True)]
+    ("dtype", "num_tokens", "group", "size"),
+    [(torch.bfloat16, 1, 2, 64), (torch.float16, 5, 1, 80), (torch.float32, 33, 3, 24)],
 )
-def test_each_head_gets_its_own_matrices(kernel, dtype, tokens, group, size):
+def test_each_head_gets_its_own_matrices(kernel, dtype, num_tokens, group, size):
     torch.manual_seed(0)
-    fused = torch.randn(tokens, 3 * (group + 2) * size).to(dtype)
-    query, key, _ = (before := fused.clone()).split([3 * group * size, 3 * size, 3 * size], 1)
-    mean, matrices = torch.randn(3, size).to(dtype), torch.randn(2, 3, size, size).to(dtype)
-    queries = [part.double() @ matrices[0, head // group].double() for head, part in enumerate(query.split(size, 1))]
-    keys = [(part.double() - mean[head]) @ matrices[1, head].double() for head, part in enumerate(key.split(size, 1))]
-    for found, expected in zip(kernel.transform(query, key, mean, matrices), (queries, keys), strict=True):
-        assert_close(found, torch.cat(expected, 1).to(dtype))
-    assert torch.equal(before, fused)
+    # As in a model, the query and the key are views of one projection's output.
+    fused = torch.randn(num_tokens, KV_HEADS * (group + 2) * size).to(dtype)
+    untouched = fused.clone()
+    query, key, _ = fused.split([KV_HEADS * group * size, KV_HEADS * size, KV_HEADS * size], 1)
+    mean = torch.randn(KV_HEADS, size).to(dtype)
+    matrices = torch.randn(2, KV_HEADS, size, size).to(dtype)
+    query_matrices, key_matrices = matrices.double()
+    queries = [part.double() @ query_matrices[head // group] for head, part in enumerate(query.split(size, 1))]
+    keys = [(part.double() - mean[head]) @ key_matrices[head] for head, part in enumerate(key.split(size, 1))]
+
+    new_query, new_key = kernel.transform(query, key, mean, matrices)
+    assert_close(new_query, torch.cat(queries, 1).to(dtype))
+    assert_close(new_key, torch.cat(keys, 1).to(dtype))
+    assert torch.equal(fused, untouched)

@@ -10,23 +10,28 @@ INT4 = """
 import numpy as np, torch
 from quant_methods.kernels.int4 import dequantize, quantize
 from quant_methods.kernels.linear.cpu_int4 import grouped_linear, to_panels
-from tolerances import assert_close
+from rig.tolerances import assert_close
 
 torch.manual_seed(0)
-x, int4, out = torch.randn(5, 64), quantize(torch.randn(1, 32, 64).bfloat16(), 32), torch.empty(5, 32)
+x = torch.randn(5, 64)
+int4 = quantize(torch.randn(1, 32, 64).bfloat16(), 32)
+out = torch.empty(5, 32)
 grouped_linear(x, np.arange(5), np.array([0, 5]), to_panels(int4), out)
 assert_close(out, x @ dequantize(int4)[0].T)
 """
+# It follows INT4, whose imports it uses. One request decodes, and the other has enough rows for the form of prefill.
 ATTENTION = """
+from attention_backends.kernels.batch import Batch
 from attention_backends.kernels.gqa import cpu, reference
 
-cache, query = torch.randn(12, 2, 16, 144).to(torch.float8_e4m3fn), torch.randn(42, 4, 72).bfloat16()
-from attention_backends.kernels.batch import Batch
-batch = Batch(*(torch.tensor(part).int() for part in ([0, 1, 42], [70, 90], [[*range(6)], [*range(6, 12)]])))
-outs = [torch.empty_like(query) for _ in range(2)]
-for kernels, out in zip((cpu, reference), outs):
-    kernels.attend(query, cache, batch, out, 0.2, window=50)
-assert_close(*outs)
+cache = torch.randn(12, 2, 16, 144).to(torch.float8_e4m3fn)
+query = torch.randn(42, 4, 72).bfloat16()
+batch = Batch(torch.tensor([0, 1, 42]).int(), torch.tensor([70, 90]).int(), torch.arange(12).int().view(2, 6))
+out = torch.empty_like(query)
+expected = torch.empty_like(query)
+cpu.attend(query, cache, batch, out, 0.2, window=50)
+reference.attend(query, cache, batch, expected, 0.2, window=50)
+assert_close(out, expected)
 """
 AVX2 = "+avx,+avx2,+fma,+f16c"
 
