@@ -1,4 +1,7 @@
-"""Applies a calibration to vLLM's attention layers. It comes before the backend, so it works around any kernel."""
+"""Applies a calibration to vLLM's attention layers.
+
+The queries and keys are transformed before they reach the backend, so a calibration works with any kernel.
+"""
 
 from typing import Any
 
@@ -15,10 +18,16 @@ from quant_methods.options import CALIBRATION_OFF
 
 
 class CalibratedAttention(Attention):
+    """What a calibrated GQA layer becomes. `calibrate` gives it its attributes and then changes its class."""
+
+    calibrated_scales: list[float]  # Of the queries, the keys and the values.
+    key_mean: torch.Tensor  # [key heads, head size]
+    key_matrices: torch.Tensor  # [2, key heads, head size, head size]: for the queries, and then for the keys.
     transform = staticmethod(reference.transform)
 
     def forward(self, query: torch.Tensor, key: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        return super().forward(*self.transform(query, key, self.key_mean, self.key_matrices), *args, **kwargs)
+        query, key = self.transform(query, key, self.key_mean, self.key_matrices)
+        return super().forward(query, key, *args, **kwargs)
 
     def process_weights_after_loading(self) -> None:
         """A reload brings back the checkpoint's own scales, which are not those of the transformed keys."""
@@ -26,62 +35,95 @@ class CalibratedAttention(Attention):
         _set_scales(self, self.calibrated_scales)
 
 
-def _set_scales(layer: Any, scales: list[float]) -> None:
-    """A 16-bit layer only keeps them, for the blocks that it hands to or takes from an FP8 pool."""
-    for part, scale in zip("qkv", scales, strict=True):
-        if hasattr(layer, f"{part}_scale"):
-            getattr(layer, f"{part}_scale").data.fill_(scale)
-        else:
-            value = torch.tensor(scale, device=layer._k_scale.device)
-            setattr(layer, f"{part}_scale", torch.nn.Parameter(value, requires_grad=False))
-        if layer.kv_cache_dtype in FP8_CACHES:
-            getattr(layer, f"_{part}_scale").fill_(scale)
-            setattr(layer, f"_{part}_scale_float", scale)
-            if part != "q":
-                getattr(layer, f"_{part}_scale_cpu").fill_(scale)
-
-
-def _set_transform(layer: Attention, mean: torch.Tensor, matrices: torch.Tensor) -> None:
-    """With more ranks than key heads, several ranks hold each head."""
-    (heads, size), ranks = mean.shape, get_tensor_model_parallel_world_size()
-    notices_centring = layer.has_sink or getattr(layer.impl, "logits_soft_cap", getattr(layer.impl, "soft_cap", 0))
-    obstacles = {
-        "is of a kind of its own": type(layer) is not Attention or layer.kv_cache_update_bypass,
-        "shares another's cache": layer.kv_sharing_target_layer_name is not None,
-        "has other heads": (layer.num_kv_heads, layer.head_size) != (max(heads // ranks, 1), size),
-        "has sinks or a soft cap, and the keys are centred": notices_centring and mean.any(),
-    }
-    if obstacle := next((text for text, present in obstacles.items() if present), None):
-        raise ValueError(f"The calibration cannot apply: {layer.layer_name} {obstacle}; pass {CALIBRATION_OFF}.")
-    first = get_tensor_model_parallel_rank() * heads // ranks
-    for name, tensor in {"key_mean": mean, "key_matrices": matrices}.items():
-        own = tensor.narrow(tensor.ndim // 2 - 1, first, layer.num_kv_heads)
-        layer.register_buffer(name, own.to(layer._k_scale.device, layer.dtype).contiguous(), persistent=False)
-    layer.__class__ = CalibratedAttention
-    if layer.key_mean.is_cpu:
-        from attention_backends.kernels.keys import cpu
-
-        layer.transform = cpu.transform
-
-
-def _entry(layer: Any, calibration: Calibration) -> LayerCalibration:
-    own = calibration.layers.get(extract_layer_index(layer.layer_name))
-    if own is None or is_mla(layer) != (own.key_mean is None):
-        raise ValueError(f"The calibration has nothing for {layer.layer_name}; make it again with snug calibrate.")
-    return own
+def calibrate(model: torch.nn.Module, calibration: Calibration) -> None:
+    """Applies the calibration to the model's GQA layers. MLA's take theirs through latent_scales.py."""
+    for layer in model.modules():
+        if isinstance(layer, Attention) and layer.attn_type == "decoder":
+            entry = _entry_for(layer, calibration)
+            layer.calibrated_scales = entry.scales.tolist()
+            _set_scales(layer, layer.calibrated_scales)
+            _set_transform(layer, entry)
 
 
 def calibrated_latent_scale(layer: Any, calibration: Calibration) -> float:
-    """All that a calibration has for an MLA layer."""
-    _, key_scale, _ = _entry(layer, calibration).scales.tolist()
+    """The scale of an MLA layer's latents, which is all that the layer takes from a calibration."""
+    _, key_scale, _ = _entry_for(layer, calibration).scales.tolist()
     return key_scale
 
 
-def calibrate(model: torch.nn.Module, calibration: Calibration) -> None:
-    """Its GQA layers."""
-    for layer in model.modules():
-        if isinstance(layer, Attention) and layer.attn_type == "decoder":
-            own: Any = _entry(layer, calibration)
-            layer.calibrated_scales = own.scales.tolist()
-            _set_scales(layer, layer.calibrated_scales)
-            _set_transform(layer, own.key_mean, torch.stack([own.query_matrix, own.key_matrix]))
+def _entry_for(layer: Any, calibration: Calibration) -> LayerCalibration:
+    entry = calibration.layers.get(extract_layer_index(layer.layer_name))
+    # An entry without a transform of the keys was made for MLA.
+    if entry is None or is_mla(layer) != (entry.key_mean is None):
+        raise ValueError(f"The calibration has nothing for {layer.layer_name}; make it again with snug calibrate.")
+    return entry
+
+
+def _set_scales(layer: Attention, scales: list[float]) -> None:
+    """A layer with a 16-bit cache only keeps them, for the blocks that it hands to or takes from an FP8 pool."""
+    q_scale, k_scale, v_scale = scales
+    _set_stored_scale(layer, "q_scale", q_scale)
+    _set_stored_scale(layer, "k_scale", k_scale)
+    _set_stored_scale(layer, "v_scale", v_scale)
+    if layer.kv_cache_dtype not in FP8_CACHES:
+        return
+    # vLLM keeps the scales in use in three forms, and each backend reads one of them.
+    layer._q_scale.fill_(q_scale)
+    layer._k_scale.fill_(k_scale)
+    layer._v_scale.fill_(v_scale)
+    layer._q_scale_float = q_scale
+    layer._k_scale_float = k_scale
+    layer._v_scale_float = v_scale
+    layer._k_scale_cpu.fill_(k_scale)
+    layer._v_scale_cpu.fill_(v_scale)
+
+
+def _set_stored_scale(layer: Attention, name: str, scale: float) -> None:
+    """Sets the parameter into which a checkpoint's scale loads. Only some quantization methods make one."""
+    if hasattr(layer, name):
+        getattr(layer, name).data.fill_(scale)
+    else:
+        value = torch.tensor(scale, device=layer._k_scale.device)
+        layer.register_parameter(name, torch.nn.Parameter(value, requires_grad=False))
+
+
+def _obstacle(layer: Attention, key_mean: torch.Tensor) -> str | None:
+    """Why the layer cannot take the transform, or None if it can."""
+    kv_heads, head_size = key_mean.shape
+    kv_heads_per_rank = max(kv_heads // get_tensor_model_parallel_world_size(), 1)
+    if type(layer) is not Attention or layer.kv_cache_update_bypass:
+        return "is of a kind of its own"
+    if layer.kv_sharing_target_layer_name is not None:
+        return "shares another's cache"
+    if layer.num_kv_heads != kv_heads_per_rank or layer.head_size != head_size:
+        return "has other heads"
+    # Centring moves all of a query's scores by one amount, which only a plain softmax ignores. The cap is no part of
+    # vLLM's interface for a backend: those that apply one keep it under this name, and others need not have it.
+    has_soft_cap = bool(getattr(layer.impl, "logits_soft_cap", None))
+    if (layer.has_sink or has_soft_cap) and key_mean.any():
+        return "has sinks or a soft cap, and the keys are centred"
+    return None
+
+
+def _set_transform(layer: Attention, entry: LayerCalibration) -> None:
+    assert entry.key_mean is not None
+    assert entry.query_matrix is not None
+    assert entry.key_matrix is not None
+    obstacle = _obstacle(layer, entry.key_mean)
+    if obstacle:
+        raise ValueError(f"The calibration cannot apply: {layer.layer_name} {obstacle}; pass {CALIBRATION_OFF}.")
+
+    # With more ranks than key heads, several ranks hold each head.
+    first_head = get_tensor_model_parallel_rank() * len(entry.key_mean) // get_tensor_model_parallel_world_size()
+    own_heads = slice(first_head, first_head + layer.num_kv_heads)
+    buffers = {
+        "key_mean": entry.key_mean[own_heads],
+        "key_matrices": torch.stack([entry.query_matrix[own_heads], entry.key_matrix[own_heads]]),
+    }
+    for name, tensor in buffers.items():
+        layer.register_buffer(name, tensor.to(layer._k_scale.device, layer.dtype).contiguous(), persistent=False)
+    layer.__class__ = CalibratedAttention
+    if layer.key_mean.is_cpu:
+        from attention_backends.kernels.keys import cpu  # A GPU's worker never imports numba.
+
+        layer.transform = cpu.transform

@@ -18,7 +18,8 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
 from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 
-_FP8_LARGEST = 448.0
+from attention_backends.kernels.e4m3 import FP8_MAX
+
 # Some backends round the query to FP8 too, after `kv_b_proj` has shrunk it by the factor. Latents of this size leave
 # both clear of FP8's subnormals.
 _LATENT_RMS = 2.0
@@ -34,11 +35,12 @@ _WEIGHT_POWERS = {
     "scales": -1,
     "weight": -1,
 }
+# Static scales of the input, which must follow the latent.
 _STATIC_INPUT_POWERS = {"input_scale": 1, "input_global_scale": -1}
 
 
 def is_mla(layer: torch.nn.Module) -> bool:
-    """Not every model's MLA layer is an `MLAAttention`."""
+    """Told by its attributes, because some models, such as Kimi K3, have an MLA layer that is no `MLAAttention`."""
     return isinstance(layer, AttentionLayerBase) and hasattr(layer, "kv_b_proj") and hasattr(layer, "_k_scale")
 
 
@@ -50,19 +52,22 @@ def latent_factor(layer: Any) -> float:
 def stored_scale(layer: Any) -> float:
     """The checkpoint's `k_scale`, before vLLM has processed the layer."""
     loaded = dict(layer.named_parameters(recurse=False)).get("k_scale")
-    return float(loaded.max()) if loaded is not None and loaded.max() > 0 else 1.0
+    if loaded is not None and loaded.max() > 0:  # It stays negative if the checkpoint has none.
+        return float(loaded.max())
+    return 1.0
 
 
 def keep_unit_scales(layer: Any) -> None:
-    """Now, and after every later load: vLLM ends each with the layer's own hook."""
-    if "process_weights_after_loading" in vars(layer):
+    """Sets the layer's scales to 1, now and after every later load. vLLM ends each load with the hook wrapped here."""
+    is_wrapped = "process_weights_after_loading" in vars(layer)
+    if is_wrapped:
         return
-    stock = weakref.WeakMethod(layer.process_weights_after_loading)
+    find_stock_hook = weakref.WeakMethod(layer.process_weights_after_loading)  # The layer must not keep itself alive.
 
     def process_weights_after_loading() -> None:
-        hook: Any = stock()
-        set_default_quant_scales(hook.__self__)
-        hook()
+        stock_hook: Any = find_stock_hook()
+        set_default_quant_scales(stock_hook.__self__)
+        stock_hook()
 
     layer.process_weights_after_loading = process_weights_after_loading
     if layer._k_scale_float != 1.0:  # A loader has processed the layer already.
@@ -70,24 +75,24 @@ def keep_unit_scales(layer: Any) -> None:
 
 
 def fold_scales(model: torch.nn.Module, scales: dict[Any, float]) -> None:
-    """For weights that are loaded but not yet laid out for their kernels. `scales` is by MLA layer.
+    """Folds each MLA layer's scale into weights that are loaded, but not yet laid out for their kernels.
 
     A layer that cannot take a factor exactly keeps the checkpoint's latents.
     """
-    if any(vars(layer).get("kv_sharing_target_layer_name") for layer in scales):  # One latent has several readers.
+    if any(layer.kv_sharing_target_layer_name for layer in scales):  # One latent then has several readers.
         return
-    owners = (dict(module.named_children()) for module in model.modules())
-    norms = {own["kv_b_proj"]: own["kv_a_layernorm"] for own in owners if {"kv_b_proj", "kv_a_layernorm"} <= own.keys()}
+    norms = _norms_by_projection(model)
     for layer, scale in scales.items():
-        norm, powers = norms.get(layer.kv_b_proj), _powers(layer.kv_b_proj)
+        norm = norms.get(layer.kv_b_proj)
+        powers = _powers_of(layer.kv_b_proj)
         if scale == 1.0 or norm is None or not powers:
             continue
         factor = factor_for(scale, norm.get_parameter("weight"))
         if factor == 1.0:
             continue
         layer.snug_latent_factor = factor
-        _multiply(norm, {"weight": factor})
-        _multiply(layer.kv_b_proj, {name: factor**power for name, power in powers.items()})
+        _multiply_parameters(norm, {"weight": factor})
+        _multiply_parameters(layer.kv_b_proj, {name: factor**power for name, power in powers.items()})
 
 
 def factor_for(scale: float, norm_weight: torch.Tensor) -> float:
@@ -96,7 +101,8 @@ def factor_for(scale: float, norm_weight: torch.Tensor) -> float:
     if not weight.any() or not weight.isfinite().all():
         return 1.0
     largest_latent = math.sqrt(len(weight)) * float(weight.abs().max())  # No input can give a larger one.
-    best = min(_FP8_LARGEST / largest_latent, _LATENT_RMS / float(weight.square().mean().sqrt()))
+    latent_rms = float(weight.square().mean().sqrt())
+    best = min(FP8_MAX / largest_latent, _LATENT_RMS / latent_rms)
     if norm_weight.dtype == torch.float16:
         best = min(best, _FP16_LARGEST_FACTOR)
     _, median, _ = sorted([1.0, 1 / scale, best])
@@ -104,44 +110,71 @@ def factor_for(scale: float, norm_weight: torch.Tensor) -> float:
 
 
 def fold_into_adapters(layers: Iterable[Any]) -> None:
-    """A LoRA adapter of `kv_b_proj` reads the latent too. For MLA layers, after vLLM has wrapped their projections."""
+    """Makes a LoRA adapter of `kv_b_proj`, which reads the latent too, divide by the factor.
+
+    It takes MLA layers, after vLLM has wrapped their projections.
+    """
     for layer in layers:
-        if latent_factor(layer) != 1.0 and hasattr(layer.kv_b_proj, "set_lora"):
-            projection = layer.kv_b_proj
-            projection.set_lora = functools.partial(_set_lora, projection.set_lora, latent_factor(layer))
+        factor = latent_factor(layer)
+        if factor == 1.0:
+            continue
+        from vllm.lora.layers import BaseLayerWithLoRA  # Most models have no factor, and need not import this.
+
+        projection = layer.kv_b_proj
+        if isinstance(projection, BaseLayerWithLoRA):
+            projection.set_lora = functools.partial(_set_lora, projection.set_lora, factor)
 
 
 def _set_lora(stock: Any, factor: float, index: int, lora_a: torch.Tensor, lora_b: torch.Tensor) -> None:
     stock(index, lora_a / factor, lora_b)
 
 
-def _powers(projection: Any) -> dict[str, int]:
-    """Empty for a format whose only scales have 8 bits, and for a weight that was quantized as it loaded."""
-    parameters = dict(projection.named_parameters(recurse=False))
-    wide = {name for name, value in parameters.items() if value.is_floating_point() and value.element_size() > 1}
-    carrier = next((name for name in _WEIGHT_POWERS if name in wide), None)
-    if carrier is None or projection.quant_method.uses_meta_device:
+def _norms_by_projection(model: torch.nn.Module) -> dict[torch.nn.Module, torch.nn.Module]:
+    """The norm that makes the latent for each `kv_b_proj`. The two are children of one module."""
+    norms = {}
+    for module in model.modules():
+        children = dict(module.named_children())
+        if "kv_b_proj" in children and "kv_a_layernorm" in children:
+            norms[children["kv_b_proj"]] = children["kv_a_layernorm"]
+    return norms
+
+
+def _powers_of(projection: Any) -> dict[str, int]:
+    """The projection's parameters that are to take the factor, each with its power.
+
+    There are none in a format whose only scales have 8 bits, or in a weight that was quantized as it loaded.
+    """
+    wide_floats = {
+        name
+        for name, parameter in projection.named_parameters(recurse=False)
+        if parameter.is_floating_point() and parameter.element_size() > 1
+    }
+    outermost = next((name for name in _WEIGHT_POWERS if name in wide_floats), None)
+    if outermost is None or projection.quant_method.uses_meta_device:
         return {}
-    inputs = {name: power for name, power in _STATIC_INPUT_POWERS.items() if name in wide}
-    return {carrier: _WEIGHT_POWERS[carrier]} | inputs
+    input_powers = {name: power for name, power in _STATIC_INPUT_POWERS.items() if name in wide_floats}
+    return {outermost: _WEIGHT_POWERS[outermost]} | input_powers
 
 
-def _multiply(module: torch.nn.Module, factors: dict[str, float]) -> None:
-    """The parameters as they are, and whatever is loaded into them later."""
+def _multiply_parameters(module: torch.nn.Module, factors: dict[str, float]) -> None:
+    """Multiplies the parameters as they are, and whatever is loaded into them later."""
     for name, factor in factors.items():
         parameter: Any = module.get_parameter(name)
         parameter.data.mul_(factor)
-        stock = parameter.weight_loader if hasattr(parameter, "weight_loader") else default_weight_loader
-        parameter.weight_loader = _multiplying(stock, factor)
+        # By vLLM's design, a parameter has a loader only if the default will not do.
+        stock_loader = getattr(parameter, "weight_loader", default_weight_loader)
+        parameter.weight_loader = _multiplying_loader(stock_loader, factor)
     with parameter.device:
         record_metadata_for_reloading(module)  # A layerwise reload takes its loaders from this record.
 
 
-def _multiplying(stock: Any, factor: float) -> Any:
+def _multiplying_loader(stock_loader: Any, factor: float) -> Any:
     # vLLM's record of a loader lasts as long as its layer does, so it must not keep the layer alive.
-    find_stock: Any = weakref.WeakMethod(stock) if inspect.ismethod(stock) else lambda: stock
+    find_stock_loader: Any = (
+        weakref.WeakMethod(stock_loader) if inspect.ismethod(stock_loader) else lambda: stock_loader
+    )
 
     def weight_loader(param: torch.Tensor, loaded_weight: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        return find_stock()(param, loaded_weight.float() * factor, *args, **kwargs)
+        return find_stock_loader()(param, loaded_weight.float() * factor, *args, **kwargs)
 
     return weight_loader

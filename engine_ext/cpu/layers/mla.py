@@ -13,7 +13,7 @@ from quant_methods.kernels.simd.vectors import LANES
 
 
 class MlaMetadata(NamedTuple):
-    """The last five are what vLLM's layer reads. To it, every token is decode."""
+    """One step's batch. vLLM's MLA layer reads the fields from `num_actual_tokens` on: to it, every token is decode."""
 
     decode: Batch
     slot_mapping: torch.Tensor
@@ -28,16 +28,26 @@ class MlaMetadataBuilder(GqaMetadataBuilder):
     def build(  # type: ignore[override]
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
     ) -> MlaMetadata:
-        plain, tokens = super().build(common_prefix_len, common_attn_metadata), common_attn_metadata.num_actual_tokens
-        return MlaMetadata(plain.batch, plain.slot_mapping, tokens, tokens, common_attn_metadata.num_reqs)
+        gqa_metadata = super().build(common_prefix_len, common_attn_metadata)
+        return MlaMetadata(
+            decode=gqa_metadata.batch,
+            slot_mapping=gqa_metadata.slot_mapping,
+            num_actual_tokens=common_attn_metadata.num_actual_tokens,
+            num_decode_tokens=common_attn_metadata.num_actual_tokens,
+            num_decodes=common_attn_metadata.num_reqs,
+        )
 
 
-def _typed(cache: torch.Tensor, k_scale: Any) -> tuple[torch.Tensor, float]:
-    return (cache.view(torch.float8_e4m3fn), float(k_scale)) if cache.element_size() == 1 else (cache, 1.0)
+def _cache_and_scale(cache: torch.Tensor, k_scale: torch.Tensor) -> tuple[torch.Tensor, float]:
+    """vLLM allocates an FP8 cache as bytes. Any other cache has its own type, and no scale."""
+    if cache.element_size() == 1:
+        return cache.view(torch.float8_e4m3fn), float(k_scale)
+    return cache, 1.0
 
 
 class CpuMlaImpl(MLAAttentionImpl):
-    supports_pcp = supports_dense_mha_prefill = False
+    supports_pcp = False
+    supports_dense_mha_prefill = False
 
     def __init__(
         self,
@@ -48,8 +58,11 @@ class CpuMlaImpl(MLAAttentionImpl):
         topk_indices_buffer: torch.Tensor | None = None,
         **others: Any,
     ) -> None:
-        self.num_heads, self.head_size, self.scale, self.kv_lora_rank = num_heads, head_size, scale, kv_lora_rank
-        self.topk_indices_buffer = topk_indices_buffer
+        self.num_heads = num_heads
+        self.head_size = head_size
+        self.scale = scale
+        self.kv_lora_rank = kv_lora_rank
+        self.topk_indices_buffer = topk_indices_buffer  # Where a sparse model's indexer leaves its choice.
 
     def do_kv_cache_update(
         self,
@@ -62,17 +75,20 @@ class CpuMlaImpl(MLAAttentionImpl):
         skip_scale: bool = False,
     ) -> None:
         if kv_cache.numel():
-            cache, scale = _typed(kv_cache, k_scale)
+            cache, scale = _cache_and_scale(kv_cache, k_scale)
             cpu.write(cache, kv_c_normed, k_pe, slot_mapping, scale)
 
     def forward_mqa(
-        self, q: tuple[torch.Tensor, ...], kv_c_and_k_pe_cache: torch.Tensor, attn_metadata: MlaMetadata, layer: Any
+        self,
+        q: tuple[torch.Tensor, torch.Tensor],
+        kv_c_and_k_pe_cache: torch.Tensor,
+        attn_metadata: MlaMetadata,
+        layer: Any,
     ) -> tuple[torch.Tensor, None]:
-        (cache, k_scale), query, out = (
-            _typed(kv_c_and_k_pe_cache, layer._k_scale),
-            torch.cat(q, -1),
-            q[0].new_empty(q[0].shape),
-        )
+        cache, k_scale = _cache_and_scale(kv_c_and_k_pe_cache, layer._k_scale)
+        query_latent, query_rope = q
+        query = torch.cat([query_latent, query_rope], -1)
+        out = query_latent.new_empty(query_latent.shape)
         if self.topk_indices_buffer is None:
             cpu.attend(query, cache, attn_metadata.decode, out, self.scale, k_scale)
         else:
@@ -85,7 +101,7 @@ class CpuSparseMlaImpl(CpuMlaImpl):
     is_sparse = True
 
     def record_logical_topk_ready(self) -> None:
-        """No other stream waits for the indexer."""
+        """On the CPU there is no other stream to tell that the indexer has finished."""
 
 
 class CpuMlaBackend(AttentionBackend):

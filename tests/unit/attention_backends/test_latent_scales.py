@@ -41,9 +41,12 @@ def module_of(**tensors):
 
 
 def folded(projection):
+    """An MLA layer around the projection, after a scale of 1/16 has been folded into it."""
     layer = torch.nn.Module()
     projection.quant_method = UnquantizedLinearMethod()
-    layer.kv_a_layernorm, layer.kv_b_proj = module_of(weight=torch.full((64,), 0.01)), projection
+    layer.kv_a_layernorm = module_of(weight=torch.full((64,), 0.01))
+    layer.kv_b_proj = projection
+    layer.kv_sharing_target_layer_name = None
     fold_scales(layer, {layer: 1 / 16})
     return layer
 
@@ -65,7 +68,8 @@ def test_nvfp4_projection_takes_the_factor_in_its_outer_scale_and_its_inputs():
     inner = torch.ones(8, 4).to(torch.float8_e4m3fn)
     tensors = {"weight_scale": inner, "weight_scale_2": torch.ones(1), "input_scale": torch.ones(1)}
     projection = folded(module_of(weight=torch.zeros(8, 32, dtype=torch.uint8), **tensors)).kv_b_proj
-    assert (float(projection.weight_scale_2), float(projection.input_scale)) == (1 / 16, 16)
+    assert float(projection.weight_scale_2) == 1 / 16
+    assert float(projection.input_scale) == 16
 
 
 def test_projection_with_only_8_bit_scales_is_left_alone():
