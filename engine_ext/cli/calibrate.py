@@ -8,15 +8,22 @@ from pathlib import Path
 from typing import Any
 
 from engine_ext.cli.configs import read_config
-from engine_ext.cli.sampling import add_sampling, sampling_of
-from quant_methods.offline.calibration.data import CACHE_TOKENS, Drawn
+from engine_ext.cli.sampling import add_sampling_arguments, sampling_of
+from quant_methods.offline.calibration.data import CACHE_TOKENS, DrawnDocuments
 from quant_methods.offline.compression.output import flush
 from quant_methods.options import NAME
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", type=Path, required=True, help="a new file, such as calibration.safetensors")
-    add_sampling(parser, CACHE_TOKENS)
+    add_sampling_arguments(parser, default_tokens=CACHE_TOKENS)
+
+
+def _check_output(output: Path) -> None:
+    if output.exists():
+        raise ValueError(f"{output} exists; remove it, or give another --output.")
+    if output.suffix == ".safetensors" and output.with_name("config.json").exists():
+        raise ValueError(f"vLLM would take {output} for weights; put it in {output.parent / 'snug'}, or elsewhere.")
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -25,27 +32,35 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     from quant_methods.offline.checkpoint.shards import Shards
     from quant_methods.offline.checkpoint.weights import Weights
 
-    model, output, sampling = arguments.model, arguments.output, sampling_of(arguments)
-    if output.exists():
-        raise ValueError(f"{output} exists; remove it, or give another --output.")
-    if output.suffix == ".safetensors" and output.with_name("config.json").exists():
-        raise ValueError(f"vLLM would take {output} for weights; put it in {output.parent / 'snug'}, or elsewhere.")
+    model = arguments.model
+    output = arguments.output
+    sampling = sampling_of(arguments)
+    _check_output(output)
     config = read_config(model, arguments.revision)
-    drawn = Drawn(sampling)  # Before the weights, which may take hours to download.
+    documents = DrawnDocuments(sampling)  # The data is checked before the weights, which may take hours to download.
     weights = Weights(Shards(model, arguments.revision), config)
     require_whole(weights)
-    rows = drawn.rows(model, arguments.revision)
+    rows = documents.rows(model, arguments.revision)
     calibrator = Calibrator(weights, rows, sampling.tokens)
     try:
+        # The scratch folder is made before the long run, so that a place that cannot be written shows at once.
         output.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=output.parent, prefix=".snug-") as scratch:
-            (calibration := calibrator.run(model)).write(partial := Path(scratch) / output.name)
-            flush(partial)
-            partial.replace(output)
+            calibration = calibrator.run(model)
+            unfinished = Path(scratch) / output.name
+            calibration.write(unfinished)
+            flush(unfinished)
+            unfinished.replace(output)
     except OSError as error:
         raise ValueError(f"Cannot write {output} ({error}); give another --output.") from None
-    sizes = {"tokens": sum(map(len, rows)), "layers": len(calibration.layers), "output_bytes": output.stat().st_size}
-    return {"model": model, "output": str(output), "digest": calibration.digest(), **sizes}
+    return {
+        "model": model,
+        "output": str(output),
+        "digest": calibration.digest(),
+        "tokens": sum(len(row) for row in rows),
+        "layers": len(calibration.layers),
+        "output_bytes": output.stat().st_size,
+    }
 
 
 def render(result: dict[str, Any]) -> str:

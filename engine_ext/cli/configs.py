@@ -6,23 +6,33 @@ from pathlib import Path
 from typing import Any
 
 from quant_methods.formats import source_of
+from quant_methods.offline.errors import one_line
 from quant_methods.offline.nesting import TOO_DEEP, is_too_deep
 from quant_methods.options import NAME
 
 
 class Config(dict[str, Any]):
+    """The contents of a config.json, or of one of its parts."""
+
     def size(self, *names: str, default: int | None = None) -> int:
-        """The first of these that is set. Makers have several names for one size."""
-        name = next((name for name in names if self.get(name) is not None), None)
-        if name is None and default is not None:
-            return default
-        if name is None or type(self[name]) is not int or self[name] < (0 if default == 0 else 1):
-            found = "lacks it" if name is None else f"has {self[name]!r}"
-            raise ValueError(f'"{name or names[0]}" must be a whole number above 0, and config.json {found}.')
-        return self[name]
+        """The value of the first of these keys that is set. Makers have several names for one size.
+
+        It must be above 0, unless the default is 0 too.
+        """
+        minimum = 0 if default == 0 else 1
+        for name in names:
+            value = self.get(name)
+            if value is None:
+                continue
+            if type(value) is not int or value < minimum:
+                raise ValueError(f'"{name}" must be a whole number above 0, and config.json has {value!r}.')
+            return value
+        if default is None:
+            raise ValueError(f'"{names[0]}" must be a whole number above 0, and config.json lacks it.')
+        return default
 
 
-def _find(model: str, revision: str | None) -> Path:
+def _find_config(model: str, revision: str | None) -> Path:
     from huggingface_hub import constants, hf_hub_download
 
     if os.path.isdir(model):
@@ -36,12 +46,12 @@ def _find(model: str, revision: str | None) -> Path:
         if constants.HF_HUB_OFFLINE:
             cause = "it is neither a folder nor in the cache, and HF_HUB_OFFLINE is set"
         else:
-            cause = "it is not a folder, and the hub says: " + " ".join(str(error).split())[:400].rstrip(".")
+            cause = "it is not a folder, and the hub says: " + one_line(error, max_length=400).rstrip(".")
         raise ValueError(f"Cannot read the config.json of {name}: {cause}.") from error
 
 
 def _require_readable_parts(model: str, config: dict[str, Any]) -> None:
-    """Those that every command looks into."""
+    """Checks the parts that every command looks into."""
     for name in ("text_config", "vision_config", "quantization_config", NAME):
         if not isinstance(config.get(name), dict | None):
             raise ValueError(f"In the config.json of {model}, {name} is malformed: it is not an object; mend it.")
@@ -55,7 +65,8 @@ def _require_readable_parts(model: str, config: dict[str, Any]) -> None:
 
 
 def read_config(model: str, revision: str | None = None) -> Config:
-    path = _find(model, revision)
+    """`model` is a folder, a hub name, or the path of the file itself."""
+    path = _find_config(model, revision)
     too_deep = f"The config.json of {model} is no model's: {TOO_DEEP}; replace it."
     try:
         config = json.loads(path.read_bytes())

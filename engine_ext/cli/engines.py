@@ -15,16 +15,20 @@ def revision_flags(arguments: argparse.Namespace) -> list[str]:
     return ["--revision", arguments.revision] if arguments.revision else []
 
 
-def _call(function: str, *arguments: Any) -> Any:
+def _call_in_child(function_name: str, *arguments: Any) -> Any:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # vLLM logs to stdout, which is for the result.
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
-    return pkgutil.resolve_name(function)(*arguments)
+    function = pkgutil.resolve_name(function_name)
+    return function(*arguments)
 
 
-def in_own_process(function: str, *arguments: Any) -> Any:
-    """Only the end of a process is sure to give the device's memory back. The name spares this one vLLM's import."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+def in_own_process(function_name: str, *arguments: Any) -> Any:
+    """Calls a function in a new process, because only the end of a process is sure to give the device's memory back.
+
+    The function is given as "module:name", so that this process need not import vLLM.
+    """
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
         try:
-            return pool.submit(_call, function, *arguments).result()
+            return executor.submit(_call_in_child, function_name, *arguments).result()
         except BrokenProcessPool:
             raise ValueError("The engine's process was killed, most often for lack of memory; see its log.") from None

@@ -8,14 +8,17 @@ from quant_methods.offline.nesting import TOO_DEEP
 
 
 def parse_flags(command: str, model: str, flags: list[str]) -> EngineArgs:
-    """The server's own parser, so that a whole command line can be pasted."""
+    """Uses the server's own parser, so that a whole command line of `vllm serve` can be pasted."""
+    parser = make_arg_parser(FlexibleArgumentParser(prog=command))
     try:
-        parsed = make_arg_parser(FlexibleArgumentParser(prog=command)).parse_args([model, *flags])
+        parsed = parser.parse_args([model, *flags])
     except RecursionError:
         raise ValueError(f"An argument is not JSON that vLLM can read: {TOO_DEEP}.") from None
     parsed.model = model
     arguments = EngineArgs.from_cli_args(parsed)
     # No block of an experiment may reach a store, or a router, that real traffic uses.
-    arguments.kv_transfer_config = arguments.kv_offloading_size = arguments.kv_events_config = None
+    arguments.kv_transfer_config = None
+    arguments.kv_offloading_size = None
+    arguments.kv_events_config = None
     arguments.disable_log_stats = True
     return arguments

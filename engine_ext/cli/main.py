@@ -1,4 +1,11 @@
-"""The `snug` command. It imports neither torch nor vLLM until a subcommand needs them."""
+"""The `snug` command. It imports neither torch nor vLLM until a subcommand needs them.
+
+Each subcommand is a module, whose docstring is its help. It has three functions:
+
+- `add_arguments(parser)` adds its own arguments.
+- `run(arguments)` returns the result that `--json` prints, or raises ValueError with a sentence for the user.
+- `render(result)` turns that result into text.
+"""
 
 import argparse
 import contextlib
@@ -11,9 +18,10 @@ from engine_ext.cli.eval import command as evaluate
 from engine_ext.cli.plan import command as plan
 
 _COMMANDS = {"plan": plan, "drill": drill, "compress": compress, "calibrate": calibrate, "eval": evaluate}
+_TAKE_ENGINE_FLAGS = ("drill", "eval")  # These pass every argument that they do not know on to vLLM.
 
 
-def main() -> None:
+def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="snug", description="Tools for serving with vLLM's --quantization snug.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
     for name, module in _COMMANDS.items():
@@ -22,10 +30,15 @@ def main() -> None:
         command.add_argument("--revision", help="a branch, tag or commit of a hub name (default: main)")
         command.add_argument("--json", action="store_true", help="print JSON, with sizes in bytes")
         module.add_arguments(command)
-    arguments, flags = parser.parse_known_args()
-    arguments.engine_flags = flags
-    if flags and arguments.command not in ("drill", "eval"):
-        parser.error(f"unrecognized arguments: {' '.join(flags)}")
+    arguments, unknown = parser.parse_known_args()
+    if unknown and arguments.command not in _TAKE_ENGINE_FLAGS:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    arguments.engine_flags = unknown
+    return arguments
+
+
+def main() -> None:
+    arguments = _parse_arguments()
     module = _COMMANDS[arguments.command]
     try:
         with contextlib.redirect_stdout(sys.stderr):  # vLLM logs to stdout, which is for the result.
@@ -33,5 +46,5 @@ def main() -> None:
     except ValueError as error:
         sys.exit(f"snug {arguments.command}: {error}")
     print(json.dumps(result, indent=2) if arguments.json else module.render(result))
-    if result.get("missed"):
+    if result.get("missed"):  # The drill lists the faults that the guard did not catch.
         sys.exit(1)

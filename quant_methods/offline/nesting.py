@@ -7,15 +7,16 @@ TOO_DEEP = f"its brackets are nested more than {MAX_DEPTH} deep"
 
 
 def is_too_deep(value: Any) -> bool:
+    """Walks one level at a time, so that it does not recurse itself."""
     level = [value]
     for _ in range(MAX_DEPTH):
-        below: list[Any] = []
+        next_level: list[Any] = []
         for item in level:
             if isinstance(item, dict):
-                below.extend(item.values())
+                next_level.extend(item.values())
             elif isinstance(item, list):
-                below.extend(item)
-        if not below:
+                next_level.extend(item)
+        if not next_level:
             return False
-        level = below
+        level = next_level
     return any(isinstance(item, dict | list) for item in level)

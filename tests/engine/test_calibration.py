@@ -3,9 +3,8 @@
 import json
 import shutil
 import subprocess
-import sys
 from pathlib import Path
-from unittest import mock
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -13,10 +12,10 @@ from safetensors.torch import load_file, save_file
 from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
 
-from engine_ext.cli.main import main
 from engine_ext.loading.calibration import digest_of, own_calibration
 from quant_methods.offline.calibration.file import IN_CHECKPOINT, read_calibration
 
+from rig.commands import snug
 from rig.engines import chosen_logprobs, score, start
 from rig.models.checkpoints import Reference, random_tokens, save_tiny, skew_keys
 from rig.models.published import MODELS
@@ -25,16 +24,21 @@ from rig.pools import answer, pair
 from rig.servers import PROGRAMS
 from rig.tolerances import assert_agrees, distance
 
-PROMPT, KEEP = random_tokens(0, 200), {"experts": "keep"}
+PROMPT = random_tokens(0, 200)
+KEEP = {"experts": "keep"}
 SMALL = ["--tokens", "1024", "--sample-length", "64"]
 
 
-def snug(*arguments):
-    with mock.patch.object(sys, "argv", ["snug", *map(str, arguments)]):
-        main()
+class Skewed(NamedTuple):
+    """A model whose keys have a large mean, so that a calibration matters."""
+
+    model: str
+    option: dict  # It names the model's calibration.
+    compressed: str  # This is the output of `snug compress --data`.
 
 
 def calibrated(model, folder):
+    """Runs `snug calibrate`, and returns the option that names its file."""
     file = folder / "made" / "calibration.safetensors"
     snug("calibrate", add_tokenizer(model), "--data", save_text(folder).path, "--output", file, *SMALL)
     return {"calibration": str(file)}
@@ -42,11 +46,11 @@ def calibrated(model, folder):
 
 @pytest.fixture(scope="module")
 def skewed(tmp_path_factory):
-    """A model, the option for its calibration, and its compressed copy with data."""
     folder = tmp_path_factory.mktemp("skewed")
-    option = calibrated(model := save_tiny(folder / "model", "biased", edit=skew_keys), folder)
+    model = save_tiny(folder / "model", "biased", edit=skew_keys)
+    option = calibrated(model, folder)
     snug("compress", model, folder / "out", "--data", save_text(folder).path, *SMALL)
-    return model, option, str(folder / "out")
+    return Skewed(model, option, str(folder / "out"))
 
 
 def error_of(model, options, **arguments):
@@ -69,7 +73,8 @@ def test_calibration_brings_the_fp8_cache_closer_at_any_rank_count(skewed, ranks
         pytest.skip(f"needs {ranks} GPUs")
     model, option, _ = skewed
     assert error_of(model, option, tensor_parallel_size=ranks) < 0.5 * plain_error(model)
-    assert ranks > 1 or f"fp8_e4m3, calibrated ({read_calibration(option['calibration']).digest()[:8]})" in log.text
+    if ranks == 1:  # With more, the workers log in other processes.
+        assert f"fp8_e4m3, calibrated ({read_calibration(option['calibration']).digest()[:8]})" in log.text
 
 
 @pytest.mark.slow
@@ -82,13 +87,15 @@ def test_mla_gets_the_files_scales(tmp_path):
             if "kv_b_proj" in name:
                 tensors[name] *= 512
 
-    option = calibrated(model := save_tiny(tmp_path / "model", "mla", edit=shrink), tmp_path)
+    model = save_tiny(tmp_path / "model", "mla", edit=shrink)
+    option = calibrated(model, tmp_path)
     assert error_of(model, option) < 0.4 * plain_error(model)
 
 
 @pytest.mark.slow
 def test_keys_under_a_soft_cap_are_not_shifted(tiny, tmp_path):
-    option = calibrated(model := tiny("hybrid"), tmp_path)
+    model = tiny("hybrid")
+    option = calibrated(model, tmp_path)
     assert not any(layer.key_mean.any() for layer in read_calibration(option["calibration"]).layers.values())
     assert error_of(model, option) < 1.5 * plain_error(model)
 
@@ -151,7 +158,8 @@ def test_fine_tune_of_any_part_is_another_model(tmp_path):
     def change_one_weight(tensors):
         tensors["model.embed_tokens.weight"][-1, -1] += 1
 
-    option = calibrated(base := save_tiny(tmp_path / "base", num_hidden_layers=6), tmp_path)
+    base = save_tiny(tmp_path / "base", num_hidden_layers=6)
+    option = calibrated(base, tmp_path)
     assert own_calibration(configured(base, option))
     for edit in (fine_tune, change_one_weight):
         other = save_tiny(tmp_path / edit.__name__, num_hidden_layers=6, edit=edit)
@@ -160,9 +168,9 @@ def test_fine_tune_of_any_part_is_another_model(tmp_path):
 
 
 def test_compressed_checkpoint_that_was_changed_is_no_longer_its_source(skewed, tmp_path):
-    changed = shutil.copytree(skewed[2], tmp_path / "changed")
+    changed = shutil.copytree(skewed.compressed, tmp_path / "changed")
     assert own_calibration(configured(str(changed)))
-    tensors = load_file(Path(skewed[2], "experts-00001.safetensors"))
+    tensors = load_file(Path(skewed.compressed, "experts-00001.safetensors"))
     next(tensor for name, tensor in tensors.items() if name.endswith("_scale")).mul_(2)
     save_file(tensors, changed / "experts-00001.safetensors")
     with pytest.raises(ValueError, match="made for another model"):
@@ -175,7 +183,8 @@ def test_checkpoint_records_that_it_has_a_calibration(skewed, tmp_path):
     source = shutil.copytree(model, tmp_path / "source")
     (source / "snug").mkdir()
     shutil.copy(option["calibration"], source / IN_CHECKPOINT)
-    snug("compress", source, out := tmp_path / "out")
+    out = tmp_path / "out"
+    snug("compress", source, out)
     assert own_calibration(configured(str(out)))
     shutil.rmtree(out / "snug")
     with pytest.raises(ValueError, match=r"was compressed with a calibration, but lacks snug/calibration\.safetensors"):
@@ -184,7 +193,8 @@ def test_checkpoint_records_that_it_has_a_calibration(skewed, tmp_path):
 
 @pytest.mark.slow
 def test_commands_overwrite_nothing_and_ignore_no_argument(skewed, tmp_path):
-    (model, option, out), data = skewed, ["--data", save_text(tmp_path).path]
+    model, option, out = skewed
+    data = ["--data", save_text(tmp_path).path]
     refusals = {
         "exists; remove it": ["calibrate", model, *data, "--output", option["calibration"]],
         "vLLM would take .* for weights": ["calibrate", model, *data, "--output", f"{model}/c.safetensors"],
@@ -219,13 +229,16 @@ def test_pools_pair_only_on_the_same_calibration(prefiller, skewed, log):
 
 @pytest.mark.slow
 def test_eval_measures_what_transformers_does_and_data_helps(skewed, tmp_path):
-    (model, _, out), data = skewed, save_text(tmp_path, 252, seed=7)
+    model, _, out = skewed
+    data = save_text(tmp_path, 252, seed=7)
     command = [PROGRAMS / "snug", "eval", model, "--data", data.path, "--compressed", out, "--json", *SMALL]
     evaluation = json.loads(subprocess.check_output([*command, "--kv-cache-memory-bytes", "8M"]))
-    results, rows = evaluation["results"], torch.tensor(random_tokens(7, 504)).view(8, 63)
+    results = evaluation["results"]
+    rows = torch.tensor(random_tokens(7, 504)).view(8, 63)
     rows = torch.cat([torch.ones(8, 1).long(), rows], 1)
     with torch.no_grad():
-        p, q = (Reference(model, torch.float32, size).model(rows).logits[:, :-1].log_softmax(-1) for size in (None, 32))
+        p = Reference(model, torch.float32).model(rows).logits[:, :-1].log_softmax(-1)
+        q = Reference(model, torch.float32, group_size=32).model(rows).logits[:, :-1].log_softmax(-1)
     assert (evaluation["samples"], evaluation["tokens"]) == (8, 504)
     assert results["experts"]["kl"]["value"] == pytest.approx((p.exp() * (p - q)).sum(-1).mean().item(), rel=0.2)
     perplexity = (-p.gather(2, rows[:, 1:, None]).mean()).exp().item()

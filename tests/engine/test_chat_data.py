@@ -1,5 +1,6 @@
 """A chat log gives the tokens that vLLM's server makes of the same requests."""
 
+import copy
 import json
 
 import pytest
@@ -51,7 +52,8 @@ def llm(model):
 
 @pytest.mark.parametrize("name", CHATS)
 def test_chat_has_the_tokens_of_llm_chat(model, llm, tmp_path, name):
-    (output,) = llm.chat(**json.loads(json.dumps(CHATS[name])), sampling_params=greedy(1), use_tqdm=False)
+    chat = copy.deepcopy(CHATS[name])  # vLLM changes the messages that it is given.
+    (output,) = llm.chat(**chat, sampling_params=greedy(1), use_tqdm=False)
     assert tokens_of(model, tmp_path, CHATS[name]) == output.prompt_token_ids
 
 

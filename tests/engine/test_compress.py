@@ -65,7 +65,8 @@ def test_output_loads_in_transformers_with_the_same_logits(published, tmp_path, 
         output_loading_info=True,
     )
     assert not any(report.values())
-    reference, tokens = Reference(source.twin, torch.bfloat16, 32).model, torch.tensor([PROMPT])
+    reference = Reference(source.twin, torch.bfloat16, 32).model
+    tokens = torch.tensor([PROMPT])
     for weight in model.parameters():  # The library widens FP8 to the dtype of its scales.
         weight.data = weight.data.bfloat16()
     with torch.no_grad():
@@ -86,10 +87,9 @@ def test_granites_stacked_experts_decompress_in_the_library_and_serve(tmp_path):
     assert result["output_bytes"] < 0.4 * result["source_bytes"]
     assert transformers.AutoTokenizer.from_pretrained(tmp_path).chat_template
     (scheme,) = QuantizationConfig(**read_config(str(tmp_path))["quantization_config"]).config_groups.values()
-    source, output = (
-        load_file(hf_hub_download(GRANITE, "model.safetensors")),
-        load_file(*Path(tmp_path).glob("*.safetensors")),
-    )
+    source = load_file(hf_hub_download(GRANITE, "model.safetensors"))
+    (shard,) = tmp_path.glob("*.safetensors")
+    output = load_file(shard)
     stem = "model.layers.23.block_sparse_moe"
     gate, up = source[f"{stem}.input_linear.weight"][5].chunk(2)
     for name, weight in {"gate": gate, "up": up, "down": source[f"{stem}.output_linear.weight"][5]}.items():
@@ -103,7 +103,7 @@ def test_granites_stacked_experts_decompress_in_the_library_and_serve(tmp_path):
 
 
 def peak_bytes(*arguments, **environment):
-    """Of the command, with the blocks of the files that it has mapped."""
+    """The peak memory of a command. It includes the pages of the files that the command has mapped."""
     script = "from engine_ext.cli.main import main; main(); print(open('/proc/self/status').read())"
     status = run_python("-c", script, *map(str, arguments), **environment).stdout
     return 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])
@@ -112,22 +112,26 @@ def peak_bytes(*arguments, **environment):
 def save_layers(folder, count):
     """One shard of 50 MiB for each layer."""
     sizes = {"hidden_size": 512, "intermediate_size": 512, "num_local_experts": 32, "num_hidden_layers": 1}
-    tensors = load_file(first := Path(add_tokenizer(save_tiny(folder, **sizes))) / "model.safetensors")
+    first_shard = Path(add_tokenizer(save_tiny(folder, **sizes))) / "model.safetensors"
+    tensors = load_file(first_shard)
     for layer in range(1, count):
         own = {name.replace("layers.0", f"layers.{layer}"): tensors[name] for name in tensors if "layers.0" in name}
         save_file(own, folder / f"model-{layer}.safetensors")
     tiny_config("moe", **sizes | {"num_hidden_layers": count}).save_pretrained(folder)
-    return first.stat().st_size
+    return first_shard.stat().st_size
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("has_data", [False, True])
 def test_peak_memory_does_not_grow_with_the_checkpoint(tmp_path, has_data):
-    data, peaks = ["--data", save_text(tmp_path).path, "--tokens", 512] * has_data, []
+    data = ["--data", save_text(tmp_path).path, "--tokens", 512] if has_data else []
+    peaks = []
     steady = {"MALLOC_MMAP_THRESHOLD_": "131072"}  # Left to adapt, glibc moves the peak by a shard between runs.
     for count in (2, 20):
-        shard = save_layers(source := tmp_path / f"source-{count}", count)
+        source = tmp_path / f"source-{count}"
+        shard = save_layers(source, count)
         peaks.append(peak_bytes("compress", source, tmp_path / f"out-{count}", *data, **steady))
     print(f"shards of {shard >> 20} MiB; peaks of {peaks[0] >> 20} and {peaks[1] >> 20} MiB")
-    assert has_data or peak_bytes("compress", source, tmp_path / "out") < 2 * shard + 2**30
+    if not has_data:
+        assert peak_bytes("compress", source, tmp_path / "out") < 2 * shard + 2**30
     assert peaks[1] < peaks[0] + (4 if has_data else 1) * shard  # The larger one has eighteen shards more.

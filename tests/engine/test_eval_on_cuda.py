@@ -11,9 +11,10 @@ PREDICT = """
 import sys
 from vllm.model_executor.models import registry
 from engine_ext.cli.eval.session import predict
+from engine_ext.cli.eval.settings import Setting
 registry._run_in_subprocess = lambda function: function()
-for model, experts, cache in ((sys.argv[1], False, "off"), (sys.argv[2], True, None)):
-    print("FOUND", predict("", ["--skip-tokenizer-init"], [[1, 2, 3]], None, model, experts, cache))
+for setting in (Setting(sys.argv[1], fp8_cache=True), Setting(sys.argv[2], int4_experts=True)):
+    print("FOUND", predict("", setting, ["--skip-tokenizer-init"], [[1, 2, 3]], None).reason)
 """
 
 

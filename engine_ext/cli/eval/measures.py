@@ -1,61 +1,104 @@
-"""How far one engine's predictions are from another's."""
+"""How far one engine's predictions are from another's.
+
+Each measure comes as an array of *estimates*: first its value on the data, and then its value on each bootstrap
+resample. Ratios of such arrays are estimates too, and `interval` sums one up.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-_RESAMPLES = 2000
-_TINY = 1e-7  # Float32 logprobs cannot tell a smaller remainder from none.
+_NUM_RESAMPLES = 2000
+_MIN_PROBABILITY = 1e-300  # It keeps the logarithm finite.
+_MIN_REMAINDER = 1e-7  # Float32 logprobs cannot tell a smaller remainder from none.
 
 
 class Predictions(NamedTuple):
-    """For one sample, [positions, 1 + k]: the text's own next token, and then the k likeliest in order."""
+    """One engine's predictions for one sample.
+
+    Both fields are [positions, 1 + k]: the text's own next token, and then the k likeliest tokens in order.
+    """
 
     tokens: np.ndarray
     logprobs: np.ndarray
 
+    @property
+    def text_logprobs(self) -> np.ndarray:
+        return self.logprobs[:, 0]
 
-def divergences(reference: Predictions, other: Predictions) -> np.ndarray:
+    @property
+    def top_tokens(self) -> np.ndarray:
+        return self.tokens[:, 1:]
+
+    @property
+    def top_logprobs(self) -> np.ndarray:
+        return self.logprobs[:, 1:]
+
+    def greedy_tokens(self) -> np.ndarray:
+        """BF16 logits often tie. The lowest token then wins, as in greedy decoding."""
+        is_likeliest = self.top_logprobs == self.top_logprobs[:, :1]
+        never_lowest = np.iinfo(self.tokens.dtype).max
+        return np.where(is_likeliest, self.top_tokens, never_lowest).min(1)
+
+
+def _distribution(logprobs: np.ndarray) -> np.ndarray:
+    """The probabilities of these tokens, and last that of all the others together."""
+    probabilities = np.exp(logprobs, dtype=np.float64)
+    remainder = max(1 - probabilities.sum(), _MIN_REMAINDER)
+    return np.append(probabilities.clip(_MIN_PROBABILITY), remainder)
+
+
+def kl_divergences(reference: Predictions, other: Predictions) -> np.ndarray:
     """KL at each position. Tokens that either list lacks count as one, which can only lower it."""
-    result = []
-    for tokens, logprobs, others, other_logprobs in zip(*(part[:, 1:] for part in (*reference, *other)), strict=True):
-        _, here, there = np.intersect1d(tokens, others, assume_unique=True, return_indices=True)
-        p, q = np.exp(logprobs[here], dtype=np.float64), np.exp(other_logprobs[there], dtype=np.float64)
-        p, q = (np.append(part.clip(1e-300), max(1 - part.sum(), _TINY)) for part in (p, q))
-        result.append(p @ np.log(p / q))
-    return np.array(result)
+    assert len(reference.tokens) == len(other.tokens)
+    divergences = []
+    for position in range(len(reference.tokens)):
+        _shared_tokens, in_reference, in_other = np.intersect1d(
+            reference.top_tokens[position], other.top_tokens[position], assume_unique=True, return_indices=True
+        )
+        p = _distribution(reference.top_logprobs[position][in_reference])
+        q = _distribution(other.top_logprobs[position][in_other])
+        divergences.append(p @ np.log(p / q))
+    return np.array(divergences)
 
 
-class Resampler:
-    """95% intervals. Whole samples are drawn, as tokens of one text err together, and alike for every engine."""
+class Bootstrap:
+    """Resamples whole samples, because the tokens of one text err together. Every engine gets the same resamples."""
 
-    def __init__(self, samples: int) -> None:
-        draws = np.random.default_rng(0).multinomial(samples, np.full(samples, 1 / samples), _RESAMPLES)
-        self.draws = np.vstack([np.ones(samples), draws])
+    def __init__(self, num_samples: int) -> None:
+        equal_chances = np.full(num_samples, 1 / num_samples)
+        resamples = np.random.default_rng(0).multinomial(num_samples, equal_chances, _NUM_RESAMPLES)
+        self.counts = np.vstack([np.ones(num_samples), resamples])  # [1 + resamples, samples]
 
-    def means(self, values: Sequence[np.ndarray]) -> np.ndarray:
-        """The mean over tokens: first of the data, then of each draw."""
-        return self.draws @ [part.sum() for part in values] / (self.draws @ [len(part) for part in values])
+    def means(self, values_by_sample: Sequence[np.ndarray]) -> np.ndarray:
+        """The estimates of the mean over tokens."""
+        sums = self.counts @ [values.sum() for values in values_by_sample]
+        num_tokens = self.counts @ [len(values) for values in values_by_sample]
+        return sums / num_tokens
+
+    def perplexities(self, predictions: Sequence[Predictions]) -> np.ndarray:
+        return np.exp(-self.means([sample.text_logprobs for sample in predictions]))
 
 
-def interval(means: np.ndarray) -> dict[str, float]:
-    low, high = np.quantile(means[1:], [0.025, 0.975])
-    return {"value": float(means[0]), "low": float(low), "high": float(high)}
+def interval(estimates: np.ndarray) -> dict[str, float]:
+    """The value on the data, and its 95% interval."""
+    low, high = np.quantile(estimates[1:], [0.025, 0.975])
+    return {"value": float(estimates[0]), "low": float(low), "high": float(high)}
 
 
 def compare(reference: Sequence[Predictions], other: Sequence[Predictions]) -> dict[str, np.ndarray]:
-    resampler, pairs = Resampler(len(reference)), list(zip(reference, other, strict=True))
-    perplexities = [np.exp(-resampler.means([part.logprobs[:, 0] for part in side])) for side in (reference, other)]
+    """The estimates of each measure, from two engines' predictions for the same samples."""
+    divergences = []
+    agreements = []
+    for reference_sample, other_sample in zip(reference, other, strict=True):
+        divergences.append(kl_divergences(reference_sample, other_sample))
+        agreements.append(reference_sample.greedy_tokens() == other_sample.greedy_tokens())
+    bootstrap = Bootstrap(len(reference))
+    perplexities = bootstrap.perplexities(other)
     return {
-        "kl": resampler.means([divergences(*pair) for pair in pairs]),
-        "top1_agreement": resampler.means([_likeliest(ours) == _likeliest(theirs) for ours, theirs in pairs]),
-        "perplexity": perplexities[1],
-        "perplexity_ratio": perplexities[1] / perplexities[0],
+        "kl": bootstrap.means(divergences),
+        "top1_agreement": bootstrap.means(agreements),
+        "perplexity": perplexities,
+        "perplexity_ratio": perplexities / bootstrap.perplexities(reference),
     }
-
-
-def _likeliest(predictions: Predictions) -> np.ndarray:
-    """BF16 logits often tie. The lowest token wins, as in greedy decoding."""
-    tokens, logprobs = predictions.tokens[:, 1:], predictions.logprobs[:, 1:]
-    return np.where(logprobs == logprobs[:, :1], tokens, np.iinfo(tokens.dtype).max).min(1)

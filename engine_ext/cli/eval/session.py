@@ -1,96 +1,136 @@
-"""One engine's predictions for the samples."""
+"""One engine's predictions for the samples. This runs in the engine's own process."""
 
 import copy
 import os
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from tqdm import tqdm
-from vllm import SamplingParams
+from vllm import RequestOutput, SamplingParams
+from vllm.engine.arg_utils import EngineArgs
 from vllm.inputs import tokens_input
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.llm_engine import LLMEngine
 
 from engine_ext.cli.eval.measures import Predictions
+from engine_ext.cli.eval.settings import Setting, Skipped
 from engine_ext.cli.flags import parse_flags
 from engine_ext.extend.cache_format import obstacle_to_fp8
 from quant_methods.options import NAME, given_options
 
-_LISTED = 256  # Tokens at each position.
-_CHUNK = 64  # Some backends read a step's own keys unrounded, so a sample takes many steps, as decode does.
-_EXPERT_OPTIONS, _CACHE_OPTIONS = ("group_size", "expert_kernels"), ("attention_kernels",)
+_NUM_TOP_TOKENS = 256  # The engine lists this many tokens at each position.
+# Some backends read a step's own keys unrounded. So a sample takes many short steps, which must read the cache.
+_TOKENS_PER_STEP = 64
+# These are the only options of snug's that the user may give.
+_EXPERT_OPTIONS = ("group_size", "expert_kernels")
+_CACHE_OPTIONS = ("attention_kernels",)
 
 
-def _arguments(model: str, flags: list[str], experts: bool, cache: str | None, group: int | None, length: int) -> Any:
-    arguments = parse_flags("snug eval", model, flags)
-    given = given_options(arguments.additional_config) or {}
-    if arguments.quantization not in (None, NAME) or given.keys() - {*_EXPERT_OPTIONS, *_CACHE_OPTIONS}:
-        allowed = ", ".join((*_EXPERT_OPTIONS, *_CACHE_OPTIONS))
-        raise ValueError(f"It sets --quantization and snug's options itself; give none but {allowed}.")
+def _users_options(arguments: EngineArgs, group_size: int | None) -> dict[str, Any]:
+    """Refuses the flags that would change what is measured."""
+    given = dict(given_options(arguments.additional_config) or {})
+    allowed = _EXPERT_OPTIONS + _CACHE_OPTIONS
+    if arguments.quantization not in (None, NAME) or any(key not in allowed for key in given):
+        raise ValueError(f"It sets --quantization and snug's options itself; give none but {', '.join(allowed)}.")
     if arguments.kv_cache_dtype != "auto" and not arguments.kv_cache_dtype.startswith("fp8"):
         raise ValueError(f"It measures an FP8 cache; remove --kv-cache-dtype {arguments.kv_cache_dtype}.")
-    if group and (given := {"group_size": group, **given})["group_size"] != group:
-        raise ValueError(f'The experts of --compressed are in groups of {group}; remove the option "group_size".')
-    kept = {key: given[key] for key in _EXPERT_OPTIONS * experts + _CACHE_OPTIONS * bool(cache) if key in given}
-    options = {"experts": "auto" if experts else "keep", "calibration": cache or "off", **kept}
-    arguments.quantization, arguments.additional_config = NAME, {**arguments.additional_config, NAME: options}
-    config = arguments.create_model_config()
-    if cache is None:
-        arguments.kv_cache_dtype = "float16" if str(config.dtype).endswith(".float16") else "bfloat16"
-    arguments.max_model_len, arguments.enable_chunked_prefill = length + 1, True
-    arguments.max_num_batched_tokens = arguments.max_num_seqs = _CHUNK
-    arguments.max_logprobs = min(_LISTED, config.get_vocab_size())
+    if group_size:
+        given.setdefault("group_size", group_size)
+        if given["group_size"] != group_size:
+            raise ValueError(
+                f'The experts of --compressed are in groups of {group_size}; remove the option "group_size".'
+            )
+    return given
+
+
+def _options_for(setting: Setting, users_options: Mapping[str, Any]) -> dict[str, Any]:
+    """Of the user's options, a setting gets only those that apply to it. snug would refuse the others."""
+    options = {"experts": "auto" if setting.int4_experts else "keep", "calibration": setting.calibration}
+    applicable: list[str] = []
+    if setting.int4_experts:
+        applicable += _EXPERT_OPTIONS
+    if setting.fp8_cache:
+        applicable += _CACHE_OPTIONS
+    return options | {key: users_options[key] for key in applicable if key in users_options}
+
+
+def _engine_arguments(setting: Setting, flags: list[str], group_size: int | None, max_length: int) -> EngineArgs:
+    arguments = parse_flags("snug eval", setting.model, flags)
+    options = _options_for(setting, _users_options(arguments, group_size))
+    arguments.quantization = NAME
+    arguments.additional_config = {**arguments.additional_config, NAME: options}
+
+    model_config = arguments.create_model_config()
+    if not setting.fp8_cache:
+        arguments.kv_cache_dtype = "float16" if model_config.dtype == torch.float16 else "bfloat16"
+    arguments.max_logprobs = min(_NUM_TOP_TOKENS, model_config.get_vocab_size())
+    arguments.max_model_len = max_length + 1  # Each request generates one token.
+    arguments.enable_chunked_prefill = True
+    arguments.max_num_batched_tokens = _TOKENS_PER_STEP
+    arguments.max_num_seqs = _TOKENS_PER_STEP
     arguments.enable_prefix_caching = False
     return arguments
 
 
-def _models_own_method(arguments: Any) -> str | None:
+def _models_own_method(arguments: EngineArgs) -> str | None:
     """Some models, such as DeepSeek V4, take their checkpoint to another method than the one that it names."""
-    stock = copy.copy(arguments)
-    stock.quantization = None
-    model = stock.create_model_config()
-    checkpoint = model.model_arch_config.quantization_config
-    return model.quantization if checkpoint and model.quantization != checkpoint["quant_method"] else None
+    stock_arguments = copy.copy(arguments)
+    stock_arguments.quantization = None
+    model_config = stock_arguments.create_model_config()
+    checkpoints_quantization = model_config.model_arch_config.quantization_config
+    if checkpoints_quantization and model_config.quantization != checkpoints_quantization["quant_method"]:
+        return model_config.quantization
+    return None
+
+
+def _predictions_of(output: RequestOutput) -> Predictions:
+    (completion,) = output.outputs
+    if completion.finish_reason == "error":
+        raise ValueError(f"The engine aborted a sample ({completion.stop_reason}); see its log.")
+    num_positions = len(output.prompt_token_ids) - 1  # Nothing predicts the first token.
+    tokens = np.array(output.prompt_logprobs.token_ids).reshape(num_positions, -1)
+    logprobs = np.array(output.prompt_logprobs.logprobs).reshape(num_positions, -1)
+    return Predictions(tokens, logprobs)
+
+
+def _run_samples(engine: LLMEngine, samples: list[list[int]], num_top_tokens: int, label: str) -> list[Predictions]:
+    params = SamplingParams(
+        temperature=0, max_tokens=1, prompt_logprobs=num_top_tokens, flat_logprobs=True, detokenize=False
+    )
+    for index, sample in enumerate(samples):
+        engine.add_request(str(index), tokens_input(sample), params)
+    predictions = {}
+    with tqdm(desc=label, total=len(samples), unit="sample") as progress:
+        while engine.has_unfinished_requests():
+            for output in engine.step():
+                if output.finished:
+                    predictions[int(output.request_id)] = _predictions_of(output)
+                    progress.update()
+    return [predictions[index] for index in range(len(samples))]
 
 
 def predict(
-    label: str,
-    flags: list[str],
-    samples: list[list[int]],
-    group: int | None,
-    model: str,
-    experts: bool,
-    cache: str | None,
-) -> list[Predictions] | str:
-    """`cache` is None for 16 bits, or else the option "calibration". All engines share a `group` size.
-
-    Text is why this engine would not have what it is meant to measure, and would seem to lose nothing.
-    """
-    os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0")  # So that a refusal arrives as itself.
-    arguments = _arguments(model, flags, experts, cache, group, max(map(len, samples)))
-    if experts and (method := _models_own_method(arguments)):
-        return f"vLLM loads this checkpoint with its own method, {method}, whose experts snug does not round"
+    label: str, setting: Setting, flags: list[str], samples: list[list[int]], group_size: int | None
+) -> list[Predictions] | Skipped:
+    """`group_size` is that of `--compressed`, which all the engines must then share."""
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # From another process, a refusal would lose its message.
+    arguments = _engine_arguments(setting, flags, group_size, max_length=max(map(len, samples)))
+    if setting.int4_experts:
+        method = _models_own_method(arguments)
+        if method:
+            return Skipped(
+                f"vLLM loads this checkpoint with its own method, {method}, whose experts snug does not round"
+            )
     config = arguments.create_engine_config(UsageContext.LLM_CLASS)
-    if cache and not config.cache_config.cache_dtype.startswith("fp8"):
-        return f"the cache is not FP8 here, because {obstacle_to_fp8(config)}"
+    if setting.fp8_cache and not config.cache_config.cache_dtype.startswith("fp8"):
+        return Skipped(f"the cache is not FP8 here, because {obstacle_to_fp8(config)}")
+
     print(f"{label}: starting the engine", file=sys.stderr)
-    engine, found = LLMEngine.from_vllm_config(config, UsageContext.LLM_CLASS, disable_log_stats=True), {}
+    engine = LLMEngine.from_vllm_config(config, UsageContext.LLM_CLASS, disable_log_stats=True)
     try:
-        params = SamplingParams(
-            temperature=0, max_tokens=1, prompt_logprobs=arguments.max_logprobs, flat_logprobs=True, detokenize=False
-        )
-        for index, sample in enumerate(samples):
-            engine.add_request(str(index), tokens_input(sample), params)
-        with tqdm(desc=label, total=len(samples), unit="sample") as progress:
-            while engine.has_unfinished_requests():
-                for output in filter(lambda output: output.finished, engine.step()):
-                    if output.outputs[0].finish_reason == "error":
-                        raise ValueError(f"The engine aborted a sample ({output.outputs[0].stop_reason}); see its log.")
-                    columns, shape = output.prompt_logprobs, (len(output.prompt_token_ids) - 1, -1)
-                    parts = (np.array(part).reshape(shape) for part in (columns.token_ids, columns.logprobs))
-                    found[int(output.request_id)] = Predictions(*parts)
-                    progress.update()
+        return _run_samples(engine, samples, arguments.max_logprobs, label)
     finally:
         engine.engine_core.shutdown()
-    return [found[index] for index in range(len(samples))]

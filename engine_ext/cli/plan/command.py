@@ -1,6 +1,7 @@
 """What fits on a GPU, without and with snug, from config.json alone."""
 
 import argparse
+import contextlib
 import json
 import math
 import shlex
@@ -8,23 +9,23 @@ from typing import Any
 
 from engine_ext.cli.configs import Config, read_config
 from engine_ext.cli.plan.architectures import Model, describe, text_config
-from engine_ext.cli.plan.sizes import Weights, quantization_of
-from quant_methods.formats import DS_MLA_ROW_BYTES, source_of
+from engine_ext.cli.plan.capacity import Capacity, Deployment, capacities
+from engine_ext.cli.plan.sizes import Weights, checked_quantization
+from quant_methods.formats import source_of
 from quant_methods.options import CHOICES, NAME, Options
 
 _GIB = 1 << 30
-_GPUS = {"h100": 79.6, "h200": 140.4}  # GiB, as the driver reports them.
-_RANKS = (1, 2, 4, 8, 16, 32, 64)
-_GUARD_BYTES = 5  # For each cached token.
-_SPARSE_FORMATS = (
-    "Sparse MLA gets fp8_ds_mla, with a 16-bit rotary part, on Hopper, and fp8_e4m3 on Blackwell. "
-    "The command is sized for fp8_ds_mla."
-)
-_NEEDS_FP8 = "The GPU has FP8. On an A100, MLA keeps a 16-bit cache, which holds half of these tokens."
+_GPU_MEMORY_GIB = {"h100": 79.6, "h200": 140.4}  # These are as the driver reports them.
+_GPU_CHOICES = f"{', '.join(_GPU_MEMORY_GIB)}, or its memory in GiB"
+_TENSOR_PARALLEL_SIZES = (1, 2, 4, 8, 16, 32, 64)
+_MAX_DEFAULT_CONTEXT = 32_768
+
+# Each valid tensor parallel size, with the group sizes that suit it. A model without experts has no group sizes.
+_ValidSizes = dict[int, list[int]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--gpu", required=True, help=f"{', '.join(_GPUS)}, or its memory in GiB")
+    parser.add_argument("--gpu", required=True, help=_GPU_CHOICES)
     parser.add_argument("--tp", type=int, default=1, help="tensor parallel size (default: 1)")
     parser.add_argument("--group-size", type=int, choices=CHOICES["group_size"], help="of INT4 experts (default: 32)")
     parser.add_argument("--context", type=int, help="tokens in a request (default: the model's, up to 32,768)")
@@ -33,144 +34,176 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--reserve", type=float, default=6, help="GiB for activations and graphs (default: 6)")
 
 
+def _gpu_memory_gib(gpu: str) -> float:
+    if gpu.lower() in _GPU_MEMORY_GIB:
+        return _GPU_MEMORY_GIB[gpu.lower()]
+    with contextlib.suppress(ValueError):
+        if 0 < float(gpu) < math.inf:
+            return float(gpu)
+    raise ValueError(f"--gpu must be {_GPU_CHOICES}.")
+
+
 def _usable_bytes(arguments: argparse.Namespace) -> int:
-    try:
-        memory = _GPUS.get(arguments.gpu.lower()) or float(arguments.gpu)
-    except ValueError:
-        memory = 0
-    limits = {
-        f"--gpu must be {', '.join(_GPUS)}, or its memory in GiB": 0 < memory < math.inf,
-        "--utilization must be above 0 and at most 1": 0 < arguments.utilization <= 1,
-        "--reserve must be 0 or more": 0 <= arguments.reserve < math.inf,
-        "--context must be above 0": arguments.context is None or arguments.context > 0,
-    }
-    for rule, holds in limits.items():
-        if not holds:
-            raise ValueError(f"{rule}.")
-    return int((memory * arguments.utilization - arguments.reserve) * _GIB)
+    """What each GPU has for the weights and the cache."""
+    memory_gib = _gpu_memory_gib(arguments.gpu)
+    if not 0 < arguments.utilization <= 1:
+        raise ValueError("--utilization must be above 0 and at most 1.")
+    if not 0 <= arguments.reserve < math.inf:
+        raise ValueError("--reserve must be 0 or more.")
+    return int((memory_gib * arguments.utilization - arguments.reserve) * _GIB)
 
 
-def _token_bytes(model: Model, ranks: int) -> dict[str, int]:
-    """On a rank, for each cache type."""
-    values = model.layers * model.row * max(model.kv_heads // ranks, 1)
-    sizes = {"16-bit": 2 * values, "fp8_e4m3": values}
-    if model.index_bytes:
-        sizes["fp8_ds_mla"] = model.layers * DS_MLA_ROW_BYTES
-    return {name: size + model.index_bytes for name, size in sizes.items()}
+def _weights_with_snug(arguments: argparse.Namespace, config: Config) -> Weights:
+    model = describe(config, with_vision=not arguments.language_model_only)
+    quantization = checked_quantization(text_config(config), model)
+    stored_group_size = source_of(quantization).group_size
+    if arguments.group_size:
+        if not model.has_experts:
+            raise ValueError("The checkpoint has no routed experts; remove --group-size.")
+        if stored_group_size not in (None, arguments.group_size):
+            raise ValueError(f"The checkpoint is INT4 already, in groups of {stored_group_size}; remove --group-size.")
+    return Weights(model, quantization, arguments.group_size or stored_group_size or Options().group_size)
 
 
-def _weights(arguments: argparse.Namespace, whole: Config) -> tuple[Weights, dict[int, list[int]]]:
-    """With snug's experts; and each valid tensor parallel size, with its group sizes."""
-    model = describe(whole, not arguments.language_model_only)
-    quantization = quantization_of(text_config(whole), model)
-    source = source_of(quantization)
-    has_experts = any(matrix.role == "expert" for matrix in model.matrices)
-    groups = [source.group_size] if source.group_size else list(CHOICES["group_size"])
-    if arguments.group_size and not (has_experts and arguments.group_size in groups):
-        held = f"is INT4 already, in groups of {source.group_size}" if has_experts else "has no routed experts"
-        raise ValueError(f"The checkpoint {held}; remove --group-size.")
-    fitting = {n: [size for size in groups if Weights(model, quantization, size).divides(n)] for n in _RANKS}
-    valid = {ranks: sizes if has_experts else [] for ranks, sizes in fitting.items() if sizes}
-    weights = Weights(model, quantization, arguments.group_size or source.group_size or Options().group_size)
-    if arguments.tp < 1 or not weights.divides(arguments.tp):
-        choices = _choices(valid) or "none is, so keep the experts as they are"
-        raise ValueError(
-            f"This model does not divide at --tp {arguments.tp} in groups of {weights.group_size}. Valid: {choices}."
-        )
-    return weights, valid
+def _valid_sizes(weights: Weights) -> _ValidSizes:
+    stored_group_size = source_of(weights.quantization).group_size
+    candidates = [stored_group_size] if stored_group_size else CHOICES["group_size"]
+    valid_sizes = {}
+    for num_ranks in _TENSOR_PARALLEL_SIZES:
+        group_sizes = [size for size in candidates if weights._replace(group_size=size).divides(num_ranks)]
+        if group_sizes:
+            valid_sizes[num_ranks] = group_sizes if weights.model.has_experts else []
+    return valid_sizes
+
+
+def _list_valid_sizes(valid_sizes: _ValidSizes) -> str:
+    choices = []
+    for num_ranks, group_sizes in valid_sizes.items():
+        choice = f"--tp {num_ranks}"
+        if group_sizes:
+            choice += f" (groups of {', '.join(map(str, group_sizes))})"
+        choices.append(choice)
+    return "; ".join(choices)
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    usable, config, ranks = _usable_bytes(arguments), read_config(arguments.model, arguments.revision), arguments.tp
-    weights, valid = _weights(arguments, config)
-    model, token_bytes = weights.model, _token_bytes(weights.model, ranks)
-    context = arguments.context or min(model.context, 32768)
-    if context > model.context:
+    usable_bytes = _usable_bytes(arguments)
+    if arguments.context is not None and arguments.context <= 0:
+        raise ValueError("--context must be above 0.")
+    config = read_config(arguments.model, arguments.revision)
+    weights = _weights_with_snug(arguments, config)
+    model = weights.model
+
+    valid_sizes = _valid_sizes(weights)
+    if arguments.tp < 1 or not weights.divides(arguments.tp):
+        choices = _list_valid_sizes(valid_sizes) or "none is, so keep the experts as they are"
+        raise ValueError(
+            f"This model does not divide at --tp {arguments.tp} in groups of {weights.group_size}. Valid: {choices}."
+        )
+    request_tokens = arguments.context or min(model.context, _MAX_DEFAULT_CONTEXT)
+    if request_tokens > model.context:
         raise ValueError(f"--context is beyond the model's {model.context:,} tokens; lower it.")
 
-    def pool(weights: Weights, cache: str, guard_bytes: float) -> dict[str, Any]:
-        held = weights.on_a_rank(ranks)
-        tokens = max(int((usable - held) / (token_bytes[cache] + guard_bytes)), 0)
-        sizes = {"model_bytes": weights.in_all(), "weight_bytes_per_gpu": held, "cache": cache}
-        return sizes | {"cache_bytes_per_token": token_bytes[cache], "tokens": tokens, "requests": tokens // context}
-
-    # Stock vLLM takes FP8 by itself where a GQA checkpoint brings scales for it.
-    stock_cache = "fp8_e4m3" if model.kv_heads and (weights.quantization or {}).get("kv_cache_scheme") else "16-bit"
-    pools = {
-        "stock": pool(weights._replace(group_size=None), stock_cache, 0),
-        NAME: pool(weights, "fp8_e4m3", _GUARD_BYTES),
-    }
-    if model.index_bytes:
-        pools["snug_ds_mla"] = pool(weights, "fp8_ds_mla", _GUARD_BYTES)
-    # Hopper's default for sparse MLA. It is the larger format, so a limit that suits it suits any GPU.
-    default = pools.get("snug_ds_mla", pools[NAME])
-    warnings = [_warning("stock", pools["stock"], model.context), _warning(NAME, default, model.context)]
+    columns = capacities(Deployment(arguments.tp, usable_bytes, request_tokens), weights)
+    # fp8_ds_mla is Hopper's default for sparse MLA. It is the larger format, so a limit that suits it suits any GPU.
+    with_snug = columns["snug_ds_mla"] if model.is_sparse else columns["snug"]
     return {
         "model": arguments.model,
         "gpu": arguments.gpu,
-        "tensor_parallel_size": ranks,
-        "context": context,
+        "tensor_parallel_size": arguments.tp,
+        "context": request_tokens,
         "model_context": model.context,
-        "pools": pools,
-        "group_sizes_by_tensor_parallel_size": valid,
-        "assumptions": [
-            f"Each GPU uses {arguments.utilization:.0%} of its memory, of which {arguments.reserve:g} GiB goes to "
-            "activations, CUDA graphs and communication. That is an allowance, not a measurement.",
-            "Weights that are not quantized take 16 bits. Every request has its full length, and shares no prefix.",
-            *(["The MTP layer counts in the model's size, but is not loaded."] if model.drafter else []),
-            *([_SPARSE_FORMATS] if model.index_bytes else []),
-            *([_NEEDS_FP8] if not model.kv_heads and arguments.gpu.lower() not in _GPUS else []),
-        ],
-        "warnings": [warning for warning in warnings if warning],
-        "command": _command(arguments, default["tokens"], model.context, "auto_map" in config),
+        # This public key has the table's columns. They have nothing to do with prefill and decode pools.
+        "pools": {name: capacity._asdict() for name, capacity in columns.items()},
+        "group_sizes_by_tensor_parallel_size": valid_sizes,
+        "assumptions": _assumptions(arguments, model),
+        "warnings": _warnings({"Without snug": columns["stock"], "With snug": with_snug}, model.context),
+        "command": _serve_command(arguments, config, with_snug.tokens, model.context),
     }
 
 
-def _warning(name: str, pool: dict[str, Any], context: int) -> str | None:
-    setting = "With snug" if name == NAME else "Without snug"
-    if not pool["tokens"]:
-        return f"{setting}, the weights leave no room for a cache; raise --tp, or use a larger GPU."
-    if pool["tokens"] < context:
-        return (
-            f"{setting}, the pool holds {pool['tokens']:,} tokens, less than the model's context of {context:,}. "
-            "Give every pool that shares its requests the same --max-model-len, at or below that."
+def _assumptions(arguments: argparse.Namespace, model: Model) -> list[str]:
+    assumptions = [
+        f"Each GPU uses {arguments.utilization:.0%} of its memory, of which {arguments.reserve:g} GiB goes to "
+        "activations, CUDA graphs and communication. That is an allowance, not a measurement.",
+        "Weights that are not quantized take 16 bits. Every request has its full length, and shares no prefix.",
+    ]
+    if model.drafter_matrices:
+        assumptions.append("The MTP layer counts in the model's size, but is not loaded.")
+    if model.is_sparse:
+        assumptions.append(
+            "Sparse MLA gets fp8_ds_mla, with a 16-bit rotary part, on Hopper, and fp8_e4m3 on Blackwell. "
+            "The command is sized for fp8_ds_mla."
         )
-    return None
+    if model.is_mla and arguments.gpu.lower() not in _GPU_MEMORY_GIB:
+        assumptions.append("The GPU has FP8. On an A100, MLA keeps a 16-bit cache, which holds half of these tokens.")
+    return assumptions
 
 
-def _command(arguments: argparse.Namespace, tokens: int, context: int, has_code: bool) -> str | None:
+def _warnings(capacity_by_label: dict[str, Capacity], model_context: int) -> list[str]:
+    warnings = []
+    for label, capacity in capacity_by_label.items():
+        if capacity.tokens == 0:
+            warnings.append(f"{label}, the weights leave no room for a cache; raise --tp, or use a larger GPU.")
+        elif capacity.tokens < model_context:
+            warnings.append(
+                f"{label}, the cache holds {capacity.tokens:,} tokens, less than the model's context of "
+                f"{model_context:,}. Set --max-model-len at or below that, and give the same to every prefill or "
+                "decode pool that shares the requests."
+            )
+    return warnings
+
+
+def _serve_command(arguments: argparse.Namespace, config: Config, cache_tokens: int, model_context: int) -> str | None:
+    """The `vllm serve` line for this plan. There is none if the model does not fit."""
+    if cache_tokens == 0:
+        return None
     words = ["vllm", "serve", arguments.model, "--quantization", NAME]
-    words += ["--revision", arguments.revision] if arguments.revision else []
-    words += ["--tensor-parallel-size", str(arguments.tp)] if arguments.tp > 1 else []
-    words += ["--trust-remote-code"] if has_code else []
-    words += ["--language-model-only"] if arguments.language_model_only else []
+    if arguments.revision:
+        words += ["--revision", arguments.revision]
+    if arguments.tp > 1:
+        words += ["--tensor-parallel-size", str(arguments.tp)]
+    if "auto_map" in config:  # The checkpoint has code of its own.
+        words.append("--trust-remote-code")
+    if arguments.language_model_only:
+        words.append("--language-model-only")
     words += ["--gpu-memory-utilization", f"{arguments.utilization:g}"]
-    words += ["--max-model-len", str(tokens // 1024 * 1024 or tokens)] if tokens < context else []
+    if cache_tokens < model_context:
+        rounded_down = cache_tokens // 1024 * 1024
+        words += ["--max-model-len", str(rounded_down or cache_tokens)]
     if arguments.group_size:
         words += ["--additional-config", json.dumps({NAME: {"group_size": arguments.group_size}})]
-    return shlex.join(words) if tokens else None
+    return shlex.join(words)
 
 
-def _choices(valid: dict[int, list[int]]) -> str:
-    return "; ".join(
-        f"--tp {ranks}" + (f" (groups of {', '.join(map(str, sizes))})" if sizes else "")
-        for ranks, sizes in valid.items()
-    )
+def _table(plan: dict[str, Any]) -> list[str]:
+    columns = [Capacity(**fields) for fields in plan["pools"].values()]
+    rows = {
+        "": ["without snug" if name == "stock" else "with snug" for name in plan["pools"]],
+        "Cache type": [column.cache for column in columns],
+        "Whole model, GiB": [f"{column.model_bytes / _GIB:,.1f}" for column in columns],
+        "Weights per GPU, GiB": [f"{column.weight_bytes_per_gpu / _GIB:,.1f}" for column in columns],
+        "Cache bytes a token, per GPU": [f"{column.cache_bytes_per_token:,}" for column in columns],
+        "Tokens": [f"{column.tokens:,}" for column in columns],
+        f"Requests of {plan['context']:,} tokens": [f"{column.requests:,}" for column in columns],
+    }
+    lines = []
+    for heading, cells in rows.items():
+        lines.append(heading.ljust(32) + "".join(cell.rjust(14) for cell in cells))
+    return lines
 
 
 def render(plan: dict[str, Any]) -> str:
-    pools = plan["pools"].values()
-    rows = {
-        "": ["without snug", "with snug", "with snug"][: len(pools)],
-        "Cache type": [pool["cache"] for pool in pools],
-        "Whole model, GiB": [f"{pool['model_bytes'] / _GIB:,.1f}" for pool in pools],
-        "Weights per GPU, GiB": [f"{pool['weight_bytes_per_gpu'] / _GIB:,.1f}" for pool in pools],
-        "Cache bytes a token, per GPU": [f"{pool['cache_bytes_per_token']:,}" for pool in pools],
-        "Tokens": [f"{pool['tokens']:,}" for pool in pools],
-        f"Requests of {plan['context']:,} tokens": [f"{pool['requests']:,}" for pool in pools],
-    }
-    lines = [f"{plan['model']} at --gpu {plan['gpu']} --tp {plan['tensor_parallel_size']}", ""]
-    lines += [f"{name:32}" + "".join(f"{cell:>14}" for cell in cells) for name, cells in rows.items()]
-    lines += ["", f"Valid: {_choices(plan['group_sizes_by_tensor_parallel_size'])}", "", *plan["assumptions"]]
+    lines = [
+        f"{plan['model']} at --gpu {plan['gpu']} --tp {plan['tensor_parallel_size']}",
+        "",
+        *_table(plan),
+        "",
+        f"Valid: {_list_valid_sizes(plan['group_sizes_by_tensor_parallel_size'])}",
+        "",
+        *plan["assumptions"],
+    ]
     lines += [f"WARNING: {warning}" for warning in plan["warnings"]]
-    return "\n".join([*lines, *(["", plan["command"]] if plan["command"] else [])])
+    if plan["command"]:
+        lines += ["", plan["command"]]
+    return "\n".join(lines)

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from quant_methods.offline.calibration.records import Record, read_records
+from quant_methods.offline.calibration.records.reader import read_records
+from quant_methods.offline.calibration.records.record import Record
 from quant_methods.offline.nesting import TOO_DEEP
 
 # The fields of a request that decide its prompt. A data set may use any other name, such as "seed", in its own way.
@@ -14,21 +15,22 @@ _JSON_FIELDS = {"messages", "tools", "documents", "chat_template_kwargs", "respo
 _SWITCHES = {"add_generation_prompt", "continue_final_message", "add_special_tokens"}
 _CHAT_FIELDS = _JSON_FIELDS | _SWITCHES | {"reasoning_effort", "chat_template"}
 _COMPLETION_FIELDS = {"prompt", "add_special_tokens"}
-_FIELDS = _CHAT_FIELDS | {"text", "url", "body"}
+_RECORD_FIELDS = _CHAT_FIELDS | {"text", "url", "body"}
 _ADVICE = 'give each record "text", or a chat\'s "messages", or the "url" and "body" of vllm run-batch'
 
 
 class Document(NamedTuple):
-    place: str  # For messages.
+    place: str  # Where it is in the file, for error messages.
     content: str | dict[str, Any]  # A passage, or a request with either "messages" or "prompt".
 
 
 def read_documents(path: Path, passage_length: int) -> Iterator[Document]:
-    """Text is cut into passages of at most that many characters."""
-    records = read_records(path, _FIELDS)
+    """Text is cut into passages of at most `passage_length` characters. A request stays whole."""
+    records = read_records(path, _RECORD_FIELDS)
     for record in records:
         if isinstance(record, str):
-            for passage in _plain_text(record, map(str, records), passage_length):
+            # The file is plain text, so all that follows is text too.
+            for passage in _passages_of_file(record, map(str, records), passage_length):
                 yield Document("its text", passage)
             return
         content = _checked_content(path, record)
@@ -39,23 +41,29 @@ def read_documents(path: Path, passage_length: int) -> Iterator[Document]:
                 yield Document(record.place, passage)
 
 
-def _plain_text(start: str, rest: Iterable[str], length: int) -> Iterator[str]:
+def _passages_of_file(first_chunk: str, later_chunks: Iterable[str], length: int) -> Iterator[str]:
     """Editors differ on the empty lines at a file's two ends, so those are left out."""
-    passages = _passages(itertools.chain([start.lstrip("\n")], rest), length)
-    for passage, following in itertools.pairwise(itertools.chain(passages, [""])):
-        yield passage if following else passage.rstrip()
+    chunks = itertools.chain([first_chunk.lstrip("\n")], later_chunks)
+    previous = None
+    for passage in _passages(chunks, length):
+        if previous is not None:
+            yield previous
+        previous = passage
+    if previous is not None:
+        yield previous.rstrip()
 
 
-def _passages(blocks: Iterable[str], length: int) -> Iterator[str]:
-    """The same, however the text is divided into blocks. One that is all white space is left out."""
+def _passages(chunks: Iterable[str], length: int) -> Iterator[str]:
+    """The passages are the same however the text is divided into chunks. One that is all white space is left out."""
     text = ""
-    for block in blocks:
-        text += block
+    for chunk in chunks:
+        text += chunk
         start = 0
         while len(text) - start > length:
-            end = _end_of_passage(text, start + length // 2, start + length)
-            if not text[start:end].isspace():
-                yield text[start:end]
+            end = _end_of_passage(text, earliest=start + length // 2, latest=start + length)
+            passage = text[start:end]
+            if not passage.isspace():
+                yield passage
             start = end
         text = text[start:]
     if text.strip():
@@ -63,10 +71,12 @@ def _passages(blocks: Iterable[str], length: int) -> Iterator[str]:
 
 
 def _end_of_passage(text: str, earliest: int, latest: int) -> int:
-    """After a line or else before a word, where a token ends too."""
-    if (newline := text.rfind("\n", earliest, latest)) >= 0:
+    """A passage ends after a line, or else before a word, because a token ends there too."""
+    newline = text.rfind("\n", earliest, latest)
+    if newline >= 0:
         return newline + 1
-    if (space := text.rfind(" ", earliest, latest)) >= 0:
+    space = text.rfind(" ", earliest, latest)
+    if space >= 0:
         return space
     return latest
 
@@ -81,15 +91,17 @@ def _checked_content(path: Path, record: Record) -> str | dict[str, Any]:
 
 
 def _content(record: Any) -> str | dict[str, Any]:
+    """A record's text or request. An empty record gives an empty text."""
     if not isinstance(record, dict):
         raise ValueError("the record is not an object")
-    text, messages = record.get("text"), record.get("messages")
+    text = record.get("text")
+    messages = record.get("messages")
     if text is not None and messages is not None:
         raise ValueError('it has both "text" and "messages"')
     if messages == []:
         return ""
     if messages is not None:
-        return _chat(record)
+        return _chat_request(record)
     if isinstance(text, str):
         return text
     if text is not None:
@@ -97,25 +109,26 @@ def _content(record: Any) -> str | dict[str, Any]:
     if record.get("body") is not None and record.get("url") is not None:
         return _batch_request(record["url"], _parsed("body", record["body"]))
     if "text" in record or "messages" in record:
-        return ""  # Null, which is how a table's empty cell is saved.
+        return ""  # The field is null, which is how a table's empty cell is saved.
     raise ValueError('it has neither of "text" and "messages"')
 
 
 def _batch_request(url: Any, body: Any) -> dict[str, Any]:
+    """The request in one line of a file for `vllm run-batch`."""
     if not isinstance(body, dict):
         raise ValueError('its "body" is not an object')
     if url == "/v1/chat/completions":
-        return _chat(body)
+        return _chat_request(body)
     if url != "/v1/completions":
         raise ValueError(f"it is a request to {url!r:.60}, not to /v1/chat/completions or /v1/completions")
     if not body.get("prompt"):
         raise ValueError('its "body" has no "prompt"')
-    return _given(body, _COMPLETION_FIELDS)
+    return _given_fields(body, _COMPLETION_FIELDS)
 
 
-def _chat(record: dict[str, Any]) -> dict[str, Any]:
-    """vLLM checks the rest, in the chats that are drawn."""
-    request = _given(record, _CHAT_FIELDS)
+def _chat_request(record: dict[str, Any]) -> dict[str, Any]:
+    """Checks only the outline of a chat. vLLM checks the rest, in the chats that are drawn."""
+    request = _given_fields(record, _CHAT_FIELDS)
     messages = request.get("messages")
     if not isinstance(messages, list):
         raise ValueError('its "messages" is not a list')
@@ -124,9 +137,12 @@ def _chat(record: dict[str, Any]) -> dict[str, Any]:
     return request
 
 
-def _given(record: dict[str, Any], fields: set[str]) -> dict[str, Any]:
-    given = {name: value for name, value in record.items() if name in fields and value is not None}
-    return {name: _parsed(name, value) if name in _JSON_FIELDS else value for name, value in given.items()}
+def _given_fields(record: dict[str, Any], fields: set[str]) -> dict[str, Any]:
+    given = {}
+    for name, value in record.items():
+        if name in fields and value is not None:
+            given[name] = _parsed(name, value) if name in _JSON_FIELDS else value
+    return given
 
 
 def _parsed(name: str, value: Any) -> Any:

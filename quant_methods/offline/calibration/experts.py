@@ -1,45 +1,67 @@
 """Routed experts that are read from the checkpoint one at a time."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
 from quant_methods.offline.checkpoint.weights import Weights
 
-_CHUNK_TOKENS = {"cpu": 2048, "cuda": 1 << 16}  # A CPU spends more on fresh memory than on the products.
+# The chunks are small on a CPU, which would spend more on fresh memory than on the products.
+_CHUNK_TOKENS = {"cpu": 2048, "cuda": 1 << 16}
 
-Routes = tuple[torch.Tensor, torch.Tensor]  # Tokens, and the router's share of each.
-
-
-def in_chunks(tokens: torch.Tensor, shares: torch.Tensor) -> list[Routes]:
-    size = _CHUNK_TOKENS[tokens.device.type]
-    return list(zip(tokens.split(size), shares.float().split(size), strict=True))
+Activation = Callable[[torch.Tensor], torch.Tensor]
 
 
-def routes_to(expert: int, chosen: torch.Tensor, shares: torch.Tensor) -> list[Routes]:
-    tokens, slots = torch.where(chosen == expert)
-    return in_chunks(tokens, shares[tokens, slots])
+class TokenChunk(NamedTuple):
+    """Some of the tokens that one expert gets."""
+
+    indices: torch.Tensor  # [tokens]: rows of the layer's input
+    router_weights: torch.Tensor  # [tokens], float32
+
+
+def in_chunks(indices: torch.Tensor, router_weights: torch.Tensor) -> list[TokenChunk]:
+    size = _CHUNK_TOKENS[indices.device.type]
+    return list(map(TokenChunk, indices.split(size), router_weights.float().split(size)))
+
+
+def tokens_routed_to(expert: int, topk_ids: torch.Tensor, topk_weights: torch.Tensor) -> list[TokenChunk]:
+    """`topk_ids` and `topk_weights` are the router's choices, as [tokens, experts for each token]."""
+    indices, choices = torch.where(topk_ids == expert)
+    return in_chunks(indices, topk_weights[indices, choices])
 
 
 class StreamedExperts(torch.nn.Module):
-    """Stands in for a layer's routed experts, and reads each when its turn comes."""
+    """Stands in for a layer's routed experts in transformers' model, and reads each expert when its turn comes."""
 
-    def __init__(self, weights: Weights, layer: str, activation: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    def __init__(self, weights: Weights, layer_prefix: str, activation: Activation) -> None:
         super().__init__()
-        self.weights, self.names, self.activation = weights, weights.experts_of(layer), activation
+        self.weights = weights
+        self.experts = weights.experts_of(layer_prefix)
+        self.activation = activation
 
-    def matrices(self, expert: int) -> list[torch.Tensor]:
-        return [self.weights.expert_matrix(module) for module in self.names[expert]]
+    def read_matrix(self, module: str) -> torch.Tensor:
+        return self.weights.expert_matrix(module)
 
-    def hidden(self, inputs: torch.Tensor, gate: torch.Tensor, up: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-        rows = inputs.index_select(0, tokens)
+    def intermediate(
+        self, inputs: torch.Tensor, gate: torch.Tensor, up: torch.Tensor, indices: torch.Tensor
+    ) -> torch.Tensor:
+        """The input of an expert's down matrix, for the tokens at `indices`."""
+        rows = inputs.index_select(0, indices)
         return self.activation(rows @ gate.T.to(rows.dtype)) * (rows @ up.T.to(rows.dtype))
 
-    def forward(self, inputs: torch.Tensor, chosen: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
+    def forward(self, inputs: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
+        """`inputs` and the result are [tokens, hidden size]."""
         total = torch.zeros_like(inputs, dtype=torch.float32)
-        for expert in range(len(self.names)):
-            gate, up, down = self.matrices(expert)
-            for tokens, own in routes_to(expert, chosen, shares):
-                outputs = self.hidden(inputs, gate, up, tokens) @ down.T.to(inputs.dtype)
-                total.index_add_(0, tokens, outputs.float().mul_(own[:, None]))
+        for expert, modules in enumerate(self.experts):
+            gate = self.read_matrix(modules.gate)
+            up = self.read_matrix(modules.up)
+            down = self.read_matrix(modules.down)
+            for chunk in tokens_routed_to(expert, topk_ids, topk_weights):
+                outputs = self.intermediate(inputs, gate, up, chunk.indices) @ down.T.to(inputs.dtype)
+                total.index_add_(0, chunk.indices, outputs.float().mul_(chunk.router_weights[:, None]))
         return total.to(inputs.dtype)
+
+
+# Makes the stand-in for one layer's routed experts. It takes the arguments of `StreamedExperts`.
+ExpertsFactory = Callable[[Weights, str, Activation], StreamedExperts]

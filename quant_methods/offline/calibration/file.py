@@ -1,6 +1,7 @@
 """The calibration file. Users store it, so every version that a release has written must stay readable."""
 
 import hashlib
+from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from quant_methods.offline.nesting import TOO_DEEP
 from quant_methods.options import NAME
 
 VERSION = 1
-IN_CHECKPOINT = "snug/calibration.safetensors"  # In a folder, or loaders would take it for weights.
+IN_CHECKPOINT = "snug/calibration.safetensors"  # It is in a folder, or loaders would take it for weights.
 
 
 class LayerCalibration(NamedTuple):
@@ -27,17 +28,19 @@ class LayerCalibration(NamedTuple):
     scales: torch.Tensor  # [3]: of queries, keys and values
     key_mean: torch.Tensor | None = None  # [key heads, head size]
     key_matrix: torch.Tensor | None = None  # [key heads, head size, head size]
-    query_matrix: torch.Tensor | None = None
+    query_matrix: torch.Tensor | None = None  # [key heads, head size, head size]
 
 
 class _Header(msgspec.Struct, omit_defaults=True):
     version: int
-    model: str = ""  # For messages only.
+    model: str = ""  # Only error messages use it.
     fingerprint: str = ""
     weights_digest: str = ""
 
 
 class Calibration(NamedTuple):
+    """What a calibration file holds: the model that it was made for, and the numbers of each layer that has a cache."""
+
     model: str
     fingerprint: str
     layers: dict[int, LayerCalibration]
@@ -45,55 +48,72 @@ class Calibration(NamedTuple):
 
     @property
     def weights(self) -> Identity:
-        """Those that it was made for."""
+        """The identity of the weights that it was made for."""
         return Identity(self.fingerprint, self.weights_digest)
 
     def _tensors(self) -> dict[str, torch.Tensor]:
-        return {
-            f"layers.{index}.{name}": tensor.to("cpu", torch.float32).contiguous()
-            for index, layer in self.layers.items()
-            for name, tensor in layer._asdict().items()
-            if tensor is not None
-        }
+        tensors = {}
+        for index, layer in self.layers.items():
+            for field, tensor in layer._asdict().items():
+                if tensor is not None:
+                    tensors[f"layers.{index}.{field}"] = tensor.to("cpu", torch.float32).contiguous()
+        return tensors
 
     def digest(self) -> str:
-        """Of the numbers alone."""
-        parts = (name.encode() + tensor.numpy().tobytes() for name, tensor in sorted(self._tensors().items()))
-        return hashlib.sha256(b"".join(parts)).hexdigest()[:32]
+        """A hash of the numbers, without the header."""
+        hasher = hashlib.sha256()
+        for name, tensor in sorted(self._tensors().items()):
+            hasher.update(name.encode())
+            hasher.update(tensor.numpy().tobytes())
+        return hasher.hexdigest()[:32]
 
     def write(self, path: Path) -> None:
-        header = msgspec.json.encode(_Header(VERSION, self.model, self.fingerprint, self.weights_digest)).decode()
-        path.write_bytes(save(self._tensors(), {NAME: header}))  # One key: safetensors orders several at random.
+        header = _Header(VERSION, self.model, self.fingerprint, self.weights_digest)
+        # The whole header is under one key, because safetensors orders several keys at random.
+        metadata = {NAME: msgspec.json.encode(header).decode()}
+        path.write_bytes(save(self._tensors(), metadata))
 
 
-def _checked(parts: dict[str, torch.Tensor]) -> LayerCalibration:
-    layer = scales, mean, keys, queries = LayerCalibration(**parts)
-    if scales.shape != (3,) or scales.min() <= 0 or not all(part.isfinite().all() for part in parts.values()):
+def _checked_layer(fields: dict[str, torch.Tensor]) -> LayerCalibration:
+    layer = LayerCalibration(**fields)
+    has_scales = layer.scales.shape == (3,) and layer.scales.min() > 0
+    if not has_scales or not all(tensor.isfinite().all() for tensor in fields.values()):
         raise ValueError("a scale is not positive, or a number is not finite")
-    if len(parts) > 1:
-        if mean is None or keys is None or queries is None or mean.ndim != 2:
-            raise ValueError("a layer is incomplete")
-        if not keys.shape == queries.shape == (*mean.shape, mean.shape[1]):
-            raise ValueError("a layer's shapes disagree")
-        if (keys @ queries.mT - torch.eye(mean.shape[1])).abs().max() > 1e-3:
-            raise ValueError("a layer's matrices do not undo each other")
+    if fields.keys() == {"scales"}:
+        return layer
+    if layer.key_mean is None or layer.key_matrix is None or layer.query_matrix is None or layer.key_mean.ndim != 2:
+        raise ValueError("a layer is incomplete")
+    num_heads, head_size = layer.key_mean.shape
+    if not layer.key_matrix.shape == layer.query_matrix.shape == (num_heads, head_size, head_size):
+        raise ValueError("a layer's shapes disagree")
+    if (layer.key_matrix @ layer.query_matrix.mT - torch.eye(head_size)).abs().max() > 1e-3:
+        raise ValueError("a layer's matrices do not undo each other")
     return layer
 
 
+def _read_header(file: safe_open) -> _Header:
+    metadata = file.metadata() or {}
+    if NAME not in metadata:
+        raise ValueError("it is some other safetensors file")
+    return msgspec.json.decode(metadata[NAME], type=_Header)
+
+
+def _read_layers(file: safe_open) -> dict[int, LayerCalibration]:
+    fields_by_layer: dict[int, dict[str, torch.Tensor]] = defaultdict(dict)
+    for name in file.offset_keys():
+        _, index, field = name.split(".")
+        fields_by_layer[int(index)][field] = file.get_tensor(name).clone()
+    return {index: _checked_layer(fields) for index, fields in fields_by_layer.items()}
+
+
 def read_calibration(path: str | Path) -> Calibration:
-    layers: dict[int, dict[str, torch.Tensor]] = {}
     try:
-        Path(path).open("rb").close()  # safetensors says that any file it cannot open does not exist.
+        # This gives the system's own reason. safetensors says that any file it cannot open does not exist.
+        Path(path).open("rb").close()
         with safe_open(path, "pt") as file:
-            if NAME not in (metadata := file.metadata() or {}):
-                raise ValueError("it is some other safetensors file")
-            header = msgspec.json.decode(metadata[NAME], type=_Header)
+            header = _read_header(file)
             if header.version == VERSION:
-                for name in file.offset_keys():
-                    _, index, part = name.split(".")
-                    layers.setdefault(int(index), {})[part] = file.get_tensor(name).clone()
-                checked = {index: _checked(parts) for index, parts in layers.items()}
-                return Calibration(header.model, header.fingerprint, checked, header.weights_digest)
+                return Calibration(header.model, header.fingerprint, _read_layers(file), header.weights_digest)
     except PermissionError as error:
         raise ValueError(f"Cannot read the calibration {path} ({error.strerror}); let this user read it.") from None
     except RecursionError:

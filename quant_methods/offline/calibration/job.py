@@ -1,11 +1,11 @@
 """Calibrates a checkpoint's cache."""
 
-from collections.abc import Callable
+import math
 from pathlib import Path
 
 import torch
 
-from quant_methods.offline.calibration.experts import StreamedExperts
+from quant_methods.offline.calibration.experts import ExpertsFactory, StreamedExperts
 from quant_methods.offline.calibration.file import Calibration
 from quant_methods.offline.calibration.layerwise import Layerwise
 from quant_methods.offline.calibration.observer import CacheObserver, spread_positions
@@ -13,9 +13,9 @@ from quant_methods.offline.checkpoint.weights import Weights
 
 
 class Calibrator:
-    """All the rows pass through the experts, and the cache is fitted to the first `cache_tokens` of them.
+    """Passes all the rows through the model, and fits the cache to the first `cache_tokens` of their tokens.
 
-    A model is refused as this is made, before a caller has written anything.
+    The constructor refuses a model or data that will not do, so a caller can make one before it writes anything.
     """
 
     def __init__(
@@ -23,21 +23,29 @@ class Calibrator:
         weights: Weights,
         rows: list[list[int]],
         cache_tokens: int,
-        experts: Callable[..., StreamedExperts] = StreamedExperts,
+        make_experts: ExpertsFactory = StreamedExperts,
     ) -> None:
-        self.weights, self.rows, self.layerwise = weights, torch.tensor(rows), Layerwise(weights, experts)
-        config, length = self.layerwise.model.config, len(rows[0])
+        self.weights = weights
+        self.rows = torch.tensor(rows)
+        self.layerwise = Layerwise(weights, make_experts)
+
+        config = self.layerwise.model.config
         if self.rows.max() >= config.vocab_size:
             raise ValueError(
                 f"The data has the token {int(self.rows.max())}, and the model only {config.vocab_size:,} tokens; "
                 "use the model's own tokenizer."
             )
-        if length > (context := config.max_position_embeddings):
+        num_rows, length = self.rows.shape
+        context = config.max_position_embeddings
+        if length > context:
             raise ValueError(f"The model's context is {context} tokens; lower --sample-length to that.")
-        self.observer = CacheObserver(self.layerwise.model, observed := -(-cache_tokens // length))
-        self.positions = spread_positions(len(rows), length, observed, context)
+
+        num_observed = math.ceil(cache_tokens / length)
+        self.observer = CacheObserver(self.layerwise.model, num_observed)
+        self.positions = spread_positions(num_rows, length, num_observed, context)
 
     def run(self, model: str) -> Calibration:
+        """`model` is the hub name or the folder, which the calibration records."""
         self.layerwise.run(self.rows, self.positions)
         # A folder goes by its last name, so that the file gives away no path.
         name = Path(model).resolve().name if Path(model).is_dir() else model

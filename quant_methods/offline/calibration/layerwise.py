@@ -1,4 +1,8 @@
-"""Runs all the samples through transformers' own model at once, with one layer's weights in memory at a time."""
+"""Runs all the samples through transformers' own model at once, with one layer's weights in memory at a time.
+
+The model is built on the meta device. A hook loads each of its parts just before the part runs, and another drops the
+weights after it. The routed experts are replaced by a stand-in that reads them one at a time.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,107 +10,149 @@ from typing import Any
 
 import torch
 import transformers
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils._pytree import tree_map
 from tqdm import tqdm
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming, rename_source_key
 
-from quant_methods.offline.calibration.experts import StreamedExperts
-from quant_methods.offline.checkpoint.architecture import blaming_the_config, is_implemented, transformers_config
+from quant_methods.offline.calibration.experts import ExpertsFactory, StreamedExperts
+from quant_methods.offline.checkpoint.architecture import (
+    blaming_the_config,
+    is_implemented,
+    key_renamer,
+    transformers_config,
+)
 from quant_methods.offline.checkpoint.weights import Weights
 
 _EMBEDDING = "embed_tokens.weight"
 
 
-def _by_sequence(forward: Callable[..., Any], count: int, *args: Any, **kwargs: Any) -> Any:
+def _forward_each_sequence(forward: Callable[..., Any], num_sequences: int, *args: Any, **kwargs: Any) -> Any:
     """Attention's memory grows with the square of the length, so it gets one sequence at a time."""
 
-    def row(index: int, value: Any) -> Any:
-        has_rows = isinstance(value, torch.Tensor) and value.ndim > 1 and len(value) == count
-        return value[index : index + 1] if has_rows else value
+    def select(index: int, value: Any) -> Any:
+        is_batched = isinstance(value, torch.Tensor) and value.ndim > 1 and len(value) == num_sequences
+        return value[index : index + 1] if is_batched else value
 
-    calls = (tree_map(partial(row, index), (args, kwargs)) for index in range(count))
-    results = [forward(*own_args, **own_kwargs) for own_args, own_kwargs in calls]
-    return tree_map(lambda *parts: None if parts[0] is None else torch.cat(parts), *results)
+    def concatenate(*outputs: Any) -> Any:
+        return None if outputs[0] is None else torch.cat(outputs)
+
+    results = []
+    for index in range(num_sequences):
+        own_args, own_kwargs = tree_map(partial(select, index), (args, kwargs))
+        results.append(forward(*own_args, **own_kwargs))
+    return tree_map(concatenate, *results)
 
 
-def _on_meta(module: torch.nn.Module, name: str, weight: torch.Tensor) -> Any:
+def _parameter_on_meta(module: torch.nn.Module, name: str, weight: torch.Tensor) -> Any:
     return torch.nn.Parameter(weight.to("meta"), requires_grad=False)
 
 
-def _unsupported(weights: Weights, cause: str) -> ValueError:
-    return ValueError(
-        f"snug cannot run data through a {weights.text_config.get('model_type')} model: {cause}. "
-        "Use the model without a calibration."
-    )
-
-
-def _without_weights(weights: Weights) -> Any:
-    if not is_implemented(weights.text_config):
-        raise _unsupported(weights, f"transformers {transformers.__version__} does not implement it")
+def _compute_dtype(weights: Weights) -> torch.dtype:
+    if weights.device.type == "cuda":
+        return weights.dtype
     # Without instructions for 16-bit products, torch takes many times longer over them than over float32's.
-    is_native = weights.dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("avx512_bf16")
-    dtype = weights.dtype if is_native or weights.device.type == "cuda" else torch.float32
-    with blaming_the_config(), torch.nn.modules.module.register_module_parameter_registration_hook(_on_meta):
+    if weights.dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("avx512_bf16"):
+        return torch.bfloat16
+    return torch.float32
+
+
+def _model_without_weights(weights: Weights) -> Any:
+    if not is_implemented(weights.text_config):
+        raise weights.cannot_run_data(f"transformers {transformers.__version__} does not implement it")
+    dtype = _compute_dtype(weights)
+    # Only the parameters go to the meta device. Buffers such as RoPE's are computed, and are in no checkpoint.
+    with blaming_the_config(), register_module_parameter_registration_hook(_parameter_on_meta):
         config = transformers_config(weights.text_config)
         return transformers.AutoModel.from_config(config, dtype=dtype, trust_remote_code=False).eval()
 
 
 def _is_plain_gated(experts: Any) -> bool:
     """transformers gives each class of experts a gate, which the class replaces if it does more, such as clamping."""
-    has_own_gate = "_apply_gate" in vars(type(experts)) and experts._apply_gate.__module__ == type(experts).__module__
-    parts = experts.state_dict().keys()
-    return hasattr(experts, "act_fn") and parts == {"gate_up_proj", "down_proj"} and not has_own_gate
+    experts_class = type(experts)
+    if "_apply_gate" in vars(experts_class) and experts._apply_gate.__module__ == experts_class.__module__:
+        return False
+    return hasattr(experts, "act_fn") and experts.state_dict().keys() == {"gate_up_proj", "down_proj"}
 
 
 class Layerwise:
-    """`experts` makes the stand-in for a layer's routed experts."""
+    """transformers' model for a checkpoint. It can run once."""
 
-    def __init__(self, weights: Weights, experts: Callable[..., StreamedExperts] = StreamedExperts) -> None:
-        self.weights, self.model = weights, _without_weights(weights)
-        embeddings = [name for name in weights.shards.tensors if name.endswith(_EMBEDDING)]
+    def __init__(self, weights: Weights, make_experts: ExpertsFactory = StreamedExperts) -> None:
+        self.weights = weights
+        self.model = _model_without_weights(weights)
+        prefix = self._find_prefix()
+        self.stored_names = self._find_stored_names(prefix)
+        self._replace_experts(prefix, make_experts)
+        # A tensor that is really missing has been refused by `require_whole`.
+        unmatched = self.model.state_dict().keys() - self.stored_names.keys()
+        if unmatched:
+            cause = f"transformers needs {prefix}{min(unmatched)}, which is not stored in that form"
+            raise weights.cannot_run_data(cause)
+
+    def _find_prefix(self) -> str:
+        """What the checkpoint puts before the names of the language model, such as "model."."""
+        embeddings = [name for name in self.weights.shards.tensors if name.endswith(_EMBEDDING)]
         if not (embeddings and hasattr(self.model, "layers")):
-            raise _unsupported(weights, f"it is not laid out as {_EMBEDDING} and a stack of layers")
-        prefix = min(embeddings, key=len).removesuffix(_EMBEDDING)
-        renamings = [rule for rule in get_model_conversion_mapping(self.model) if isinstance(rule, WeightRenaming)]
-        self.names = {
-            rename_source_key(name, renamings, [])[0].removeprefix(prefix).removesuffix("_packed"): name
-            for name in weights.shards.tensors
-            if name.startswith(prefix) and name not in weights.experts
-        }
-        for name, module in list(self.model.named_modules()):
-            if name.endswith(".experts"):
-                if not _is_plain_gated(module):
-                    raise _unsupported(weights, "its experts are not plain gated ones")
-                layer = prefix + ".".join(name.split(".")[:2]) + "."
-                self.model.set_submodule(name, experts(weights, layer, module.act_fn))
-        if lost := self.model.state_dict().keys() - self.names.keys():
-            # A tensor that is really missing has been refused by `require_whole`.
-            raise _unsupported(weights, f"transformers needs {prefix}{min(lost)}, which is not stored in that form")
+            raise self.weights.cannot_run_data(f"it is not laid out as {_EMBEDDING} and a stack of layers")
+        return min(embeddings, key=len).removesuffix(_EMBEDDING)  # A drafter's embedding has a longer name.
 
-    def _load(self, path: str, module: torch.nn.Module, _: Any) -> None:
-        empty = module.state_dict()
-        state = {name: self.weights.read(self.names[f"{path}.{name}"]).to(empty[name].dtype) for name in empty}
+    def _find_stored_names(self, prefix: str) -> dict[str, str]:
+        """For each key of the model's state, its tensor's name in the checkpoint. The experts are left out."""
+        rename = key_renamer(self.model)
+        stored_names = {}
+        for name in self.weights.shards.tensors:
+            if name.startswith(prefix) and name not in self.weights.expert_tensors:
+                key = rename(name).removeprefix(prefix).removesuffix("_packed")
+                stored_names[key] = name
+        return stored_names
+
+    def _replace_experts(self, prefix: str, make_experts: ExpertsFactory) -> None:
+        for path, module in list(self.model.named_modules()):
+            if not path.endswith(".experts"):
+                continue
+            if not _is_plain_gated(module):
+                raise self.weights.cannot_run_data("its experts are not plain gated ones")
+            layer_path = ".".join(path.split(".")[:2])  # Such as "layers.3".
+            self.model.set_submodule(path, make_experts(self.weights, f"{prefix}{layer_path}.", module.act_fn))
+
+    def _load(self, path: str, module: torch.nn.Module, _inputs: Any) -> None:
+        state = {}
+        for name, placeholder in module.state_dict().items():
+            state[name] = self.weights.read(self.stored_names[f"{path}.{name}"]).to(placeholder.dtype)
         module.load_state_dict(state, assign=True)
         module.to(self.weights.device)
 
+    def _load_only_while_running(self, path: str, module: torch.nn.Module) -> None:
+        def release(*_: Any) -> None:
+            module.to("meta")
+
+        module.register_forward_pre_hook(partial(self._load, path))
+        if module.state_dict():  # A part without weights, such as RoPE, has buffers that no load would bring back.
+            module.register_forward_hook(release)
+
     @torch.no_grad()
     def run(self, rows: torch.Tensor, positions: torch.Tensor) -> None:
-        """Both are [sequences, length]."""
-        parts = dict(self.model.named_children())
-        layers = {f"layers.{index}": layer for index, layer in enumerate(parts.pop("layers"))}
-        with tqdm(desc="Calibrating", total=len(layers), unit="layer") as progress:
+        """`rows` has the tokens. Both are [sequences, length]."""
+        rows = rows.to(self.weights.device)
+        positions = positions.to(self.weights.device)
+        for path, module in self.model.named_children():
+            if path != "layers":
+                self._load_only_while_running(path, module)
+        with tqdm(desc="Calibrating", total=len(self.model.layers), unit="layer") as progress:
 
-            def release(module: torch.nn.Module, *_: Any) -> None:
-                module.to("meta")
-                progress.update(module in layers.values())
+            def count_layer(*_: Any) -> None:
+                progress.update()
 
-            for path, module in (parts | layers).items():
-                module.register_forward_pre_hook(partial(self._load, path))
-                if module.state_dict():
-                    module.register_forward_hook(release)
-                if getattr(module, "self_attn", None) is not None:
-                    module.self_attn.forward = partial(_by_sequence, module.self_attn.forward, len(rows))
-            rows, positions = rows.to(self.weights.device), positions.to(self.weights.device)
+            for index, layer in enumerate(self.model.layers):
+                self._load_only_while_running(f"layers.{index}", layer)
+                layer.register_forward_hook(count_layer)
+                attention = attention_of(layer)
+                if attention is not None:
+                    attention.forward = partial(_forward_each_sequence, attention.forward, len(rows))
             # Without a mask, transformers would take a jump in the positions for the start of another sequence.
             self.model(rows, attention_mask=torch.ones_like(rows), position_ids=positions, use_cache=False)
+
+
+def attention_of(layer: torch.nn.Module) -> Any:
+    """None for a layer without attention, such as a Mamba layer."""
+    return getattr(layer, "self_attn", None)

@@ -8,36 +8,58 @@ import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from quant_methods.offline.calibration.file import LayerCalibration
-from quant_methods.offline.calibration.keys import KeySamples, scale_for
+from quant_methods.offline.calibration.keys import KeyTransformFitter, fp8_scale_for
+from quant_methods.offline.calibration.layerwise import attention_of
 from quant_methods.offline.checkpoint.weights import require_finite
 from quant_methods.options import NAME
 
-_NEAR = 4  # One sequence in this many has no jump, and the others jump after this share of their tokens.
+_NO_JUMP_EVERY = 4  # One sequence in this many keeps its positions.
+_JUMP_AFTER_SHARE = 1 / 4  # The others jump after this share of their tokens.
 
 
-def spread_positions(sequences: int, length: int, observed: int, context: int) -> torch.Tensor:
-    """Short samples that stand for long ones: most observed ones jump ahead, some to the end of the context.
+def spread_positions(num_sequences: int, length: int, num_observed: int, context: int) -> torch.Tensor:
+    """The positions, as [sequences, length], that let short samples stand for long ones.
 
-    RoPE turns a key with its position, so matrices fitted to early positions alone do harm at late ones.
+    RoPE turns a key with its position, so matrices fitted to early positions alone do harm at late ones. So most of the
+    observed sequences jump ahead. The jumps grow geometrically, and the last one reaches the end of the context.
     """
-    positions, room = torch.arange(length).repeat(sequences, 1), context - length
-    far = [row for row in range(min(observed, sequences)) if row % _NEAR] if room > 0 else []
-    for step, row in enumerate(far, 1):
-        positions[row, length // _NEAR :] += min(round(length * (room / length) ** (step / len(far))), room)
+    positions = torch.arange(length).repeat(num_sequences, 1)
+    max_jump = context - length
+    if max_jump <= 0:
+        return positions
+    jumping_rows = [row for row in range(min(num_observed, num_sequences)) if row % _NO_JUMP_EVERY != 0]
+    jump_start = int(length * _JUMP_AFTER_SHARE)
+    for step, row in enumerate(jumping_rows, start=1):
+        jump = round(length * (max_jump / length) ** (step / len(jumping_rows)))
+        positions[row, jump_start:] += min(jump, max_jump)
     return positions
 
 
-def _observed_attention(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **more: Any) -> Any:
-    """For one sequence. Plain attention has neither sinks nor a soft cap, both of which notice if all scores move."""
-    mask = attention_mask  # Some models pass it by that name.
-    is_plain = more.get("s_aux") is None and not more.get("softcap")
-    seen = query.new_ones(key.shape[2], key.shape[2], dtype=torch.bool).tril() if mask is None else mask[0, 0]
-    if hasattr(module, "observe"):
-        module.observe(is_plain, query[0], key[0], value[0], seen, more.get("scaling") or query.shape[-1] ** -0.5)
+def _observed_attention(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **kwargs: Any) -> Any:
+    """An attention function for transformers, which shows its inputs to the observer. It gets one sequence at a time.
+
+    `query`, `key` and `value` are [1, heads, tokens, head size]. Some models pass `attention_mask` by that name.
+    """
+    has_sinks = kwargs.get("s_aux") is not None
+    is_plain = not has_sinks and not kwargs.get("softcap")
+    if attention_mask is None:
+        num_tokens = key.shape[2]
+        visible = query.new_ones(num_tokens, num_tokens, dtype=torch.bool).tril()
+    else:
+        visible = attention_mask[0, 0]
+
+    if hasattr(module, "observe"):  # `CacheObserver` sets it on the modules that it watches.
+        softmax_scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
+        # Centring the keys moves all of a query's scores by one amount. Sinks and a soft cap would both notice that.
+        module.observe(query[0], key[0], value[0], visible, softmax_scale, may_centre=is_plain)
+
     if is_plain:
-        return AttentionInterface()["sdpa"](module, query, key, value, mask, **more)
-    own = import_module(type(module).__module__).eager_attention_forward
-    return own(module, query, key, value, seen.to(query.dtype).log()[None, None], **more)[0], None
+        return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **kwargs)
+    # Only the model's own attention function knows its sinks or its soft cap.
+    eager_attention = import_module(type(module).__module__).eager_attention_forward
+    additive_mask = visible.to(query.dtype).log()[None, None]
+    output, _probabilities = eager_attention(module, query, key, value, additive_mask, **kwargs)
+    return output, None
 
 
 AttentionInterface.register(NAME, _observed_attention)
@@ -45,40 +67,57 @@ AttentionMaskInterface.register(NAME, AttentionMaskInterface()["sdpa"])
 
 
 class CacheObserver:
-    """It looks at the first `sequences` of the run."""
+    """Looks at the first `num_sequences` of a run. When the run ends, `layers` has each layer's calibration."""
 
-    def __init__(self, model: Any, sequences: int) -> None:
-        self.sequences = sequences
+    def __init__(self, model: Any, num_sequences: int) -> None:
+        self.num_sequences = num_sequences
         self.layers: dict[int, LayerCalibration] = {}
-        self._keys: KeySamples | None = None
-        self._latents: list[torch.Tensor] = []
-        if getattr(model.config, "num_kv_shared_layers", 0):
+        # These two hold what has been seen of the layer that is running: the first for GQA, the second for MLA.
+        self._fitter: KeyTransformFitter | None = None
+        self._latent_absmaxes: list[torch.Tensor] = []
+
+        if getattr(model.config, "num_kv_shared_layers", 0):  # Only some models' configurations have this key.
             raise ValueError("snug cannot calibrate a model whose layers share their cache.")
         for index, layer in enumerate(model.layers):
-            attention: Any = getattr(layer, "self_attn", None)
-            if hasattr(attention, "kv_a_layernorm"):
-                size = len(attention.kv_a_layernorm.weight)
-                attention.kv_a_layernorm.register_forward_hook(partial(self._add_latent, 0))
-                attention.kv_a_proj_with_mqa.register_forward_hook(partial(self._add_latent, size))
+            attention = attention_of(layer)
+            is_mla = hasattr(attention, "kv_a_layernorm")
+            if is_mla:
+                self._watch_mla(attention)
             elif attention is not None:
-                attention.observe, model.config._attn_implementation = self._add_keys, NAME
-            layer.register_forward_hook(partial(self._finish, index))
+                attention.observe = self._observe_gqa
+                model.config._attn_implementation = NAME
+            layer.register_forward_hook(partial(self._finish_layer, index))
 
-    def _add_latent(self, first: int, module: Any, inputs: Any, output: torch.Tensor) -> None:
-        """The latent, or the rotary part that follows it."""
-        if len(self._latents) < 2 * self.sequences:
-            self._latents.append(output[..., first:].abs().max())
+    def _watch_mla(self, attention: Any) -> None:
+        """MLA caches the latent after its norm, and the rotary part that follows the latent in the projection."""
+        latent_size = len(attention.kv_a_layernorm.weight)
+        attention.kv_a_layernorm.register_forward_hook(partial(self._observe_mla, first_column=0))
+        attention.kv_a_proj_with_mqa.register_forward_hook(partial(self._observe_mla, first_column=latent_size))
 
-    def _add_keys(self, may_centre: bool, *sequence: Any) -> None:
-        self._keys = self._keys or KeySamples(may_centre)
-        if len(self._keys.parts) < self.sequences:
-            self._keys.add(*sequence)
+    def _observe_mla(self, _module: Any, _inputs: Any, output: torch.Tensor, first_column: int) -> None:
+        if len(self._latent_absmaxes) < 2 * self.num_sequences:  # Each sequence passes two hooks.
+            self._latent_absmaxes.append(output[..., first_column:].abs().max())
 
-    def _finish(self, index: int, *_: Any) -> None:
-        if self._keys is not None:
-            self.layers[index] = self._keys.solve()
-        elif self._latents:
-            require_finite(*self._latents)
-            scale = scale_for(float(max(self._latents)))
+    def _observe_gqa(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        visible: torch.Tensor,
+        softmax_scale: float,
+        may_centre: bool,
+    ) -> None:
+        if self._fitter is None:
+            self._fitter = KeyTransformFitter(may_centre)
+        if self._fitter.num_sequences < self.num_sequences:
+            self._fitter.add(query, key, value, visible, softmax_scale)
+
+    def _finish_layer(self, index: int, *_: Any) -> None:
+        if self._fitter is not None:
+            self.layers[index] = self._fitter.fit()
+        elif self._latent_absmaxes:
+            require_finite(*self._latent_absmaxes)
+            scale = fp8_scale_for(float(max(self._latent_absmaxes)))
             self.layers[index] = LayerCalibration(torch.tensor([1.0, scale, scale]))
-        self._keys, self._latents = None, []
+        self._fitter = None
+        self._latent_absmaxes = []

@@ -19,16 +19,19 @@ from vllm.renderers.chat_utils import has_non_text_content
 from vllm.tokenizers import get_tokenizer
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from quant_methods.offline.errors import one_line
 from quant_methods.offline.nesting import TOO_DEEP
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-class Refused(Exception):
+class DocumentRefused(Exception):
     """The fault is the document's, not the model's."""
 
 
 class Prompter:
+    """Tokenizes documents for one model."""
+
     def __init__(self, model: str, revision: str | None, trust_remote_code: bool) -> None:
         self.model = model
         self.revision = revision
@@ -37,34 +40,39 @@ class Prompter:
             self.tokenizer = get_tokenizer(model, revision=revision, trust_remote_code=trust_remote_code)
         except Exception as error:  # The tokenizers library raises the bare class.
             raise self._cannot_load("the tokenizer", error) from None
-        if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):  # transformers makes one up from no files.
+        # Where the files are missing, transformers makes up a tokenizer that has only special tokens.
+        if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
             raise ValueError(f"{model} lacks its tokenizer's files, which --data needs; add them.")
-        # What the tokenizer puts before a text.
-        self.opening = [token for token in self.tokenizer.encode("a")[:1] if token == self.tokenizer.bos_token_id]
+        # Some tokenizers have a BOS token, but do not put it before a text.
+        bos = self.tokenizer.bos_token_id
+        self.bos_tokens: list[int] = [bos] if self.tokenizer.encode("a")[:1] == [bos] else []
 
     def prompts(self, content: str | dict[str, Any]) -> list[list[int]]:
-        """A completion request may have several."""
+        """The tokens of each prompt in a document. Only a completion request may have several."""
         if isinstance(content, str):
-            return [self._text(content)]
-        if has_non_text_content(content.get("messages")):  # Asked first, because vLLM would fetch its address.
-            raise Refused("it has a part that is not text, such as an image; remove such parts")
-        renderer = self._renderer
+            return [self._tokenize_text(content)]
+        if has_non_text_content(content.get("messages")):  # This comes first, because vLLM would fetch the address.
+            raise DocumentRefused("it has a part that is not text, such as an image; remove such parts")
+        renderer = self._renderer  # A failure to load it is the model's fault, so it stays outside the `try`.
         try:
             # vLLM changes the messages that it is given.
             prompts = asyncio.run(_render(renderer, copy.deepcopy(content)))
         except Exception as error:  # The server, too, makes an error response of any.
-            raise Refused(f'vLLM does not take this request ({_brief(error)}); mend it, or use "text"') from None
+            cause = f'vLLM does not take this request ({one_line(error)}); mend it, or use "text"'
+            raise DocumentRefused(cause) from None
         return [prompt["prompt_token_ids"] for prompt in prompts]
 
-    def _text(self, text: str) -> list[int]:
+    def _tokenize_text(self, text: str) -> list[int]:
         if _SURROGATE.search(text):  # JSON can spell one, and the tokenizer fails on it without saying why.
-            raise Refused("it has half of a surrogate pair, which is no character; remove that")
+            raise DocumentRefused("it has half of a surrogate pair, which is no character; remove that")
         tokens = self.tokenizer.encode(text, add_special_tokens=False)
-        return tokens if tokens[:1] == self.opening else self.opening + tokens
+        if tokens[:1] == self.bos_tokens:
+            return tokens
+        return self.bos_tokens + tokens
 
     @cached_property
     def _renderer(self) -> Any:
-        """That of `vllm launch render`, which is the server without its engine."""
+        """The renderer of `vllm launch render`, which is the server without its engine."""
         arguments = make_arg_parser(FlexibleArgumentParser()).parse_args(["--language-model-only"])
         arguments.model = self.model
         arguments.revision = self.revision
@@ -73,7 +81,8 @@ class Prompter:
         arguments.enable_auto_tool_choice = True
         # No weight is loaded, so it must not matter whether this machine could serve the model.
         arguments.hf_overrides = _without_quantization
-        config, state = VllmConfig(), State()
+        config = VllmConfig()
+        state = State()
         try:
             config.model_config = EngineArgs.from_cli_args(arguments).create_model_config()
             asyncio.run(init_render_app_state(config, state, arguments))
@@ -84,14 +93,10 @@ class Prompter:
     def _cannot_load(self, what: str, error: Exception) -> ValueError:
         if "trust_remote_code" in str(error):
             return ValueError(f"{self.model} has code of its own; if you trust it, pass --trust-remote-code.")
-        cause = f"in one of its JSON files, {TOO_DEEP}" if isinstance(error, RecursionError) else _brief(error)
+        cause = f"in one of its JSON files, {TOO_DEEP}" if isinstance(error, RecursionError) else one_line(error)
         return ValueError(
             f"vLLM cannot load {what} of {self.model} ({cause}); check that its files are there and whole."
         )
-
-
-def _brief(error: Exception) -> str:
-    return " ".join(str(error).split())[:300]
 
 
 def _without_quantization(config: Any) -> Any:
@@ -101,12 +106,17 @@ def _without_quantization(config: Any) -> Any:
 
 
 async def _render(renderer: Any, body: dict[str, Any]) -> list[Any]:
-    """No limit on the length applies, since a long prompt is cut into samples."""
-    request = (ChatCompletionRequest if "messages" in body else CompletionRequest).model_validate(body)
-    unlimited = TokenizeParams(max_total_tokens=None, add_special_tokens=request.add_special_tokens)
     if "messages" not in body:
-        return await renderer.preprocess_completion(request, request.prompt, None, tok_params=unlimited)
-    result = await renderer.render_chat(request, tok_params=unlimited)
+        request = CompletionRequest.model_validate(body)
+        return await renderer.preprocess_completion(request, request.prompt, None, tok_params=_unlimited(request))
+    request = ChatCompletionRequest.model_validate(body)
+    result = await renderer.render_chat(request, tok_params=_unlimited(request))
     if isinstance(result, ErrorResponse):
         raise ValueError(result.error.message)
-    return result[1]
+    _conversation, prompts = result
+    return prompts
+
+
+def _unlimited(request: ChatCompletionRequest | CompletionRequest) -> TokenizeParams:
+    """No limit on the length applies, since a long prompt is cut into samples."""
+    return TokenizeParams(max_total_tokens=None, add_special_tokens=request.add_special_tokens)

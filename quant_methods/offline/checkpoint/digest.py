@@ -10,33 +10,35 @@ from blake3 import blake3
 from filelock import FileLock
 from safetensors import safe_open
 
-_BYTES = 16
+_DIGEST_BYTES = 16
 
 
 def _sum_of_tensors(file: Path) -> int:
+    """Hashes each tensor with its name, dtype and shape, and adds up the hashes as integers."""
     total = 0
     with safe_open(file, "pt") as shard:
         for name in shard.offset_keys():
             tensor = shard.get_tensor(name)
+            dtype = shard.get_slice(name).get_dtype()
             hasher = blake3(max_threads=blake3.AUTO)
-            hasher.update(f"{name} {shard.get_slice(name).get_dtype()} {list(tensor.shape)}\n".encode())
+            hasher.update(f"{name} {dtype} {list(tensor.shape)}\n".encode())
             hasher.update(tensor.flatten().view(torch.uint8).numpy().data)
-            total += int.from_bytes(hasher.digest(_BYTES))
+            total += int.from_bytes(hasher.digest(_DIGEST_BYTES))
     return total
 
 
-def _remembered_sum(file: Path, memory: Path) -> int:
-    """A file is read once, until it changes. The lock makes a node's ranks wait for the one that reads it."""
+def _saved_sum(file: Path, saved_sums: Path) -> int:
+    """Reads a file only once, until it changes. The lock makes a node's ranks wait for the one that reads it."""
     status = file.stat()
-    state = (file.resolve(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    entry = memory / hashlib.sha256(repr(state).encode()).hexdigest()[:32]
-    with contextlib.suppress(OSError):  # Where nothing can be kept, the file is read each time.
-        memory.mkdir(parents=True, exist_ok=True)
+    file_state = (file.resolve(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    entry = saved_sums / hashlib.sha256(repr(file_state).encode()).hexdigest()[:32]
+    with contextlib.suppress(OSError):  # Where nothing can be saved, the file is read each time.
+        saved_sums.mkdir(parents=True, exist_ok=True)
         with FileLock(entry.with_suffix(".lock")):
             if not entry.exists():
-                partial = entry.with_suffix(".partial")
-                partial.write_text(str(_sum_of_tensors(file)))
-                partial.replace(entry)
+                unfinished = entry.with_suffix(".partial")
+                unfinished.write_text(str(_sum_of_tensors(file)))
+                unfinished.replace(entry)
             return int(entry.read_text())
     return _sum_of_tensors(file)
 
@@ -45,6 +47,6 @@ def weights_digest(files: Iterable[str | Path]) -> str:
     """The sum of each tensor's BLAKE3, so it is the same however the checkpoint is sharded."""
     from vllm import envs
 
-    memory = Path(envs.VLLM_CACHE_ROOT) / "snug" / "digests"
-    total = sum(_remembered_sum(Path(file), memory) for file in files)
-    return (total % 256**_BYTES).to_bytes(_BYTES).hex()
+    saved_sums = Path(envs.VLLM_CACHE_ROOT) / "snug" / "digests"
+    total = sum(_saved_sum(Path(file), saved_sums) for file in files)
+    return (total % 256**_DIGEST_BYTES).to_bytes(_DIGEST_BYTES).hex()

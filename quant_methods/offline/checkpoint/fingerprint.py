@@ -9,19 +9,38 @@ from pathlib import Path
 import torch
 from safetensors import safe_open
 
-_SAMPLE = 4096  # Elements of a tensor.
+_SAMPLE_ELEMENTS = 4096
+
+_Location = tuple[str, str | Path]  # A tensor's name, and its file.
 
 
-def fingerprint(files: Iterable[str | Path]) -> str:
-    """Hashes the start of the first, middle and last tensor of each kind, however the checkpoint is sharded."""
-    kinds, digest = defaultdict(list), hashlib.sha256()
+def _sampled_tensors(files: Iterable[str | Path]) -> list[_Location]:
+    """The first, middle and last tensor of each kind. The names of one kind differ only in their digits."""
+    tensors_by_kind: dict[str, list[_Location]] = defaultdict(list)
     for file in files:
         with safe_open(file, "pt") as shard:
             for name in shard.offset_keys():
-                kinds[re.sub(r"\d+", "", name)].append((name, file))
-    chosen = {found[at] for found in map(sorted, kinds.values()) for at in (0, len(found) // 2, -1)}
-    for name, file in sorted(chosen):
-        with safe_open(file, "pt") as shard:
-            tensor = shard.get_slice(name)[:1] if shard.get_slice(name).get_shape() else shard.get_tensor(name)
-            digest.update(name.encode() + tensor.flatten()[:_SAMPLE].view(torch.uint8).numpy().tobytes())
-    return digest.hexdigest()[:32]
+                kind = re.sub(r"\d+", "", name)
+                tensors_by_kind[kind].append((name, file))
+    sampled: set[_Location] = set()
+    for tensors in tensors_by_kind.values():
+        tensors.sort()
+        sampled |= {tensors[0], tensors[len(tensors) // 2], tensors[-1]}
+    return sorted(sampled)
+
+
+def _start_of_first_row(name: str, file: str | Path) -> bytes:
+    with safe_open(file, "pt") as shard:
+        lazy_tensor = shard.get_slice(name)
+        is_scalar = not lazy_tensor.get_shape()
+        first_row = shard.get_tensor(name) if is_scalar else lazy_tensor[:1]
+        return first_row.flatten()[:_SAMPLE_ELEMENTS].view(torch.uint8).numpy().tobytes()
+
+
+def fingerprint(files: Iterable[str | Path]) -> str:
+    """Hashes the start of a few tensors of each kind. It is the same however the checkpoint is sharded."""
+    hasher = hashlib.sha256()
+    for name, file in _sampled_tensors(files):
+        hasher.update(name.encode())
+        hasher.update(_start_of_first_row(name, file))
+    return hasher.hexdigest()[:32]

@@ -11,8 +11,10 @@ Files = Sequence[str | Path]
 
 
 class Identity(NamedTuple):
-    fingerprint: str  # Of a sample of the tensors. Every stored file has it.
-    digest: str = ""  # Of all their bytes. Files that snug 0.1 wrote lack it.
+    """Two hashes of a model's weights. They are compared by the digest wherever both sides have one."""
+
+    fingerprint: str  # It covers a sample of the tensors. Every stored file has it.
+    digest: str = ""  # It covers all their bytes. Files that snug 0.1 wrote lack it.
 
     def matches(self, other: "Identity") -> bool:
         if self.digest and other.digest:
@@ -29,7 +31,10 @@ def recorded_source(record: Mapping[str, Any]) -> Identity:
 
 
 def source_identity(files: Files, record: Mapping[str, Any] | None) -> Identity:
-    """A compressed checkpoint goes by its source's, unless its tensors have changed since."""
-    if record and ("digest" not in record or record["digest"] == weights_digest(files)):
-        return recorded_source(record)
+    """A compressed checkpoint has its source's identity, unless its tensors have changed since it was written."""
+    if record:
+        # A record from snug 0.1 has no digest of the checkpoint's own, and is taken on trust.
+        is_unchanged = "digest" not in record or record["digest"] == weights_digest(files)
+        if is_unchanged:
+            return recorded_source(record)
     return Identity(fingerprint(files), weights_digest(files))

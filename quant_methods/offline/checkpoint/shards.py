@@ -14,13 +14,21 @@ from quant_methods.offline.nesting import TOO_DEEP
 
 INDEX = "model.safetensors.index.json"
 _OTHER_WEIGHTS = ["*.bin", "*.pt", "*.pth", "*.gguf", "*.onnx", "*.onnx_data", "*.h5", "*.msgpack"]
+_WEIGHTS_AND_CONFIG = [*_OTHER_WEIGHTS, "*.safetensors", "*.index.json", "config.json"]
+_CLUTTER = [".*", "*/.*", "*__pycache__/*"]
 _LFS_POINTER = b"version https://git-lfs"
 
 
-class Entry(NamedTuple):
+class TensorInfo(NamedTuple):
+    """What a shard's header says of a tensor."""
+
     file: Path
     shape: list[int]
-    dtype: str  # As safetensors names it.
+    dtype: str  # This is safetensors' name for it, such as "BF16".
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.dtype.startswith("F8")
 
 
 class _Index(msgspec.Struct):
@@ -33,7 +41,10 @@ def shards_in(folder: Path) -> list[Path]:
 
 
 def read_start(file: Path) -> bytes:
-    """Gives the system's own reason for a failure. safetensors says that any file it cannot open does not exist."""
+    """Reads a file's first bytes, or gives the system's own reason why it cannot.
+
+    safetensors would say that any file it cannot open does not exist.
+    """
     try:
         with file.open("rb") as opened:
             return opened.read(len(_LFS_POINTER))
@@ -55,45 +66,55 @@ def _download(model: str, revision: str | None) -> str:
         # The hub is out of reach, and vLLM caches only what it needs. Whatever snug needs is checked as in any folder.
         return error.snapshot_path
     except Exception as error:  # The hub's errors have no common class.
-        cause = str(error).strip().partition("\n")[0]
+        first_line, _, _ = str(error).strip().partition("\n")
         raise ValueError(
-            f"Cannot download {model} ({cause}); mend that and run this again, or give a folder."
+            f"Cannot download {model} ({first_line}); mend that and run this again, or give a folder."
         ) from error
 
 
 class Shards:
+    """A checkpoint's safetensors files, and the header of every tensor in them. A hub name is downloaded first."""
+
     def __init__(self, model: str, revision: str | None = None) -> None:
         if Path(model).is_file():
             raise ValueError(f"{model} is a file; give the checkpoint's folder.")
-        self.folder = Path(model if Path(model).is_dir() else _download(model, revision)).resolve()
-        listed = self._listed()
-        self.files = sorted(set(listed.values()) or shards_in(self.folder))
-        if not self.files:
-            fix = "save it in that format" if Path(model).is_dir() else "download them, if the repository has any"
-            raise ValueError(f"{self.folder} has no safetensors files; {fix}.")
-        self.tensors: dict[str, Entry] = {}
-        for file in self.files:
-            self._add(file)
-        if lost := listed.keys() - self.tensors.keys():
-            raise ValueError(f"{listed[min(lost)]} lacks {min(lost)}, which the index lists; download both again.")
+        is_local = Path(model).is_dir()
+        folder = model if is_local else _download(model, revision)
+        self.folder = Path(folder).resolve()
 
-    def _listed(self) -> dict[str, Path]:
-        if not (index := self.folder / INDEX).exists():
+        indexed_files = self._read_index()
+        self.files = sorted(set(indexed_files.values())) or shards_in(self.folder)
+        if not self.files:
+            fix = "save it in that format" if is_local else "download them, if the repository has any"
+            raise ValueError(f"{self.folder} has no safetensors files; {fix}.")
+
+        self.tensors: dict[str, TensorInfo] = {}
+        for file in self.files:
+            self._read_header(file)
+        missing = indexed_files.keys() - self.tensors.keys()
+        if missing:
+            name = min(missing)
+            raise ValueError(f"{indexed_files[name]} lacks {name}, which the index lists; download both again.")
+
+    def _read_index(self) -> dict[str, Path]:
+        """The file of each tensor. It is empty if the checkpoint has no index."""
+        index = self.folder / INDEX
+        if not index.exists():
             return {}
         try:
-            names = msgspec.json.decode(index.read_text(encoding="utf-8-sig"), type=_Index).weight_map
+            weight_map = msgspec.json.decode(index.read_text(encoding="utf-8-sig"), type=_Index).weight_map
         except OSError as error:
             raise _unreadable(index, error) from None
         except RecursionError:
             raise ValueError(f"{index} is not an index of shards: {TOO_DEEP}; replace it.") from None
         except ValueError as error:
             raise ValueError(f"{index} is not an index of shards ({error}); download it again.") from None
-        for name in set(names.values()):
-            if Path(name).is_absolute() or ".." in Path(name).parts:
-                raise ValueError(f"{index} names a shard outside its folder, {name!r}; do not trust this checkpoint.")
-        return {tensor: self.folder / name for tensor, name in names.items()}
+        for file in set(weight_map.values()):
+            if Path(file).is_absolute() or ".." in Path(file).parts:
+                raise ValueError(f"{index} names a shard outside its folder, {file!r}; do not trust this checkpoint.")
+        return {name: self.folder / file for name, file in weight_map.items()}
 
-    def _add(self, file: Path) -> None:
+    def _read_header(self, file: Path) -> None:
         if read_start(file) == _LFS_POINTER:
             raise ValueError(f"The shard {file} is only a Git LFS pointer; run git lfs pull.")
         try:
@@ -101,7 +122,8 @@ class Shards:
                 for name in shard.offset_keys():
                     if name in self.tensors:
                         raise ValueError(f"{name} is in both {self.tensors[name].file} and {file}; remove the stray.")
-                    self.tensors[name] = Entry(file, (part := shard.get_slice(name)).get_shape(), part.get_dtype())
+                    lazy_tensor = shard.get_slice(name)
+                    self.tensors[name] = TensorInfo(file, lazy_tensor.get_shape(), lazy_tensor.get_dtype())
         except OSError as error:
             raise ValueError(f"Cannot map the shard {file} into memory ({error}); mend that.") from None
         except SafetensorError as error:
@@ -113,6 +135,10 @@ class Shards:
 
     def companions(self) -> list[Path]:
         """The tokenizer, templates, remote code and whatever else holds no weights, relative to the folder."""
-        replaced = [*_OTHER_WEIGHTS, "*.safetensors", "*.index.json", "config.json", ".*", "*/.*", "*__pycache__/*"]
-        paths = (path.relative_to(self.folder) for path in self.folder.rglob("*") if path.is_file())
-        return sorted(path for path in paths if not any(fnmatch(str(path), pattern) for pattern in replaced))
+        companions = []
+        for path in self.folder.rglob("*"):
+            relative = path.relative_to(self.folder)
+            is_left_out = any(fnmatch(str(relative), pattern) for pattern in _WEIGHTS_AND_CONFIG + _CLUTTER)
+            if path.is_file() and not is_left_out:
+                companions.append(relative)
+        return sorted(companions)

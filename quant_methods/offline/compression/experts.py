@@ -4,106 +4,125 @@ import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
 from quant_methods.kernels.int4 import Int4, dequantize
-from quant_methods.offline.calibration.experts import Routes, StreamedExperts, in_chunks, routes_to
-from quant_methods.offline.checkpoint.weights import Weights, require_finite
-from quant_methods.offline.compression.gptq import compensated_codes
+from quant_methods.offline.calibration.experts import (
+    Activation,
+    StreamedExperts,
+    TokenChunk,
+    in_chunks,
+    tokens_routed_to,
+)
+from quant_methods.offline.checkpoint.weights import ExpertModules, Weights
+from quant_methods.offline.compression.gptq import gptq_round
+from quant_methods.offline.compression.hessian import estimate_hessian
 from quant_methods.offline.compression.output import Output
-from quant_methods.offline.compression.scheme import stored
+from quant_methods.offline.compression.scheme import EXPERTS_FILE_PREFIX, stored_tensors
 
-# Other text excites other directions, and above all other neurons, so moments are damped far more than is usual.
-_INPUT_DAMPING, _HIDDEN_DAMPING = 0.3, 1.0
-_PRIOR_TOKENS = 1  # For each column: an expert that saw no more than this leans on the prior for half or more.
-_STRIPS = 4  # A moment is symmetric, and four strips cover its triangle with five eighths of the products.
-_BATCH_ELEMENTS = {"cpu": 1 << 23, "cuda": 1 << 30}  # Of the second moments that are solved together.
+# Other text excites other directions, and above all other neurons, so the damping is far above the paper's 0.01.
+_GATE_UP_DAMPING = 0.3
+_DOWN_DAMPING = 1.0
+# Experts are rounded in batches, whose Hessians have about this many elements in all.
+_BATCH_ELEMENTS = {"cpu": 1 << 23, "cuda": 1 << 30}
 
-
-def _add_gram(moment: torch.Tensor, rows: torch.Tensor) -> None:
-    """Fills only the upper triangle. The rows had 16 bits, so the products may too; the sums stay in float32."""
-    before, strip = torch.get_float32_matmul_precision(), -(-len(moment) // _STRIPS)
-    torch.set_float32_matmul_precision("medium")
-    try:
-        for start in range(0, len(moment), strip):
-            moment[start : start + strip, start:].addmm_(rows[:, start : start + strip].T, rows[:, start:])
-    finally:
-        torch.set_float32_matmul_precision(before)
-
-
-def blended_moment(
-    rows_of: Callable[[torch.Tensor], torch.Tensor], routes: list[Routes], prior: torch.Tensor, damping: float
-) -> torch.Tensor:
-    """The second moment of the tokens' rows, weighted by their shares. Before damping, its diagonal's mean is 1."""
-    moment, shares = torch.zeros_like(prior), torch.cat([own for _, own in routes])
-    for tokens, own in routes:
-        _add_gram(moment, rows_of(tokens).float().mul_(own.sqrt()[:, None]))
-    moment = moment.triu().add_(moment.triu(1).T)
-    require_finite(moment)
-    seen = shares.sum() ** 2 / (shares.square().sum() + 1e-30)  # Tokens, had all counted alike.
-    trust = seen / (seen + _PRIOR_TOKENS * len(prior))
-    moment = torch.lerp(prior, moment / (moment.diagonal().mean() + 1e-30), trust)
-    moment.diagonal().add_(damping)
-    return moment
+_Tensors = dict[str, torch.Tensor]
+_Batch = dict[ExpertModules, list[TokenChunk]]  # Some experts, each with the tokens that it gets.
 
 
 class RoundedExperts(StreamedExperts):
-    """Each layer has a file of its own. One that an earlier run wrote is read, so a rerun computes the same."""
+    """Rounds a layer's experts by GPTQ when the data reaches them, writes them to a file, and then runs that file.
 
-    def __init__(self, output: Output, group_size: int, weights: Weights, layer: str, activation: Any) -> None:
-        super().__init__(weights, layer, activation)
-        self.output, self.group_size = output, group_size
-        self.file = f"experts-{int(re.findall('[0-9]+', layer)[-1]):05}.safetensors"
+    Each layer has a file of its own. If an earlier run wrote it, it is only read, so a resumed run computes the same.
+    """
 
-    def _round(self, experts: range, parts: slice, moments: list[torch.Tensor]) -> dict[str, torch.Tensor]:
-        tensors: dict[str, torch.Tensor] = {}
-        names = [self.names[expert][parts] for expert in experts]
-        matrices = torch.stack([torch.cat([*map(self.weights.expert_matrix, modules)]) for modules in names])
-        rounded = compensated_codes(matrices, torch.stack(moments), self.group_size, self.weights.dtype)
-        for modules, codes, scales in zip(names, *rounded, strict=True):
-            for one in zip(modules, codes.chunk(len(modules)), scales.chunk(len(modules)), strict=True):
-                tensors |= stored(*one)
-        return tensors
+    def __init__(
+        self, output: Output, group_size: int, weights: Weights, layer_prefix: str, activation: Activation
+    ) -> None:
+        super().__init__(weights, layer_prefix, activation)
+        self.output = output
+        self.group_size = group_size
+        layer_index = int(re.findall("[0-9]+", layer_prefix)[-1])
+        self.file_name = f"{EXPERTS_FILE_PREFIX}{layer_index:05}.safetensors"
 
-    def _values(self, read: Callable[[str], torch.Tensor], module: str) -> torch.Tensor:
-        packed, scales = (read(f"{module}.weight_{part}").to(self.weights.device) for part in ("packed", "scale"))
+    def forward(self, inputs: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
+        self.output.write(self.file_name, partial(self._round_and_save, inputs, topk_ids, topk_weights))
+        return super().forward(inputs, topk_ids, topk_weights)
+
+    def read_matrix(self, module: str) -> torch.Tensor:
+        with safe_open(self.output.folder / self.file_name, "pt") as file:
+            return self._dequantized(module, file.get_tensor)
+
+    def _dequantized(self, module: str, get_tensor: Callable[[str], torch.Tensor]) -> torch.Tensor:
+        packed = get_tensor(f"{module}.weight_packed").to(self.weights.device)
+        scales = get_tensor(f"{module}.weight_scale").to(self.weights.device)
         return dequantize(Int4(packed, scales)).to(self.weights.dtype)
 
-    def _write(self, inputs: torch.Tensor, chosen: torch.Tensor, shares: torch.Tensor, path: Path) -> None:
-        tensors: dict[str, torch.Tensor] = {}
-        columns, rows_of = inputs.shape[1], partial(inputs.index_select, 0)
-        everything = in_chunks(torch.arange(len(inputs), device=inputs.device), inputs.new_ones(len(inputs)))
-        # The prior of an expert's inputs is the whole layer's. Its own neurons have none but to count alike.
-        layer = blended_moment(rows_of, everything, torch.eye(columns, device=inputs.device), 0)
-        batch, count = max(_BATCH_ELEMENTS[inputs.device.type] // columns**2, 1), len(self.names)
-        for experts in (range(count)[start : start + batch] for start in range(0, count, batch)):
-            routed = [routes_to(expert, chosen, shares) for expert in experts]
-            moments = [blended_moment(rows_of, routes, layer, _INPUT_DAMPING) for routes in routed]
-            tensors |= self._round(experts, slice(2), moments)
-            moments = []
-            for expert, routes in zip(experts, routed, strict=True):
-                gate, up = (self._values(tensors.__getitem__, module) for module in self.names[expert][:2])
-                alike = torch.eye(len(gate), device=inputs.device)
-                moments.append(blended_moment(partial(self.hidden, inputs, gate, up), routes, alike, _HIDDEN_DAMPING))
-            tensors |= self._round(experts, slice(2, 3), moments)
+    def _round_and_save(
+        self, inputs: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor, path: Path
+    ) -> None:
+        hidden_size = inputs.shape[1]
+        layer_hessian = _hessian_of_all_tokens(inputs)
+        num_experts = len(self.experts)
+        batch_size = max(_BATCH_ELEMENTS[inputs.device.type] // hidden_size**2, 1)
+        tensors: _Tensors = {}
+        for start in range(0, num_experts, batch_size):
+            batch: _Batch = {}
+            for expert in range(start, min(start + batch_size, num_experts)):
+                batch[self.experts[expert]] = tokens_routed_to(expert, topk_ids, topk_weights)
+            rounded_gate_up = self._round_gate_and_up(batch, inputs, layer_hessian)
+            tensors |= rounded_gate_up
+            tensors |= self._round_down(batch, inputs, rounded_gate_up)
         save_file(tensors, path, {"format": "pt"})
 
-    def matrices(self, expert: int) -> list[torch.Tensor]:
-        with safe_open(self.output.folder / self.file, "pt") as file:
-            return [self._values(file.get_tensor, module) for module in self.names[expert]]
+    def _round_gate_and_up(self, batch: _Batch, inputs: torch.Tensor, layer_hessian: torch.Tensor) -> _Tensors:
+        """An expert that saw few tokens leans on the whole layer's Hessian."""
+        inputs_at = partial(inputs.index_select, 0)
+        hessians = [estimate_hessian(inputs_at, chunks, layer_hessian, _GATE_UP_DAMPING) for chunks in batch.values()]
+        return self._round([[modules.gate, modules.up] for modules in batch], hessians)
 
-    def forward(self, inputs: torch.Tensor, chosen: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
-        self.output.write(self.file, partial(self._write, inputs, chosen, shares))
-        return super().forward(inputs, chosen, shares)
+    def _round_down(self, batch: _Batch, inputs: torch.Tensor, rounded_gate_up: _Tensors) -> _Tensors:
+        """The inputs come from the rounded gate and up. They are each expert's own, so the prior is the identity."""
+        hessians = []
+        for modules, chunks in batch.items():
+            gate = self._dequantized(modules.gate, rounded_gate_up.__getitem__)
+            up = self._dequantized(modules.up, rounded_gate_up.__getitem__)
+            inputs_at = partial(self.intermediate, inputs, gate, up)
+            identity = torch.eye(len(gate), device=inputs.device)
+            hessians.append(estimate_hessian(inputs_at, chunks, identity, _DOWN_DAMPING))
+        return self._round([[modules.down] for modules in batch], hessians)
+
+    def _round(self, modules_by_expert: list[list[str]], hessians: list[torch.Tensor]) -> _Tensors:
+        """Each expert has one Hessian. Its modules share their inputs, so they are rounded as one taller matrix."""
+        matrices = torch.stack([self._read_source(modules) for modules in modules_by_expert])
+        codes, scales = gptq_round(matrices, torch.stack(hessians), self.group_size, self.weights.dtype)
+        tensors: _Tensors = {}
+        for index, modules in enumerate(modules_by_expert):
+            codes_by_module = codes[index].chunk(len(modules))
+            scales_by_module = scales[index].chunk(len(modules))
+            for module, own_codes, own_scales in zip(modules, codes_by_module, scales_by_module, strict=True):
+                tensors |= stored_tensors(module, own_codes, own_scales)
+        return tensors
+
+    def _read_source(self, modules: list[str]) -> torch.Tensor:
+        return torch.cat([self.weights.expert_matrix(module) for module in modules])
 
 
-def experts_for(output: Output, group_size: int, weights: Weights, layer: str, activation: Any) -> StreamedExperts:
-    """Data passes through a layer that is not to be rounded as it is."""
-    first_gate = weights.experts_of(layer)[0][0]
-    if weights.is_left_out(first_gate):
-        return StreamedExperts(weights, layer, activation)
-    return RoundedExperts(output, group_size, weights, layer, activation)
+def _hessian_of_all_tokens(inputs: torch.Tensor) -> torch.Tensor:
+    num_tokens, hidden_size = inputs.shape
+    chunks = in_chunks(torch.arange(num_tokens, device=inputs.device), inputs.new_ones(num_tokens))
+    identity = torch.eye(hidden_size, device=inputs.device)
+    return estimate_hessian(partial(inputs.index_select, 0), chunks, identity, damping=0)
+
+
+def make_experts(
+    output: Output, group_size: int, weights: Weights, layer_prefix: str, activation: Activation
+) -> StreamedExperts:
+    """The stand-in for one layer's experts. If the layer is not to be rounded, the data passes through it as it is."""
+    first_expert = weights.experts_of(layer_prefix)[0]
+    if weights.is_left_unquantized(first_expert.gate):
+        return StreamedExperts(weights, layer_prefix, activation)
+    return RoundedExperts(output, group_size, weights, layer_prefix, activation)

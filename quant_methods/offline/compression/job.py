@@ -1,12 +1,21 @@
-"""Compresses a checkpoint, with one shard or one layer in memory at a time."""
+"""Compresses a checkpoint, with one shard or one layer in memory at a time.
+
+All the checks come first. Then the output is written in this order:
+
+1. With data: a file of experts for each layer, rounded by GPTQ, and then the cache's calibration.
+2. The source's shards, with plain rounding for any experts that are still to be rounded.
+3. The tokenizer and the source's other files, and the index.
+4. config.json. Nothing loads without it, so an unfinished output cannot be served.
+"""
 
 import hashlib
 import json
 import shutil
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -14,95 +23,27 @@ from safetensors.torch import save_file
 from tqdm import tqdm
 
 from quant_methods.kernels.int4 import round_to_codes
-from quant_methods.offline.calibration.data import CACHE_TOKENS, Drawn, Sampling
+from quant_methods.offline.calibration.data import CACHE_TOKENS, DrawnDocuments, Sampling
 from quant_methods.offline.calibration.file import IN_CHECKPOINT
 from quant_methods.offline.checkpoint.completeness import require_whole
 from quant_methods.offline.checkpoint.digest import weights_digest
 from quant_methods.offline.checkpoint.shards import INDEX, Shards, read_start, shards_in
-from quant_methods.offline.checkpoint.weights import FP8_SCALE, Weights
+from quant_methods.offline.checkpoint.weights import FP8_SCALE_SUFFIX, Weights
 from quant_methods.offline.compression.output import Output
 from quant_methods.offline.compression.scheme import (
+    EXPERTS_FILE_PREFIX,
     is_rounded,
     quantization_config,
-    refuse_other_models,
-    refuse_unsupported,
-    stored,
+    require_compressible,
+    require_known_model_type,
+    stored_tensors,
 )
 from quant_methods.options import NAME
 
-VERSION = 1  # Of what config.json holds under "snug".
+if TYPE_CHECKING:
+    from quant_methods.offline.calibration.job import Calibrator
 
-
-def _convert_shard(weights: Weights, group_size: int, names: Collection[str], file: Path, target: Path) -> None:
-    tensors: dict[str, torch.Tensor] = {}
-    with safe_open(file, "pt") as shard:
-        for name in names:
-            if is_rounded(weights, name):
-                for module in weights.experts[name]:
-                    tensors |= stored(module, *round_to_codes(weights.expert_matrix(module), group_size))
-            else:
-                tensors[name.replace(f".weight{FP8_SCALE}", ".weight_scale")] = shard.get_tensor(name)
-        save_file(tensors, target, {"format": "pt"})
-
-
-def _places(output: Output) -> dict[str, str]:
-    places: dict[str, str] = {}
-    for file in shards_in(output.folder):
-        with safe_open(file, "pt") as shard:
-            places |= dict.fromkeys(shard.keys(), file.name)
-    return places
-
-
-def _write_shards(weights: Weights, group_size: int, output: Output) -> None:
-    """Whatever is not yet written. Experts that no data reached, such as a drafter's, get the plain rounding."""
-    early = {name.rpartition(".")[0] for name, file in _places(output).items() if file.startswith("experts-")}
-    shards: dict[Path, list[str]] = {}
-    for name, entry in weights.shards.tensors.items():
-        modules = weights.experts.get(name.removesuffix(FP8_SCALE))
-        if modules is None or (name in weights.experts and modules[0] not in early):
-            shards.setdefault(entry.file, []).append(name)
-    for number, (file, names) in enumerate(tqdm(shards.items(), "Writing", unit="shard"), 1):
-        convert = partial(_convert_shard, weights, group_size, names, file)
-        output.write(f"model-{number:05}-of-{len(shards):05}.safetensors", convert)
-
-
-def _write_json(output: Output, name: str, value: Any) -> None:
-    output.write(name, lambda path: path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8"))
-
-
-def _finish(source: Shards, config: dict[str, Any], output: Output) -> int:
-    for path in source.companions():
-        output.write(path, partial(shutil.copyfile, source.folder / path))
-    if (source.folder / IN_CHECKPOINT).exists():
-        output.write(IN_CHECKPOINT, partial(shutil.copyfile, source.folder / IN_CHECKPOINT))
-    size = sum(file.stat().st_size for file in shards_in(output.folder))
-    _write_json(output, INDEX, {"metadata": {"total_size": size}, "weight_map": _places(output)})
-    record = config[NAME] | {
-        "digest": weights_digest(shards_in(output.folder)),
-        "calibration": (output.folder / IN_CHECKPOINT).exists(),
-    }
-    _write_json(output, "config.json", config | {NAME: record})  # Last, because nothing loads without it.
-    return size
-
-
-def _output_config(weights: Weights, group_size: int) -> dict[str, Any]:
-    source = weights.identity()
-    record = {"version": VERSION, "source": source.fingerprint, "source_digest": source.digest}
-    described = quantization_config(weights, group_size)
-    config = {**weights.config, "quantization_config": described, NAME: record}
-    if "quantization_config" in (config.get("text_config") or ()):
-        config["text_config"] = config["text_config"] | {"quantization_config": described}
-    return config
-
-
-def _states(files: list[Path]) -> list[tuple[str, int, int]]:
-    return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-
-
-def _job(source: Shards, config: dict[str, Any], drawn: Drawn | None) -> str:
-    """A run is resumed only from files that nobody has touched. The tokenizer's count if there is data."""
-    data = [drawn.digest(), _states([source.folder / path for path in source.companions()])] if drawn else []
-    return hashlib.sha256(json.dumps([config, _states(source.files), data]).encode()).hexdigest()
+VERSION = 1  # This is the version of what config.json holds under "snug".
 
 
 def compress(
@@ -113,34 +54,167 @@ def compress(
     sampling: Sampling | None = None,
     revision: str | None = None,
 ) -> dict[str, Any]:
-    refuse_other_models(config)
-    drawn = Drawn(sampling) if sampling else None  # Before the weights, which may take hours to download.
-    source, output = Shards(model, revision), Output(folder)
+    """Writes the compressed checkpoint to `folder`, and returns what `snug compress --json` prints."""
+    # The model type and the data are checked before the weights, which may take hours to download.
+    require_known_model_type(config)
+    documents = DrawnDocuments(sampling) if sampling else None
+    source = Shards(model, revision)
     weights = Weights(source, config)
-    require_whole(weights)
-    refuse_unsupported(weights, group_size)
-    if folder.resolve().is_relative_to(source.folder):
-        raise ValueError(f"{folder} is within the source; give a folder outside it.")
-    for path in source.companions():
-        read_start(source.folder / path)  # They are copied last, which may be hours from now.
-    config = _output_config(weights, group_size)
-    job = _job(source, config, drawn)
-    rows: list[list[int]] = []
-    try:
-        if drawn:
-            from quant_methods.offline.calibration.job import Calibrator
-            from quant_methods.offline.compression.experts import experts_for
+    _check_source(weights, group_size, folder)
 
+    output = Output(folder)
+    output_config = _output_config(weights, group_size)
+    job_id = _job_id(source, output_config, documents)
+    rows: list[list[int]] = []
+    calibrator = None
+    try:
+        if documents is not None:
             # A chat template may print today's date, so a resumed run takes the tokens of the run that began the job.
-            notes = output.notes_of(job)
-            rows = json.loads(notes) if notes else drawn.rows(model, revision)
-            calibrator = Calibrator(weights, rows, CACHE_TOKENS, partial(experts_for, output, group_size))
-        with output.taken(job, json.dumps(rows).encode()):
-            if rows and not (folder / IN_CHECKPOINT).exists():
-                output.write(IN_CHECKPOINT, calibrator.run(model).write)
+            saved_rows = output.saved_state(job_id)
+            rows = json.loads(saved_rows) if saved_rows else documents.rows(model, revision)
+            calibrator = _rounding_calibrator(weights, rows, group_size, output)
+        with output.running(job_id, state=json.dumps(rows).encode()):
+            if calibrator is not None and not (folder / IN_CHECKPOINT).exists():
+                calibration = calibrator.run(model)
+                output.write(IN_CHECKPOINT, calibration.write)
             _write_shards(weights, group_size, output)
-            size = _finish(source, config, output)
+            _copy_companions(source, output)
+            output_bytes = _total_bytes(shards_in(folder))
+            _write_json(output, INDEX, {"metadata": {"total_size": output_bytes}, "weight_map": _weight_map(output)})
+            _write_config(output_config, output)
     except (OSError, SafetensorError) as error:
         raise ValueError(f"Cannot write {folder} ({error}); mend that, and run this again to resume.") from None
-    sizes = {"source_bytes": sum(file.stat().st_size for file in source.files), "output_bytes": size}
-    return {"model": model, "output": str(folder), "group_size": group_size, "tokens": sum(map(len, rows)), **sizes}
+    return {
+        "model": model,
+        "output": str(folder),
+        "group_size": group_size,
+        "tokens": sum(len(row) for row in rows),
+        "source_bytes": _total_bytes(source.files),
+        "output_bytes": output_bytes,
+    }
+
+
+def _check_source(weights: Weights, group_size: int, output_folder: Path) -> None:
+    source = weights.shards
+    require_whole(weights)
+    require_compressible(weights, group_size)
+    if output_folder.resolve().is_relative_to(source.folder):
+        raise ValueError(f"{output_folder} is within the source; give a folder outside it.")
+    # These are copied last, which may be hours from now, so one that cannot be read must show now.
+    for path in source.companions():
+        read_start(source.folder / path)
+
+
+def _output_config(weights: Weights, group_size: int) -> dict[str, Any]:
+    """The output's config.json, but for what `_write_config` adds at the end."""
+    identity = weights.identity()
+    quantization = quantization_config(weights, group_size)
+    config = dict(weights.config)
+    config["quantization_config"] = quantization
+    config[NAME] = {"version": VERSION, "source": identity.fingerprint, "source_digest": identity.digest}
+    text_config = config.get("text_config") or {}
+    if "quantization_config" in text_config:
+        config["text_config"] = text_config | {"quantization_config": quantization}
+    return config
+
+
+def _file_states(files: list[Path]) -> list[tuple[str, int, int]]:
+    return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+
+
+def _job_id(source: Shards, output_config: dict[str, Any], documents: DrawnDocuments | None) -> str:
+    """A run resumes only with the same settings, and from files that nobody has touched."""
+    data_inputs: list[Any] = []
+    if documents is not None:
+        companions = [source.folder / path for path in source.companions()]  # The tokenizer is among them.
+        data_inputs = [documents.digest(), _file_states(companions)]
+    inputs = [output_config, _file_states(source.files), data_inputs]
+    return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
+
+
+def _rounding_calibrator(weights: Weights, rows: list[list[int]], group_size: int, output: Output) -> "Calibrator":
+    """As this calibrator runs, it also rounds each layer's experts and writes them."""
+    from quant_methods.offline.calibration.job import Calibrator
+    from quant_methods.offline.compression.experts import make_experts
+
+    return Calibrator(weights, rows, CACHE_TOKENS, partial(make_experts, output, group_size))
+
+
+def _weight_map(output: Output) -> dict[str, str]:
+    """The name of the file of each tensor that has been written."""
+    weight_map: dict[str, str] = {}
+    for file in shards_in(output.folder):
+        with safe_open(file, "pt") as shard:
+            weight_map |= dict.fromkeys(shard.keys(), file.name)
+    return weight_map
+
+
+def _remaining_tensors(weights: Weights, output: Output) -> dict[Path, list[str]]:
+    """For each shard of the source, the tensors that go into its counterpart."""
+    rounded_by_gptq = set()
+    for name, file_name in _weight_map(output).items():
+        if file_name.startswith(EXPERTS_FILE_PREFIX):
+            module, _, _ = name.rpartition(".")
+            rounded_by_gptq.add(module)
+
+    names_by_shard = defaultdict(list)
+    for name, info in weights.shards.tensors.items():
+        if name in weights.expert_tensors:
+            first_module = weights.expert_tensors[name][0]
+            if first_module in rounded_by_gptq:
+                continue
+        elif name.removesuffix(FP8_SCALE_SUFFIX) in weights.expert_tensors:
+            continue  # An expert's FP8 scales are used up in its rounding.
+        names_by_shard[info.file].append(name)
+    return names_by_shard
+
+
+def _convert_shard(weights: Weights, group_size: int, names: Collection[str], source: Path, target: Path) -> None:
+    tensors: dict[str, torch.Tensor] = {}
+    with safe_open(source, "pt") as shard:
+        for name in names:
+            if is_rounded(weights, name):
+                for module in weights.expert_tensors[name]:
+                    tensors |= _round_plainly(weights, module, group_size)
+            else:
+                # compressed-tensors has its own name for the scales of block FP8.
+                new_name = name.replace(f".weight{FP8_SCALE_SUFFIX}", ".weight_scale")
+                tensors[new_name] = shard.get_tensor(name)
+        save_file(tensors, target, {"format": "pt"})
+
+
+def _round_plainly(weights: Weights, module: str, group_size: int) -> dict[str, torch.Tensor]:
+    codes, scales = round_to_codes(weights.expert_matrix(module), group_size)
+    return stored_tensors(module, codes, scales)
+
+
+def _write_shards(weights: Weights, group_size: int, output: Output) -> None:
+    """Writes all that GPTQ has not. Experts that no data reached, such as a drafter's, get the plain rounding."""
+    names_by_shard = _remaining_tensors(weights, output)
+    for number, (source, names) in enumerate(tqdm(names_by_shard.items(), "Writing", unit="shard"), start=1):
+        file_name = f"model-{number:05}-of-{len(names_by_shard):05}.safetensors"
+        output.write(file_name, partial(_convert_shard, weights, group_size, names, source))
+
+
+def _copy_companions(source: Shards, output: Output) -> None:
+    for path in source.companions():
+        output.write(path, partial(shutil.copyfile, source.folder / path))
+    # The source's calibration comes along too, unless this job has written one.
+    if (source.folder / IN_CHECKPOINT).exists():
+        output.write(IN_CHECKPOINT, partial(shutil.copyfile, source.folder / IN_CHECKPOINT))
+
+
+def _write_config(output_config: dict[str, Any], output: Output) -> None:
+    record = output_config[NAME] | {
+        "digest": weights_digest(shards_in(output.folder)),
+        "calibration": (output.folder / IN_CHECKPOINT).exists(),
+    }
+    _write_json(output, "config.json", output_config | {NAME: record})
+
+
+def _write_json(output: Output, name: str, value: Any) -> None:
+    output.write(name, lambda path: path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8"))
+
+
+def _total_bytes(files: list[Path]) -> int:
+    return sum(file.stat().st_size for file in files)

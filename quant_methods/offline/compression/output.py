@@ -1,4 +1,8 @@
-"""A folder that takes each file whole or not at all, and that the same job can take up again after a stop."""
+"""A folder that takes each file whole or not at all, and in which the same job can resume after a stop.
+
+While a job is unfinished, the folder has a hidden one inside. That holds the file that is being written, and a marker
+that is named by the job's id.
+"""
 
 import contextlib
 import fcntl
@@ -11,6 +15,7 @@ UNFINISHED = ".snug-unfinished"
 
 
 def flush(path: Path) -> None:
+    """Waits until a file, or a folder's list of files, is on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     os.fsync(descriptor)
     os.close(descriptor)
@@ -18,42 +23,60 @@ def flush(path: Path) -> None:
 
 class Output:
     def __init__(self, folder: Path) -> None:
-        self.folder, self.scratch = folder, folder / UNFINISHED
+        self.folder = folder
+        self.scratch = folder / UNFINISHED
 
     def write(self, name: str | Path, save: Callable[[Path], object]) -> None:
-        """Does nothing if an earlier run wrote this file."""
-        if not (path := self.folder / name).exists():
-            save(partial := self.scratch / "partial")
-            partial.chmod(self.scratch.stat().st_mode & 0o666)  # safetensors would let only its owner read it.
-            flush(partial)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            partial.replace(path)
-            flush(path.parent)
+        """Has `save` write a scratch file, and then moves that into place. It does nothing if the file is there."""
+        path = self.folder / name
+        if path.exists():
+            return
+        unfinished = self.scratch / "partial"
+        save(unfinished)
+        # safetensors would let only the owner read the file. The folder's mode reflects the umask.
+        unfinished.chmod(self.scratch.stat().st_mode & 0o666)
+        flush(unfinished)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        unfinished.replace(path)
+        flush(path.parent)
 
-    def notes_of(self, job: str) -> bytes:
-        """What the run that began this job gave `taken`. Empty if none began it."""
-        mark = self.scratch / job
-        return mark.read_bytes() if mark.exists() else b""
+    def saved_state(self, job_id: str) -> bytes:
+        """The state that the first run of this job gave to `running`. It is empty if there was no such run."""
+        marker = self.scratch / job_id
+        return marker.read_bytes() if marker.exists() else b""
 
     @contextlib.contextmanager
-    def taken(self, job: str, notes: bytes = b"") -> Iterator[None]:
-        """`job` and `notes` stand for all that decides the files' bytes."""
-        (folder := self.folder).mkdir(parents=True, exist_ok=True)
-        lock = os.open(folder, os.O_RDONLY)
-        try:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise ValueError(f"Another run is writing to {folder}; wait for it.") from None
-            mark, others = self.scratch / job, {path.name for path in folder.iterdir()} - {UNFINISHED, "lost+found"}
-            if others and not mark.exists():
-                what = "an unfinished run of another source or settings" if self.scratch.exists() else "other files"
-                raise ValueError(f"{folder} holds {what}; give an empty or new folder.")
+    def running(self, job_id: str, state: bytes = b"") -> Iterator[None]:
+        """Begins or resumes a job, which is finished if the body ends without an error.
+
+        Together, `job_id` and `state` must cover all that decides the files' bytes.
+        """
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with self._locked():
+            marker = self.scratch / job_id
+            if not marker.exists():
+                self._require_empty()
             self.scratch.mkdir(exist_ok=True)
-            for leftover in set(self.scratch.iterdir()) - {mark}:
+            for leftover in set(self.scratch.iterdir()) - {marker}:
                 leftover.unlink()
-            self.write(Path(UNFINISHED, job), lambda path: path.write_bytes(notes))
+            self.write(Path(UNFINISHED, job_id), lambda path: path.write_bytes(state))
             yield
             shutil.rmtree(self.scratch)
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        descriptor = os.open(self.folder, os.O_RDONLY)
+        try:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ValueError(f"Another run is writing to {self.folder}; wait for it.") from None
+            yield
         finally:
-            os.close(lock)
+            os.close(descriptor)
+
+    def _require_empty(self) -> None:
+        names = {path.name for path in self.folder.iterdir()}
+        if names - {UNFINISHED, "lost+found"}:
+            what = "an unfinished run of another source or settings" if self.scratch.exists() else "other files"
+            raise ValueError(f"{self.folder} holds {what}; give an empty or new folder.")

@@ -10,8 +10,10 @@ from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig
 
 from quant_methods.formats import source_of
 from quant_methods.offline.checkpoint.architecture import model_type_of
-from quant_methods.offline.checkpoint.weights import EXPERT, FP8_SCALE, Weights
+from quant_methods.offline.checkpoint.weights import EXPERT_MODULE, FP8_SCALE_SUFFIX, Weights
 from quant_methods.options import CHOICES
+
+EXPERTS_FILE_PREFIX = "experts-"  # The experts that GPTQ rounds go into a file for each layer, named so.
 
 # Each of vLLM's models loads its experts in its own way, and some drop INT4 ones without a word. So a model type is
 # listed only once a test has loaded its output.
@@ -51,78 +53,121 @@ MODEL_TYPES = (
 )
 
 
-def refuse_other_models(config: Mapping[str, Any]) -> None:
-    """Before any weight is downloaded."""
-    kind = model_type_of(config)
-    if kind in MODEL_TYPES:
+def require_known_model_type(config: Mapping[str, Any]) -> None:
+    """It needs only config.json, so it can come before any weight is downloaded."""
+    model_type = model_type_of(config)
+    if model_type in MODEL_TYPES:
         return
-    if not any("expert" in key and value for key, value in (config.get("text_config") or config).items()):
+    text_config = config.get("text_config") or config
+    if not any("expert" in key and value for key, value in text_config.items()):
         raise ValueError(
-            f"The config.json of this {kind} model names no routed experts, which are all that snug rounds."
+            f"The config.json of this {model_type} model names no routed experts, which are all that snug rounds."
         )
     raise ValueError(
-        f"snug cannot compress a {kind} model, because vLLM is not known to load the result; use the checkpoint as it "
-        f"is. It compresses these: {', '.join(MODEL_TYPES)}."
+        f"snug cannot compress a {model_type} model, because vLLM is not known to load the result; use the checkpoint "
+        f"as it is. It compresses these: {', '.join(MODEL_TYPES)}."
     )
 
 
-def refuse_unsupported(weights: Weights, group_size: int) -> None:
-    tensors, own = weights.shards.tensors, weights.quantization
-    if source_of(own).kind == "int4":
+def require_compressible(weights: Weights, group_size: int) -> None:
+    _require_source_format(weights)
+    _require_tensor_layouts(weights)
+    if not weights.expert_tensors:
+        raise ValueError("This model has no routed experts, so there is nothing to compress.")
+    if not any(is_rounded(weights, name) for name in weights.expert_tensors):
+        raise ValueError("The author of this FP8 checkpoint left every expert in 16 bits; give the BF16 checkpoint.")
+    _require_whole_groups(weights, group_size)
+
+
+def _require_source_format(weights: Weights) -> None:
+    if source_of(weights.quantization).kind == "int4":
         raise ValueError("This checkpoint is INT4 already; serve it as it is, or give its cache snug calibrate.")
-    if own and not (own["quant_method"] == "fp8" and weights.block):
-        wanted = 'a BF16 one, or a block-FP8 one whose quant_method is "fp8"'
-        raise ValueError(f"This checkpoint is FP8 in another form ({own['quant_method']}); give {wanted}.")
-    for name, entry in tensors.items():
-        if ".experts." in name and not re.fullmatch(rf"{EXPERT}\.weight({FP8_SCALE})?", name):
+    if weights.quantization and not weights.is_block_fp8:
+        raise ValueError(
+            f"This checkpoint is FP8 in another form ({weights.quant_method}); "
+            'give a BF16 one, or a block-FP8 one whose quant_method is "fp8".'
+        )
+
+
+def _require_tensor_layouts(weights: Weights) -> None:
+    tensors = weights.shards.tensors
+    for name, info in tensors.items():
+        if ".experts." in name and not re.fullmatch(rf"{EXPERT_MODULE}\.weight({FP8_SCALE_SUFFIX})?", name):
             raise ValueError(
                 f"snug compresses only experts that are stored as separate matrices, and {name} is not one; "
                 "use the checkpoint as it is."
             )
-        has_blocks = weights.block and name + FP8_SCALE in tensors and len(entry.shape) == 2
-        if entry.dtype.startswith("F8") and name.endswith(".weight") and not has_blocks:
+        has_block_scales = weights.fp8_block_shape and name + FP8_SCALE_SUFFIX in tensors and len(info.shape) == 2
+        if info.is_fp8 and name.endswith(".weight") and not has_block_scales:
             raise ValueError(f"{name} is FP8 without block scales; give a BF16 or block-FP8 checkpoint.")
-    if not weights.experts:
-        raise ValueError("This model has no routed experts, so there is nothing to compress.")
-    if not any(is_rounded(weights, name) for name in weights.experts):
-        raise ValueError("The author of this FP8 checkpoint left every expert in 16 bits; give the BF16 checkpoint.")
-    widths = {tensors[name].shape[-1] for name in weights.experts}
-    if odd := [width for width in widths if width % group_size]:
-        fitting = [str(size) for size in CHOICES["group_size"] if not any(width % size for width in widths)]
-        fix = f"use {' or '.join(fitting)}" if fitting else "no group size does, so this model cannot be INT4"
-        raise ValueError(f"--group-size {group_size} does not divide the experts' {min(odd)} columns; {fix}.")
+
+
+def _require_whole_groups(weights: Weights, group_size: int) -> None:
+    widths = {weights.shards.tensors[name].shape[-1] for name in weights.expert_tensors}
+    undivided = [width for width in widths if width % group_size != 0]
+    if not undivided:
+        return
+    valid_sizes = []
+    for size in CHOICES["group_size"]:
+        if all(width % size == 0 for width in widths):
+            valid_sizes.append(str(size))
+    fix = f"use {' or '.join(valid_sizes)}" if valid_sizes else "no group size does, so this model cannot be INT4"
+    raise ValueError(f"--group-size {group_size} does not divide the experts' {min(undivided)} columns; {fix}.")
 
 
 def is_rounded(weights: Weights, name: str) -> bool:
-    return name in weights.experts and not weights.is_left_out(weights.experts[name][0])
+    """Whether this tensor of the source becomes INT4."""
+    if name not in weights.expert_tensors:
+        return False
+    first_module = weights.expert_tensors[name][0]
+    return not weights.is_left_unquantized(first_module)
+
+
+def _int4_scheme(group_size: int) -> QuantizationScheme:
+    int4 = QuantizationArgs(num_bits=4, type="int", strategy="group", group_size=group_size)
+    return QuantizationScheme(targets=[f"re:{EXPERT_MODULE}$"], weights=int4, format="pack-quantized")
+
+
+def _block_fp8_scheme(block_shape: list[int]) -> QuantizationScheme:
+    block_columns = block_shape[1]
+    fp8 = QuantizationArgs(num_bits=8, type="float", strategy="block", block_structure=block_shape)
+    inputs = QuantizationArgs(num_bits=8, type="float", strategy="group", group_size=block_columns, dynamic=True)
+    return QuantizationScheme(targets=["Linear"], weights=fp8, input_activations=inputs, format="float-quantized")
+
+
+def _unquantized_modules(weights: Weights) -> list[str]:
+    """The matrices of an FP8 source that stay in 16 bits."""
+    tensors = weights.shards.tensors
+    modules = {"lm_head"}  # If it is tied to the embedding, it has no tensor of its own.
+    for name, info in tensors.items():
+        is_matrix = name.endswith(".weight") and len(info.shape) == 2
+        if is_matrix and name + FP8_SCALE_SUFFIX not in tensors and not is_rounded(weights, name):
+            modules.add(name.removesuffix(".weight"))
+    return sorted(modules)
 
 
 def quantization_config(weights: Weights, group_size: int) -> dict[str, Any]:
-    """The first group that matches a layer is its own, so the experts come first."""
-    int4 = QuantizationArgs(num_bits=4, type="int", strategy="group", group_size=group_size)
-    groups, ignored = [QuantizationScheme(targets=[f"re:{EXPERT}$"], weights=int4, format="pack-quantized")], set()
-    if block := weights.block:
-        fp8 = QuantizationArgs(num_bits=8, type="float", strategy="block", block_structure=block)
-        inputs = QuantizationArgs(num_bits=8, type="float", strategy="group", group_size=block[1], dynamic=True)
-        groups.append(
-            QuantizationScheme(targets=["Linear"], weights=fp8, input_activations=inputs, format="float-quantized")
-        )
-        ignored = {"lm_head"} | {
-            name.removesuffix(".weight")
-            for name, entry in weights.shards.tensors.items()
-            if name.endswith(".weight") and len(entry.shape) == 2 and name + FP8_SCALE not in weights.shards.tensors
-            if not is_rounded(weights, name)
-        }
-    return QuantizationConfig(
-        config_groups={f"group_{index}": group for index, group in enumerate(groups)},
-        format="mixed-precision" if block else "pack-quantized",
-        quantization_status="compressed",
-        ignore=sorted(ignored),
-    ).model_dump(mode="json")
+    """The output's "quantization_config". A layer gets the first group that matches it, so the experts come first."""
+    groups = {"group_0": _int4_scheme(group_size)}
+    overall_format = "pack-quantized"
+    ignored = []
+    if weights.fp8_block_shape:
+        groups["group_1"] = _block_fp8_scheme(weights.fp8_block_shape)
+        overall_format = "mixed-precision"
+        ignored = _unquantized_modules(weights)
+    config = QuantizationConfig(
+        config_groups=groups, format=overall_format, quantization_status="compressed", ignore=ignored
+    )
+    return config.model_dump(mode="json")
 
 
-def stored(module: str, codes: torch.Tensor, scales: torch.Tensor) -> dict[str, torch.Tensor]:
+def stored_tensors(module: str, codes: torch.Tensor, scales: torch.Tensor) -> dict[str, torch.Tensor]:
+    """The three tensors in which compressed-tensors stores one INT4 matrix."""
     if not scales.isfinite().all():
         raise ValueError(f"{module} holds NaN or infinity as {scales.dtype}; download or export it again.")
-    parts = {"packed": pack_to_int32(codes.to(torch.int8), 4), "scale": scales, "shape": torch.tensor(codes.shape)}
-    return {f"{module}.weight_{part}": tensor.contiguous().cpu() for part, tensor in parts.items()}
+    tensors = {
+        f"{module}.weight_packed": pack_to_int32(codes.to(torch.int8), 4),
+        f"{module}.weight_scale": scales,
+        f"{module}.weight_shape": torch.tensor(codes.shape),
+    }
+    return {name: tensor.contiguous().cpu() for name, tensor in tensors.items()}

@@ -35,7 +35,9 @@ def whole(tmp_path_factory):
 
 
 def refusal(command, model, folder):
-    data, output = ["--data", save_text(folder).path, *SMALL], folder / "output" / "new"
+    """The message with which a command refuses a model. It must have written nothing."""
+    data = ["--data", save_text(folder).path, *SMALL]
+    output = folder / "output" / "new"
     arguments = {
         "compress": ["compress", model, output],
         "compress --data": ["compress", model, output, *data],
@@ -74,7 +76,8 @@ every_command = pytest.mark.parametrize("command", ["compress", "compress --data
     ],
 )
 def test_missing_tensor_is_refused_by_name(whole, tmp_path, command, source, lost):
-    config, tensors = read(model := shutil.copytree(whole(source), tmp_path / "model"))
+    model = shutil.copytree(whole(source), tmp_path / "model")
+    config, tensors = read(model)
     gone = {name for name in tensors if name.startswith(lost)}
     write(model, config, {name: tensor for name, tensor in tensors.items() if name not in gone})
     named = re.search(r"lacks the tensor (\S+?)\.? ", refusal(command, model, tmp_path))
@@ -84,7 +87,8 @@ def test_missing_tensor_is_refused_by_name(whole, tmp_path, command, source, los
 
 @every_command
 def test_last_shard_lost_with_its_index_is_refused(whole, tmp_path, command):
-    tensors = read(model := shutil.copytree(whole("qwen"), tmp_path / "model"))[1]
+    model = shutil.copytree(whole("qwen"), tmp_path / "model")
+    _, tensors = read(model)
     (model / "model.safetensors").unlink()
     first = {name: tensor for name, tensor in tensors.items() if name < "model.layers.1.self_attn"}
     save_file(first, model / "model-00001-of-00002.safetensors")
@@ -115,13 +119,16 @@ def test_last_shard_lost_with_its_index_is_refused(whole, tmp_path, command):
     ],
 )
 def test_config_of_another_model_is_named_as_the_cause(whole, tmp_path, command, source, changes, finding):
-    config, tensors = read(model := shutil.copytree(whole(source), tmp_path / "model"))
+    model = shutil.copytree(whole(source), tmp_path / "model")
+    config, tensors = read(model)
     write(model, config | changes, tensors)
     assert re.search(f"config.json .* does not match its weights: .*{finding}", refusal(command, model, tmp_path))
 
 
 def test_eval_checks_the_compressed_checkpoint_too(whole, tmp_path):
-    model, out, lost = whole("granite"), tmp_path / "out", "model.layers.1.block_sparse_moe.experts.3."
+    model = whole("granite")
+    out = tmp_path / "out"
+    lost = "model.layers.1.block_sparse_moe.experts.3."
     data = ["--data", save_text(tmp_path).path, *SMALL]
     snug("compress", model, out)
     snug("calibrate", out, *data, "--output", tmp_path / "whole")
@@ -133,11 +140,11 @@ def test_eval_checks_the_compressed_checkpoint_too(whole, tmp_path):
 
 
 def test_kimi_without_its_tower_is_whole(whole, tmp_path):
-    config, tensors = read(model := shutil.copytree(whole("kimi"), tmp_path / "model"))
+    model = shutil.copytree(whole("kimi"), tmp_path / "model")
+    config, tensors = read(model)
     write(model, config, {name: tensor for name, tensor in tensors.items() if name.startswith("language_model.")})
-    assert "2 layers" in snug(
-        "calibrate", model, "--data", save_text(tmp_path).path, *SMALL, "--output", tmp_path / "c"
-    )
+    printed = snug("calibrate", model, "--data", save_text(tmp_path).path, *SMALL, "--output", tmp_path / "c")
+    assert "2 layers" in printed
 
 
 @pytest.mark.parametrize("model_type", ["nemotron_h", "granitemoehybrid", "deepseek_v4", "gpt_oss", "gemma4_text"])
@@ -168,7 +175,8 @@ def test_missing_tokenizer_is_named_and_the_data_not_blamed(tmp_path):
 
 
 def test_deep_nesting_in_a_calibration_is_named(whole, tmp_path):
-    save_file({}, file := tmp_path / "c", {"snug": '{"a": ' + "[" * 100_000 + "]" * 100_000 + "}"})
+    file = tmp_path / "c"
+    save_file({}, file, {"snug": '{"a": ' + "[" * 100_000 + "]" * 100_000 + "}"})
     with pytest.raises(SystemExit, match="in its header, its brackets are nested"):
         snug("eval", whole("qwen"), "--data", save_text(tmp_path).path, "--calibration", file)
 

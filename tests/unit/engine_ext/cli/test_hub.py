@@ -20,7 +20,8 @@ SMALL = ["--tokens", 256, "--sample-length", 32]
 @pytest.fixture(scope="module")
 def cache(tmp_path_factory):
     """Its main has one layer and no tokenizer that loads. v2 has two layers. Each lists a README.md that it lacks."""
-    repository = (cache := tmp_path_factory.mktemp("hub")) / "models--maker--model"
+    cache = tmp_path_factory.mktemp("hub")
+    repository = cache / "models--maker--model"
     for layers, (revision, commit) in enumerate(COMMITS.items(), 1):
         snapshot = Path(add_tokenizer(save_tiny(repository / "snapshots" / commit, "qwen", num_hidden_layers=layers)))
         names = ["README.md", *(path.name for path in snapshot.iterdir())]

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from engine_ext.cli.eval.measures import Predictions, Resampler, compare, divergences, interval
+from engine_ext.cli.eval.measures import Bootstrap, Predictions, compare, interval, kl_divergences
 
 
 def listed(logprobs, count):
@@ -16,19 +16,27 @@ def test_measures_match_their_definitions_and_a_short_list_only_lowers_kl():
     p = (4 * torch.randn(60, 500)).log_softmax(-1)
     q = (p + 0.3 * torch.randn_like(p)).log_softmax(-1)
     exact = torch.nn.functional.kl_div(q.double(), p.double(), reduction="none", log_target=True).sum(-1).numpy()
-    short = divergences(listed(p, 50), listed(q, 50))
+    short = kl_divergences(listed(p, 50), listed(q, 50))
     assert (short < exact + 1e-6).all()
     assert short.mean() > 0.95 * exact.mean()
-    found = compare(*([listed(part, 500) for part in side.split([10, 50])] for side in (p, q)))
-    expected = exact.mean(), (p.argmax(1) == q.argmax(1)).double().mean(), (-q[:, 0].mean()).exp()
-    assert [found[key][0] for key in ("kl", "top1_agreement", "perplexity")] == pytest.approx(
-        [*map(float, expected)], rel=1e-4
-    )
+    reference = [listed(sample, 500) for sample in p.split([10, 50])]
+    other = [listed(sample, 500) for sample in q.split([10, 50])]
+    estimates = compare(reference, other)
+    expected = {
+        "kl": exact.mean(),
+        "top1_agreement": (p.argmax(1) == q.argmax(1)).double().mean(),
+        "perplexity": (-q[:, 0].mean()).exp(),
+    }
+    for measure, value in expected.items():
+        assert estimates[measure][0] == pytest.approx(float(value), rel=1e-4)
 
 
 def test_interval_covers_the_truth_when_a_samples_tokens_err_together():
-    random, resampler, covered = np.random.default_rng(0), Resampler(40), 0
+    random = np.random.default_rng(0)
+    bootstrap = Bootstrap(40)
+    num_covered = 0
     for _ in range(200):
-        found = interval(resampler.means(random.normal(size=(40, 1)) + random.normal(size=(40, 50))))
-        covered += found["low"] < 0 < found["high"]
-    assert 178 < covered < 199
+        found = interval(bootstrap.means(random.normal(size=(40, 1)) + random.normal(size=(40, 50))))
+        if found["low"] < 0 < found["high"]:
+            num_covered += 1
+    assert 178 < num_covered < 199

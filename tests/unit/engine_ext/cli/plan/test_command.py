@@ -7,8 +7,7 @@ import pytest
 from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from engine_ext.cli.main import main
-
+from rig.commands import snug
 from rig.models.full_size import CONFIGS, save_config
 from rig.models.published import FORMATS
 from rig.processes import run_python
@@ -17,31 +16,22 @@ GIB = 1 << 30
 
 
 @pytest.fixture
-def snug(monkeypatch, capsys):
-    def snug(*arguments):
-        monkeypatch.setattr("sys.argv", ["snug", "plan", *map(str, arguments)])
-        main()
-        return capsys.readouterr().out
-
-    return snug
-
-
-@pytest.fixture
-def plan(snug, tmp_path):
+def plan(tmp_path):
     def plan(name, *flags, **changes):
-        return json.loads(snug(save_config(tmp_path, name, **changes), "--gpu", "h200", "--tp", 8, "--json", *flags))
+        folder = save_config(tmp_path, name, **changes)
+        return json.loads(snug("plan", folder, "--gpu", "h200", "--tp", 8, "--json", *flags))
 
     return plan
 
 
 def test_sizes_of_kimi_and_glm(plan):
-    def column(found, key):
-        return [pool[key] for pool in found["pools"].values()]
+    def row(found, key):
+        return [column[key] for column in found["pools"].values()]
 
-    assert column(plan("kimi"), "cache_bytes_per_token") == [70272, 35136]
-    assert column(plan("glm"), "cache_bytes_per_token") == [92628, 47700, 53940]
-    assert [round(size / GIB, 1) for size in column(plan("glm"), "model_bytes")] == [703.7, 404.3, 404.3]
-    assert round(column(plan("glm", "--group-size", 128), "model_bytes")[1] / GIB, 1) == 372.2
+    assert row(plan("kimi"), "cache_bytes_per_token") == [70272, 35136]
+    assert row(plan("glm"), "cache_bytes_per_token") == [92628, 47700, 53940]
+    assert [round(size / GIB, 1) for size in row(plan("glm"), "model_bytes")] == [703.7, 404.3, 404.3]
+    assert round(row(plan("glm", "--group-size", 128), "model_bytes")[1] / GIB, 1) == 372.2
 
 
 def test_experts_that_the_author_left_out_are_counted_in_16_bits(plan):
@@ -59,12 +49,12 @@ def test_valid_sizes_follow_heads_and_groups(plan):
     assert valid == {"1": [32, 64, 128], "2": [32, 64, 128], "4": [32, 64], "8": [32]}
 
 
-def test_pool_below_the_context_is_warned_of_and_its_command_fits(plan):
+def test_cache_below_the_context_is_warned_of_and_its_command_fits(plan):
     found = plan("glm", "--gpu", "h100", "--group-size", 64)
     tokens = found["pools"]["snug_ds_mla"]["tokens"]  # The default on Hopper.
     assert found["warnings"][0].startswith("Without snug, the weights leave no room")
     assert (
-        f"With snug, the pool holds {tokens:,} tokens, less than the model's context of 1,048,576"
+        f"With snug, the cache holds {tokens:,} tokens, less than the model's context of 1,048,576"
         in found["warnings"][1]
     )
     parsed = make_arg_parser(FlexibleArgumentParser()).parse_args(shlex.split(found["command"])[2:])
@@ -82,16 +72,14 @@ def int4(*targets):
 @pytest.mark.parametrize("key", ["quantization_config", "compression_config"])
 def test_int4_checkpoint_is_sized_as_snug_would_have_made_it(plan, key):
     stored = plan("mixtral", **{key: int4(r"re:.*block_sparse_moe\.experts\.\d+\.w[123]")})["pools"]
-    assert (
-        stored["stock"]["model_bytes"]
-        == stored["snug"]["model_bytes"]
-        == plan("mixtral")["pools"]["snug"]["model_bytes"]
-    )
+    rounded_at_load = plan("mixtral")["pools"]["snug"]
+    assert stored["stock"]["model_bytes"] == stored["snug"]["model_bytes"] == rounded_at_load["model_bytes"]
 
 
 def test_experts_that_fp8_left_out_are_16_bits(plan):
     left_out = {"modules_to_not_convert": [f"model.layers.{layer}.mlp.experts" for layer in range(48)]}
-    wide, fp8 = plan("qwen", quantization_config=FORMATS["fp8_blocks"][0] | left_out), plan("qwen")
+    wide = plan("qwen", quantization_config=FORMATS["fp8_blocks"][0] | left_out)
+    fp8 = plan("qwen")
     grown = wide["pools"]["stock"]["model_bytes"] - fp8["pools"]["stock"]["model_bytes"]
     assert grown == pytest.approx(48 * 128 * 3 * 2048 * 768, rel=1e-3)
 
@@ -131,21 +119,22 @@ def test_what_it_cannot_account_for_is_refused(plan, name, flags, changes, messa
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_config_saved_by_an_editor_gives_the_same_plan(snug, tmp_path, encoding):
-    path = Path(folder := save_config(tmp_path, "mixtral")) / "config.json"
-    clean = snug(folder, "--gpu", 141)
+def test_config_saved_by_an_editor_gives_the_same_plan(tmp_path, encoding):
+    folder = save_config(tmp_path, "mixtral")
+    path = Path(folder) / "config.json"
+    clean = snug("plan", folder, "--gpu", 141)
     path.write_text(json.dumps(json.loads(path.read_bytes()), indent=2), encoding, newline="\r\n")
-    assert snug(folder, "--gpu", 141) == clean
+    assert snug("plan", folder, "--gpu", 141) == clean
 
 
 @pytest.mark.parametrize(
     ("content", "message"), [(None, "Cannot read"), ('{"a', "is not JSON"), ("[]", "not a JSON object")]
 )
-def test_unreadable_config_names_the_cause(snug, tmp_path, content, message):
+def test_unreadable_config_names_the_cause(tmp_path, content, message):
     if content:
         (tmp_path / "config.json").write_text(content)
     with pytest.raises(SystemExit, match=message):
-        snug(tmp_path, "--gpu", "h100")
+        snug("plan", tmp_path, "--gpu", "h100")
 
 
 def test_it_imports_neither_torch_nor_vllm(tmp_path):

@@ -2,6 +2,7 @@
 
 import bz2
 import csv
+import functools
 import gzip
 import io
 import json
@@ -12,7 +13,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from quant_methods.offline.calibration.data import Sampling, read_pieces, read_rows
+from quant_methods.offline.calibration import prompts
+from quant_methods.offline.calibration.data import DrawnDocuments, Sampling, read_pieces
 
 from rig.models.checkpoints import random_tokens, tiny_config
 from rig.models.texts import BOS, add_tokenizer, add_verbatim_tokenizer, verbatim
@@ -23,22 +25,38 @@ TOOL = {"type": "function", "function": {"name": "add", "parameters": {"type": "
 RECORDS = [
     {"text": 'One, "two"; é\u2028\n\n\tthree '},
     {"messages": [*CHAT, {"role": "assistant", "content": None, "tool_calls": [CALL]}], "tools": [TOOL]},
-    {"text": "A long line. " * 8000},  # Several passages, and more than a block.
+    {"text": "A long line. " * 8000},  # It makes several passages, and is longer than a chunk.
     {"messages": CHAT},
 ]
 NESTED = "[" * 100_000 + "]" * 100_000
 
 
+@pytest.fixture(scope="module", autouse=True)
+def one_prompter_for_each_model():
+    """Loading a tokenizer and vLLM's renderer would take most of each test's time."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(prompts, "Prompter", functools.cache(prompts.Prompter))
+        yield
+
+
 @pytest.fixture(scope="module")
 def words(tmp_path_factory):
-    tiny_config("moe").save_pretrained(folder := tmp_path_factory.mktemp("words"))
+    """A model with a token for each word."""
+    folder = tmp_path_factory.mktemp("words")
+    tiny_config("moe").save_pretrained(folder)
     return add_tokenizer(folder)
 
 
 @pytest.fixture(scope="module")
 def letters(tmp_path_factory):
-    tiny_config("moe").save_pretrained(folder := tmp_path_factory.mktemp("letters"))
+    """A model with a token for each byte."""
+    folder = tmp_path_factory.mktemp("letters")
+    tiny_config("moe").save_pretrained(folder)
     return add_verbatim_tokenizer(folder)
+
+
+def read_rows(model, sampling):
+    return DrawnDocuments(sampling).rows(model)
 
 
 def saved(folder, name, content, tokens=100, length=4):
@@ -51,7 +69,8 @@ def as_lines(records):
 
 
 def as_csv(records, **dialect):
-    writer = csv.DictWriter(output := io.StringIO(), ["id", "text", "messages", "tools"], **dialect)
+    output = io.StringIO()
+    writer = csv.DictWriter(output, ["id", "text", "messages", "tools"], **dialect)
     writer.writeheader()
     for number, record in enumerate(records):
         cells = {key: value if key == "text" else json.dumps(value) for key, value in record.items()}
@@ -61,17 +80,20 @@ def as_csv(records, **dialect):
 
 def as_parquet(records):
     table = pyarrow.Table.from_struct_array(pyarrow.array(records))
-    pyarrow.parquet.write_table(table, output := io.BytesIO())
+    output = io.BytesIO()
+    pyarrow.parquet.write_table(table, output)
     return output.getvalue()
 
 
 def as_batch(records):
-    return as_lines(
-        {"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": record | {"model": "any"}}
-        if "messages" in record
-        else record
-        for record in records
-    )
+    lines = []
+    for record in records:
+        if "messages" in record:
+            body = record | {"model": "any"}
+            lines.append({"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": body})
+        else:
+            lines.append(record)
+    return as_lines(lines)
 
 
 SAVED_AS = {
@@ -117,7 +139,7 @@ def test_plain_text_keeps_its_blank_lines(letters, tmp_path, form, start):
     assert verbatim(letters, pieces) == [f"{start}\n\n \n  b"]
 
 
-def test_json_is_read_whole_wherever_a_block_ends(letters, tmp_path):
+def test_json_is_read_whole_wherever_a_chunk_ends(letters, tmp_path):
     record = '{"id": [-1.5e+3, true, null, -Infinity], "text": "a\\n\\ud83d\\ude00"},'
     for cut in range(len(record) + 1):
         content = "[".ljust(65_536 - cut) + record + '{"text": "b"}]'
@@ -134,10 +156,8 @@ def test_long_text_loses_nothing_and_is_cut_alike_in_a_record(letters, tmp_path)
 
 @pytest.mark.parametrize("table", ['id, text\n1, " a, b"\n2, c', 'id,text\n1," a, b"\n2,c', "text\tid\n a, b\t1\nc\t2"])
 def test_space_after_a_delimiter_is_text_unless_the_header_has_it_too(letters, tmp_path, table):
-    assert sorted(verbatim(letters, read_pieces(letters, saved(tmp_path, "a.csv", table, length=100)))) == [
-        " a, b",
-        "c",
-    ]
+    pieces = read_pieces(letters, saved(tmp_path, "a.csv", table, length=100))
+    assert sorted(verbatim(letters, pieces)) == [" a, b", "c"]
 
 
 def word_lines(count):
@@ -206,7 +226,7 @@ REFUSED = [
 ]
 
 
-@pytest.mark.parametrize(("name", "content", "message"), REFUSED, ids=[f"{case[0]}: {case[2]}" for case in REFUSED])
+@pytest.mark.parametrize(("name", "content", "message"), REFUSED, ids=[f"{name}: {text}" for name, _, text in REFUSED])
 def test_doubtful_file_is_refused_by_line(words, tmp_path, name, content, message):
     with pytest.raises(ValueError, match=message):
         read_rows(words, saved(tmp_path, name, content))

@@ -43,7 +43,8 @@ def test_other_or_damaged_file_is_refused(tmp_path, header, changes, message):
 
 
 def test_truncated_file_is_refused(tmp_path):
-    save_file(VERSION_1, path := tmp_path / "file", {"snug": HEADER})
+    path = tmp_path / "file"
+    save_file(VERSION_1, path, {"snug": HEADER})
     path.write_bytes(path.read_bytes()[:-1])
     with pytest.raises(ValueError, match=r"Cannot read the calibration .*snug calibrate"):
         read_calibration(path)

@@ -1,11 +1,12 @@
 import pytest
 import torch
 
-from quant_methods.offline.calibration.keys import KeySamples
+from quant_methods.offline.calibration.keys import KeyTransformFitter
 from quant_methods.offline.calibration.observer import spread_positions
 
-TOKENS, SIZE = 256, 24
-SEEN = torch.ones(TOKENS, TOKENS, dtype=torch.bool).tril()
+TOKENS = 256
+SIZE = 24
+CAUSAL_MASK = torch.ones(TOKENS, TOKENS, dtype=torch.bool).tril()
 
 
 def sequence(seed):
@@ -24,13 +25,15 @@ def fp8(x):
 
 
 def fitted(may_centre=True, inputs=None):
-    samples = KeySamples(may_centre)
-    samples.add(*inputs or sequence(0), SEEN, SIZE**-0.5)
-    return samples.solve()
+    query, key, value = inputs or sequence(0)
+    fitter = KeyTransformFitter(may_centre)
+    fitter.add(query, key, value, CAUSAL_MASK, SIZE**-0.5)
+    return fitter.fit()
 
 
 def test_change_of_basis_is_exact_and_makes_fp8_keys_better():
-    layer, (query, key, value) = fitted(), sequence(1)
+    layer = fitted()
+    query, key, value = sequence(1)
     exact = attend(query, key, value)
     queries = query @ layer.query_matrix.repeat_interleave(2, 0)
     keys = (key - layer.key_mean[:, None]) @ layer.key_matrix
@@ -47,7 +50,8 @@ def test_keys_stay_uncentred_where_a_shift_would_show():
 
 def test_dead_heads_get_a_usable_basis_and_nan_is_refused():
     query, key, value = sequence(0)
-    query[:2], key[1] = 0, 0
+    query[:2] = 0
+    key[1] = 0
     layer = fitted(inputs=(query, key, value))
     assert torch.allclose(layer.key_matrix @ layer.query_matrix.mT, torch.eye(SIZE), atol=1e-3)
     assert layer.scales[0] < 1
@@ -56,9 +60,9 @@ def test_dead_heads_get_a_usable_basis_and_nan_is_refused():
 
 
 def test_observed_samples_reach_the_end_of_the_context_and_no_further():
-    positions = spread_positions(12, 64, 8, 100_000)
+    positions = spread_positions(num_sequences=12, length=64, num_observed=8, context=100_000)
     assert positions.max() == 99_999
     assert (positions[:, 0] == 0).all()
     assert (positions.diff() > 0).all()
     assert (positions[:, -1] == 63).nonzero().flatten().tolist() == [0, 4, 8, 9, 10, 11]
-    assert spread_positions(12, 64, 8, 64).max() == 63
+    assert spread_positions(num_sequences=12, length=64, num_observed=8, context=64).max() == 63

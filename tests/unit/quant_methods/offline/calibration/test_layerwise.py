@@ -19,21 +19,31 @@ CASES = MODELS | {
 
 @pytest.mark.parametrize("name", CASES)
 def test_one_layer_at_a_time_gives_the_whole_models_states(tmp_path, name):
-    model, rows = save_published(tmp_path, **CASES[name]), torch.tensor([random_tokens(seed, 40) for seed in range(3)])
-    layerwise, found, held = Layerwise(Weights(Shards(model.path), read_config(model.path))), [], []
-    layerwise.model.norm.register_forward_hook(lambda module, inputs, output: found.append(output))
-    for layer in (layers := layerwise.model.layers):
-        layer.self_attn.register_forward_hook(
-            lambda *_: held.append([not next(x.parameters()).is_meta for x in layers])
-        )
+    model = save_published(tmp_path, **CASES[name])
+    rows = torch.tensor([random_tokens(seed, 40) for seed in range(3)])
+    layerwise = Layerwise(Weights(Shards(model.path), read_config(model.path)))
+    layers = layerwise.model.layers
+    final_states = []
+    layers_in_memory = []
+
+    def record_layers_in_memory(*_):
+        layers_in_memory.append([not next(layer.parameters()).is_meta for layer in layers])
+
+    layerwise.model.norm.register_forward_hook(lambda module, inputs, output: final_states.append(output))
+    for layer in layers:
+        layer.self_attn.register_forward_hook(record_layers_in_memory)
     layerwise.run(rows, torch.arange(40).repeat(3, 1))
-    assert held == torch.eye(len(layers)).bool().tolist()
+
+    assert layers_in_memory == torch.eye(len(layers)).bool().tolist()
     with torch.no_grad():
         expected = Reference(model.twin, torch.float32).model.model(rows).last_hidden_state
-    assert ((found[0].cpu() - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < 0.04
+    errors = (final_states[0].cpu() - expected).norm(dim=-1) / expected.norm(dim=-1)
+    assert errors.median() < 0.04
 
 
 def test_mamba_layers_are_passed_over(tmp_path):
     model = save_tiny(tmp_path, "mamba")
     weights = Weights(Shards(model), read_config(model))
-    assert list(Calibrator(weights, [random_tokens(seed, 40) for seed in range(4)], 160).run(model).layers) == [1]
+    rows = [random_tokens(seed, 40) for seed in range(4)]
+    calibration = Calibrator(weights, rows, cache_tokens=160).run(model)
+    assert list(calibration.layers) == [1]

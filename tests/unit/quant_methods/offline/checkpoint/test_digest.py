@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 from blake3 import blake3
@@ -38,10 +40,10 @@ def test_sharding_changes_nothing_and_any_element_changes_it(tmp_path):
 
 
 def test_file_is_read_once_and_each_time_where_nothing_can_be_kept(tmp_path, cache, monkeypatch):
-    files, reads = saved(tmp_path, {"a": torch.ones(3)}), []
-    stock = digest._sum_of_tensors
-    monkeypatch.setattr(digest, "_sum_of_tensors", lambda file: reads.append(file) or stock(file))
+    files = saved(tmp_path, {"a": torch.ones(3)})
+    read_file = mock.Mock(wraps=digest._sum_of_tensors)
+    monkeypatch.setattr(digest, "_sum_of_tensors", read_file)
     first = weights_digest(files)
-    assert (weights_digest(files), len(reads)) == (first, 1)
+    assert (weights_digest(files), read_file.call_count) == (first, 1)
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(files[0] / "under a file"))
-    assert (weights_digest(files), len(reads)) == (first, 2)
+    assert (weights_digest(files), read_file.call_count) == (first, 2)

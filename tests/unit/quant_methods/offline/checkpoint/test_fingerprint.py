@@ -15,7 +15,8 @@ def test_sample_ignores_the_sharding_and_sees_a_change_in_any_kind_of_tensor(tmp
     torch.manual_seed(0)
     tensors = {f"layers.{layer}.{kind}": torch.randn(4, 8).bfloat16() for layer in range(5) for kind in ("q", "k")}
     tensors |= {"norm": torch.ones(8), "k_scale": torch.tensor(0.5)}
-    items, whole = list(tensors.items()), sample(tensors)
+    items = list(tensors.items())
+    whole = sample(tensors)
     assert sample(dict(items[1::2]), dict(items[::2])) == whole
     for name in ("layers.0.q", "layers.2.k", "layers.4.k", "norm", "k_scale"):
         assert sample(tensors | {name: tensors[name] * 2}) != whole

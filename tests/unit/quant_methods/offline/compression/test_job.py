@@ -29,20 +29,29 @@ SHARD = "part-0.safetensors"
 NESTED = "[" * 100_000 + "]" * 100_000
 
 
-def shard(folder, count=3):
-    """Dealt out in turn, so that an FP8 weight and its scale part company."""
-    tensors = load_file(whole := folder / "model.safetensors")
-    places = {name: f"part-{index % count}.safetensors" for index, name in enumerate(sorted(tensors))}
-    for file in set(places.values()):
-        save_file({name: tensors[name] for name in places if places[name] == file}, folder / file, {"format": "pt"})
-    (folder / INDEX).write_text(json.dumps({"weight_map": places}))
-    whole.unlink()
+def split_into_shards(folder, count=3):
+    """The tensors are dealt out in turn, so that an FP8 weight and its scale land in different shards."""
+    single_file = folder / "model.safetensors"
+    tensors = load_file(single_file)
+    weight_map = {name: f"part-{index % count}.safetensors" for index, name in enumerate(sorted(tensors))}
+    for file in set(weight_map.values()):
+        own_tensors = {name: tensors[name] for name in weight_map if weight_map[name] == file}
+        save_file(own_tensors, folder / file, {"format": "pt"})
+    (folder / INDEX).write_text(json.dumps({"weight_map": weight_map}))
+    single_file.unlink()
+
+
+@pytest.fixture(scope="module")
+def pristine_source(tmp_path_factory):
+    folder = Path(add_tokenizer(save_tiny(tmp_path_factory.mktemp("pristine") / "source", "qwen")))
+    split_into_shards(folder)
+    return folder
 
 
 @pytest.fixture
-def source(tmp_path):
-    shard(Path(add_tokenizer(save_tiny(tmp_path / "source", "qwen"))))
-    return tmp_path / "source"
+def source(pristine_source, tmp_path):
+    """A copy that the test may change."""
+    return shutil.copytree(pristine_source, tmp_path / "source")
 
 
 def run(source, out, group_size=32, sampling=None):
@@ -55,18 +64,21 @@ def contents(folder):
 
 
 def tensors_in(folder):
-    places = json.loads((folder / INDEX).read_bytes())["weight_map"]
-    files = {file: load_file(folder / file) for file in set(places.values())}
-    assert sum(map(len, files.values())) == len(places)
-    return {name: files[file][name].flatten().view(torch.uint8) for name, file in places.items()}
+    weight_map = json.loads((folder / INDEX).read_bytes())["weight_map"]
+    files = {file: load_file(folder / file) for file in set(weight_map.values())}
+    assert sum(map(len, files.values())) == len(weight_map)
+    return {name: files[file][name].flatten().view(torch.uint8) for name, file in weight_map.items()}
 
 
 @pytest.mark.parametrize("has_data", [False, True])
 def test_run_that_dies_at_any_write_resumes_to_the_same_bytes(source, tmp_path, monkeypatch, has_data):
-    sampling, before, flush = save_text(tmp_path, 256) if has_data else None, contents(source), output.flush
+    sampling = save_text(tmp_path, 256) if has_data else None
+    before = contents(source)
+    flush = output.flush
     whole = run(source, tmp_path / "whole", 32, sampling)
     for stop in itertools.count():
-        calls, out = itertools.count(), tmp_path / f"out-{stop}"
+        calls = itertools.count()
+        out = tmp_path / f"out-{stop}"
 
         def dying(path, calls=calls, stop=stop):
             if next(calls) == stop:
@@ -114,19 +126,22 @@ def test_template_that_prints_the_date_resumes_after_midnight(source, tmp_path, 
 
 
 def test_full_disk_is_named_and_a_rerun_finishes(source, tmp_path):
-    whole, limits = run(source, tmp_path / "whole"), resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (max(map(len, whole.values())) - 1, limits[1]))
+    whole = run(source, tmp_path / "whole")
+    largest_file = max(map(len, whole.values()))
+    soft_limit, hard_limit = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file - 1, hard_limit))
     try:
         with pytest.raises(ValueError, match=r"Cannot write .*File too large.*run this again to resume"):
             run(source, tmp_path / "out")
     finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (soft_limit, hard_limit))
     assert not (tmp_path / "out" / "config.json").exists()
     assert run(source, tmp_path / "out") == whole
 
 
 def test_folder_of_something_else_is_left_alone(source, tmp_path):
-    finished = run(source, out := tmp_path / "out")
+    out = tmp_path / "out"
+    finished = run(source, out)
     with pytest.raises(ValueError, match="holds other files"):
         run(source, out)
     assert contents(out) == finished
@@ -135,7 +150,7 @@ def test_folder_of_something_else_is_left_alone(source, tmp_path):
         run(source, out)
     with pytest.raises(ValueError, match="is within the source"):
         run(source, source / "out")
-    with output.Output(tmp_path / "busy").taken("job"), pytest.raises(ValueError, match="Another run is writing"):
+    with output.Output(tmp_path / "busy").running("job"), pytest.raises(ValueError, match="Another run is writing"):
         run(source, tmp_path / "busy")
 
 
@@ -175,9 +190,10 @@ def test_unsound_source_is_refused_before_anything_is_written(source, tmp_path, 
 
 @pytest.mark.parametrize("name", [SHARD, INDEX, "tokenizer.json"])
 def test_file_that_may_not_be_read_is_named_as_such(source, name):
-    config, user = read_config(str(source)), os.geteuid()
+    config = read_config(str(source))
+    user = os.geteuid()
     with tempfile.TemporaryDirectory() as scratch:  # Another user may not enter pytest's own.
-        shutil.copytree(source, folder := Path(scratch, "source"))
+        folder = shutil.copytree(source, Path(scratch, "source"))
         run(folder, Path(scratch, "readable"))
         for path in (Path(scratch), *folder.iterdir()):
             path.chmod(0 if path.name == name else 0o777)
@@ -218,7 +234,7 @@ def test_models_that_cannot_be_compressed_are_refused_by_name(source, tmp_path):
 def test_sharding_changes_no_tensor(tmp_path):
     source = Path(save_published(tmp_path, "qwen", "fp8_blocks").path)
     run(source, tmp_path / "whole")
-    shard(source)
+    split_into_shards(source)
     run(source, tmp_path / "parts")
     torch.testing.assert_close(tensors_in(tmp_path / "parts"), tensors_in(tmp_path / "whole"), rtol=0, atol=0)
     assert read_config(str(tmp_path / "parts")) == read_config(str(tmp_path / "whole"))
@@ -228,21 +244,24 @@ def test_data_changes_only_the_experts_that_it_reaches(tmp_path):
     source = add_tokenizer(save_tiny(tmp_path / "source", "mla", edit=add_mtp_layer))
     assert IN_CHECKPOINT not in run(source, tmp_path / "plain")
     assert IN_CHECKPOINT in run(source, tmp_path / "data", 32, save_text(tmp_path, 256))
-    plain, data = tensors_in(tmp_path / "plain"), tensors_in(tmp_path / "data")
+    plain = tensors_in(tmp_path / "plain")
+    data = tensors_in(tmp_path / "data")
     assert {name: len(tensor) for name, tensor in plain.items()} == {name: len(tensor) for name, tensor in data.items()}
     reached = {name for name in plain if ".experts." in name and ".layers.2." not in name and "shape" not in name}
     assert {name for name in plain if not torch.equal(plain[name], data[name])} == reached
 
 
 def test_companions_come_along_and_remote_code_runs_only_if_trusted(source, tmp_path):
-    mark, sampling = tmp_path / "ran", save_text(tmp_path, 128)
+    mark = tmp_path / "ran"
+    sampling = save_text(tmp_path, 128)
     code = f"open({str(mark)!r}, 'w')\nimport transformers\nclass Own(transformers.PreTrainedTokenizerFast): pass\n"
     (source / "own.py").write_text(code)
     (source / "pytorch_model.bin").touch()
     settings = json.loads((source / "tokenizer_config.json").read_bytes())
     settings |= {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": [None, "own.Own"]}}
     (source / "tokenizer_config.json").write_text(json.dumps(settings))
-    written, original = run(source, tmp_path / "plain"), contents(source)
+    written = run(source, tmp_path / "plain")
+    original = contents(source)
     for name in ("own.py", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json"):
         assert written[name] == original[name]
     assert "pytorch_model.bin" not in written
