@@ -1,7 +1,6 @@
 """What a run does to the files around it."""
 
 import datetime
-import itertools
 import json
 import os
 import resource
@@ -75,27 +74,22 @@ def test_run_that_dies_at_any_write_resumes_to_the_same_bytes(source, tmp_path, 
     sampling = save_text(tmp_path, 256) if has_data else None
     before = contents(source)
     flush = output.flush
-    whole = run(source, tmp_path / "whole", 32, sampling)
-    for stop in itertools.count():
-        calls = itertools.count()
-        out = tmp_path / f"out-{stop}"
+    snapshots = []
 
-        def dying(path, calls=calls, stop=stop):
-            if next(calls) == stop:
-                raise KeyboardInterrupt  # Nothing tidies up after it, so the folder is as a kill leaves it.
-            flush(path)
+    def snapshot_and_flush(path):
+        """Each file is flushed before its rename, and its folder after. A kill there would leave this copy."""
+        snapshots.append(shutil.copytree(tmp_path / "whole", tmp_path / f"killed-{len(snapshots)}"))
+        flush(path)
 
-        with monkeypatch.context() as patch:
-            patch.setattr(output, "flush", dying)
-            try:
-                run(source, out, 32, sampling)
-                break
-            except KeyboardInterrupt:
-                left = {name: content for name, content in contents(out).items() if not name.startswith(".")}
+    with monkeypatch.context() as patch:
+        patch.setattr(output, "flush", snapshot_and_flush)
+        whole = run(source, tmp_path / "whole", 32, sampling)
+    assert len(snapshots) > 2 * len(whole)
+    for folder in snapshots:
+        left = {name: content for name, content in contents(folder).items() if not name.startswith(".")}
         assert left.items() <= whole.items()
         assert "config.json" not in left or left == whole
-        assert run(source, out, 32, sampling) == whole
-    assert stop > 2 * len(whole)
+        assert run(source, folder, 32, sampling) == whole
     assert contents(source) == before
 
 
