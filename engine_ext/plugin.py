@@ -1,4 +1,4 @@
-"""The two entry points. Every vLLM process calls them, so they import little."""
+"""The two entry points that setup.py gives to vLLM. Every vLLM process calls them, so they import little."""
 
 import contextlib
 import functools
@@ -8,7 +8,7 @@ from engine_ext.extend.releases import require_supported_vllm
 
 @functools.cache
 def register() -> None:
-    """Add `--quantization snug` and `--quantization snug_guard`."""
+    """Adds `--quantization snug` and `--quantization snug_guard`."""
     from vllm.model_executor.layers.quantization import register_quantization_config
 
     from engine_ext.extend import wrappers
@@ -22,17 +22,24 @@ def register() -> None:
 
 
 def cpu_platform() -> str | None:
-    """snug's CPU platform, where vLLM and its other plugins find no device, and none was meant to be."""
-    from vllm.platforms import builtin_platform_plugins
-    from vllm.plugins import PLATFORM_PLUGINS_GROUP, load_plugins_by_group
-
+    """The path of snug's CPU platform, or None if this machine has a device or was meant to have a GPU."""
     from engine_ext.cpu.lost_gpu import has_lost_its_gpu
 
-    for detect in (builtin_platform_plugins | load_plugins_by_group(PLATFORM_PLUGINS_GROUP)).values():
-        with contextlib.suppress(Exception):  # As in vLLM, a detector that fails has found nothing.
-            if detect is not cpu_platform and detect():
-                return None
-    if has_lost_its_gpu():
+    if _other_platform_finds_a_device() or has_lost_its_gpu():
         return None
     require_supported_vllm()
     return "engine_ext.cpu.platform.SnugCpuPlatform"
+
+
+def _other_platform_finds_a_device() -> bool:
+    from vllm.platforms import builtin_platform_plugins
+    from vllm.plugins import PLATFORM_PLUGINS_GROUP, load_plugins_by_group
+
+    detectors = builtin_platform_plugins | load_plugins_by_group(PLATFORM_PLUGINS_GROUP)
+    for detect in detectors.values():
+        if detect is cpu_platform:
+            continue
+        with contextlib.suppress(Exception):  # As in vLLM, a detector that fails has found nothing.
+            if detect():
+                return True
+    return False

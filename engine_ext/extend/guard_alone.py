@@ -1,6 +1,7 @@
 """`--quantization snug_guard`: the guard, with nothing rounded.
 
-It is a quantization method only so that a vLLM without snug refuses it. `configure.py` gives the model its own back.
+It is a quantization method only so that a vLLM without snug refuses it. Before any layer is built, `configure.py`
+gives the model its own method back.
 """
 
 from typing import Any

@@ -1,7 +1,7 @@
 """Every part of vLLM that snug wraps, replaces or overrides, and every private name that it relies on.
 
-Each entry gives the parameters that snug passes or receives, in order. The contract tests check them, so that an
-upgrade of vLLM fails by name.
+The contract tests check these three tables against the installed vLLM, so that an upgrade fails by name. Each key is
+"module:name", and each value is a list of names with spaces between them. releases.py adds what differs by release.
 """
 
 from engine_ext.extend.releases import CALLABLES_BY_RELEASE, FIELDS_BY_RELEASE, nearest_release
@@ -10,9 +10,11 @@ _LOADER = "vllm.model_executor.model_loader:BaseModelLoader"
 _RESPONSES = "vllm.entrypoints.openai.responses.serving:OpenAIServingResponses"
 _CORE = "vllm.v1.engine.core:EngineCore"
 _NIXL = "vllm.distributed.kv_transfer.kv_connector.v1.nixl"
-_CONNECTOR = f"{_NIXL}.connector:NixlPullConnector"
-_SIDE, _RANK = f"{_NIXL}.pull_scheduler:NixlPullConnectorScheduler", f"{_NIXL}.pull_worker:NixlPullConnectorWorker"
+_NIXL_CONNECTOR = f"{_NIXL}.connector:NixlPullConnector"
+_NIXL_SCHEDULER = f"{_NIXL}.pull_scheduler:NixlPullConnectorScheduler"
+_NIXL_WORKER = f"{_NIXL}.pull_worker:NixlPullConnectorWorker"
 
+# Functions and methods, each with its parameters in order.
 CALLABLES: dict[str, str] = {
     # Wrapped once, in wrappers.py.
     "vllm.config:VllmConfig.__post_init__": "self",
@@ -171,32 +173,32 @@ CALLABLES: dict[str, str] = {
     "vllm.model_executor.model_loader:DefaultModelLoader._prepare_weights": (
         "self model_name_or_path subfolder revision fall_back_to_pt allow_patterns_overrides"
     ),
-    f"{_CONNECTOR}.get_required_kvcache_layout": "vllm_config",
-    f"{_CONNECTOR}.register_kv_caches": "self kv_caches",
-    f"{_CONNECTOR}.set_host_xfer_buffer_ops": "self copy_operation",
-    f"{_CONNECTOR}.build_connector_worker_meta": "self",
-    f"{_SIDE}.set_xfer_handshake_metadata": "self metadata",
-    f"{_SIDE}.get_num_new_matched_tokens": "self request num_computed_tokens",
-    f"{_SIDE}.update_state_after_alloc": "self request blocks num_external_tokens",
-    f"{_SIDE}.build_connector_meta": "self scheduler_output",
-    f"{_SIDE}.update_connector_output": "self connector_output",
-    f"{_SIDE}.request_finished": "self request block_ids",
-    f"{_SIDE}.get_exchange_clipped_blocks": "self block_ids clip_ssm",
-    f"{_SIDE}._get_remote_prefill_token_count": "self request",
-    f"{_SIDE}._num_prefill_backoff_tokens": "self num_prompt_tokens",
-    f"{_RANK}.register_kv_caches": "self kv_caches",
-    f"{_RANK}.get_transfer_results": "self",
-    f"{_RANK}._compat_backend_name": "self",
-    f"{_RANK}._sync_block_size_with_kernel": "self",
-    f"{_RANK}._nixl_handshake": (
+    f"{_NIXL_CONNECTOR}.get_required_kvcache_layout": "vllm_config",
+    f"{_NIXL_CONNECTOR}.register_kv_caches": "self kv_caches",
+    f"{_NIXL_CONNECTOR}.set_host_xfer_buffer_ops": "self copy_operation",
+    f"{_NIXL_CONNECTOR}.build_connector_worker_meta": "self",
+    f"{_NIXL_SCHEDULER}.set_xfer_handshake_metadata": "self metadata",
+    f"{_NIXL_SCHEDULER}.get_num_new_matched_tokens": "self request num_computed_tokens",
+    f"{_NIXL_SCHEDULER}.update_state_after_alloc": "self request blocks num_external_tokens",
+    f"{_NIXL_SCHEDULER}.build_connector_meta": "self scheduler_output",
+    f"{_NIXL_SCHEDULER}.update_connector_output": "self connector_output",
+    f"{_NIXL_SCHEDULER}.request_finished": "self request block_ids",
+    f"{_NIXL_SCHEDULER}.get_exchange_clipped_blocks": "self block_ids clip_ssm",
+    f"{_NIXL_SCHEDULER}._get_remote_prefill_token_count": "self request",
+    f"{_NIXL_SCHEDULER}._num_prefill_backoff_tokens": "self num_prompt_tokens",
+    f"{_NIXL_WORKER}.register_kv_caches": "self kv_caches",
+    f"{_NIXL_WORKER}.get_transfer_results": "self",
+    f"{_NIXL_WORKER}._compat_backend_name": "self",
+    f"{_NIXL_WORKER}._sync_block_size_with_kernel": "self",
+    f"{_NIXL_WORKER}._nixl_handshake": (
         "self host port remote_tp_size expected_engine_id remote_dcp_size remote_pp_size notif_agents_only"
     ),
-    # Replaced in a CPU worker, in cpu/layers.py.
+    # Replaced in a CPU worker, in cpu/layers/dense.py.
     "vllm.model_executor.layers.utils:dispatch_cpu_unquantized_gemm": "layer remove_weight",
     "vllm.model_executor.layers.vocab_parallel_embedding:dispatch_cpu_unquantized_gemm": "layer remove_weight",
     "vllm.model_executor.layers.rotary_embedding.base:RotaryEmbedding.forward_cpu": "self positions query key",
     "vllm.model_executor.layers.layernorm:RMSNorm.forward_native": "self x residual",
-    # Replaced in a CPU worker, in cpu/indexer.py.
+    # Replaced in a CPU worker, in cpu/layers/indexer.py.
     "vllm.model_executor.layers.sparse_attn_indexer:SparseAttnIndexer.forward_native": (
         "self hidden_states q_quant k weights"
     ),
@@ -248,8 +250,8 @@ FIELDS: dict[str, str] = {
         "mm_cache_miss_hashes new_sampling_mask spec_decode_metrics prompt_token_id_logprobs error watermarking"
     ),
 }
-for _message, _own in FIELDS_BY_RELEASE[nearest_release()].items():
-    FIELDS[_message] += f" {_own}"
+for _message, _more_fields in FIELDS_BY_RELEASE[nearest_release()].items():
+    FIELDS[_message] += f" {_more_fields}"
 
 # Attributes that exist only on instances, under the definition whose source sets or reads them.
 ATTRIBUTES: dict[str, str] = {
@@ -260,6 +262,8 @@ ATTRIBUTES: dict[str, str] = {
     "vllm.v1.attention.backend:AttentionMetadataBuilder": "_cudagraph_support supports_draft_decode_metadata_update",
     "vllm.model_executor.model_loader.reload.layerwise": "_already_called_process_weights_after_loading loaded_weights",
     "vllm.model_executor.layers.quantization.online.int4": "weight_format wna16_backend experts_cls supports_eplb",
+    "vllm.model_executor.layers.linear": "quant_method weight_loader",
+    "vllm.model_executor.layers.fused_moe.fused_moe_modular_method:FusedMoEModularMethod": "old_quant_method",
     "vllm.model_executor.layers.utils:cpu_unquantized_gemm": "cpu_linear",
     "vllm.model_executor.models.deepseek_v2": "per_token_group_quant_fp8 model_cls is_v32",
     "vllm.model_executor.layers.quantization.fp8:Fp8MoEMethod": "scale_block_size",

@@ -1,8 +1,9 @@
-"""vLLM's configuration branches on the quantization's name, and does not know snug's."""
+"""Shows vLLM's checks a quantization method that they know. They branch on its name, and do not know snug's."""
 
 import contextlib
 import copy
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 
 import vllm.config.vllm
 from vllm.config import ModelConfig, VllmConfig
@@ -10,39 +11,53 @@ from vllm.platforms import current_platform
 
 from engine_ext.extend.replacing import replacing
 from quant_methods.formats import source_of
-from quant_methods.options import NAME, read_options
+from quant_methods.options import NAME, Options
 
 
 @contextlib.contextmanager
-def under_vllms_names(config: VllmConfig) -> Iterator[None]:
-    """For vLLM's own checks, so that the flag costs none of the paths that they would choose."""
-    model, keeps_experts = config.model_config, read_options(config.additional_config).experts == "keep"
-    stock_reason = vllm.config.vllm._one_sided_model_unsupported_reason
-
-    def one_sided_reason(asked_about: ModelConfig) -> str | None:
-        """What matters is the activations that are sent, and INT4 experts take them in 16 bits."""
-        if asked_about.quantization != NAME:
-            return stock_reason(asked_about)
-        renamed = copy.copy(asked_about)
-        renamed.quantization = None if _has_int4(asked_about, keeps_experts) else _checkpoints_method(asked_about)
-        return stock_reason(renamed)
-
+def under_vllms_names(config: VllmConfig, options: Options) -> Iterator[None]:
+    """Goes around vLLM's own checks, so that the flag costs none of the fast paths that they would choose."""
+    model = config.model_config
+    stock = vllm.config.vllm._one_sided_model_unsupported_reason
+    one_sided_reason = functools.partial(_one_sided_reason, stock, options)
     with replacing(vllm.config.vllm, "_one_sided_model_unsupported_reason", one_sided_reason):
-        if model.quantization != NAME or _has_int4(model, keeps_experts) or current_platform.is_cpu():
+        if model.quantization != NAME or _has_int4_experts(model, options) or current_platform.is_cpu():
             yield
-            return
-        # snug changes no weight here, so vLLM may decide all as it does without the flag.
-        quant_config, model.quantization = config.quant_config, _checkpoints_method(model)
-        try:
-            yield
-        finally:
-            model.quantization = NAME
-        config.quant_config = quant_config or VllmConfig._get_quantization_config(model, config.load_config)
+        else:  # snug changes no weight of this model, so vLLM may decide everything as it does without the flag.
+            with _under_checkpoints_method(config):
+                yield
 
 
-def _has_int4(model: ModelConfig, keeps_experts: bool) -> bool:
-    is_int4 = source_of(model.model_arch_config.quantization_config).kind == "int4"
-    return is_int4 or (model.is_moe and not keeps_experts)
+def _one_sided_reason(
+    stock: Callable[[ModelConfig], str | None], options: Options, model_config: ModelConfig
+) -> str | None:
+    """Why a model cannot have the one-sided all-to-all, which vLLM gives only to the methods that it knows.
+
+    What matters is the activations that are sent. INT4 experts take them in 16 bits, as unquantized experts do.
+    """
+    if model_config.quantization != NAME:
+        return stock(model_config)
+    renamed = copy.copy(model_config)
+    renamed.quantization = None if _has_int4_experts(model_config, options) else _checkpoints_method(model_config)
+    return stock(renamed)
+
+
+@contextlib.contextmanager
+def _under_checkpoints_method(config: VllmConfig) -> Iterator[None]:
+    model = config.model_config
+    earlier_quant_config = config.quant_config
+    model.quantization = _checkpoints_method(model)
+    try:
+        yield
+    finally:
+        model.quantization = NAME
+    # Meanwhile vLLM has built the quantization config of the checkpoint's method, but the layers need snug's.
+    config.quant_config = earlier_quant_config or VllmConfig._get_quantization_config(model, config.load_config)
+
+
+def _has_int4_experts(model: ModelConfig, options: Options) -> bool:
+    is_int4_already = source_of(model.model_arch_config.quantization_config).kind == "int4"
+    return is_int4_already or (model.is_moe and options.experts != "keep")
 
 
 def _checkpoints_method(model: ModelConfig) -> str | None:

@@ -1,4 +1,4 @@
-"""A base for what snug adds to a step's output, which vLLM may have ready or still on its way from the device."""
+"""The base of the classes that add something of snug's to a step's output."""
 
 from typing import Any
 
@@ -6,6 +6,8 @@ from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 
 
 class WrappedOutput(AsyncModelRunnerOutput):
+    """A subclass sets `output` to vLLM's own, which may be ready or still on its way from the device."""
+
     output: ModelRunnerOutput | AsyncModelRunnerOutput
 
     def get_kv_connector_output(self) -> Any:

@@ -8,21 +8,22 @@ from typing import Any
 
 SUPPORTED = ("0.35", "0.36")  # setup.py and tox.ini name them too.
 
-# The entries of `internals.CALLABLES` whose parameters depend on the release.
-_POOL = "vllm.v1.core.block_pool:BlockPool"
+_BLOCK_POOL = "vllm.v1.core.block_pool:BlockPool"
 _FULL_BLOCKS = "self request blocks num_cached_blocks num_full_blocks block_size kv_cache_group_id block_mask"
 _PARTIAL_BLOCK = "self request block num_tokens kv_cache_group_id block_size"
 _GENERATE = "vllm.entrypoints.generate.api_router:init_generate_state"
 _GENERATE_STATE = "engine_client state args request_logger supported_tasks"
+
+# The entries of `internals.CALLABLES` whose parameters depend on the release.
 CALLABLES_BY_RELEASE = {
     "0.35": {
-        f"{_POOL}.cache_full_blocks": _FULL_BLOCKS,
-        f"{_POOL}.cache_partial_block": f"{_PARTIAL_BLOCK} replace_existing_hashes",
+        f"{_BLOCK_POOL}.cache_full_blocks": _FULL_BLOCKS,
+        f"{_BLOCK_POOL}.cache_partial_block": f"{_PARTIAL_BLOCK} replace_existing_hashes",
         _GENERATE: f"{_GENERATE_STATE} default_chat_template_kwargs",
     },
     "0.36": {
-        f"{_POOL}.cache_full_blocks": f"{_FULL_BLOCKS} materialized",
-        f"{_POOL}.cache_partial_block": _PARTIAL_BLOCK,
+        f"{_BLOCK_POOL}.cache_full_blocks": f"{_FULL_BLOCKS} materialized",
+        f"{_BLOCK_POOL}.cache_partial_block": _PARTIAL_BLOCK,
         _GENERATE: _GENERATE_STATE,
         "vllm.v1.core.single_type_kv_cache_manager:MambaManager.prepare_prefill_checkpoint": (
             "self request total_computed_tokens num_tokens_main_model prefill_end num_prompt_tokens retention_interval"
@@ -30,7 +31,7 @@ CALLABLES_BY_RELEASE = {
     },
 }
 
-# What each release has beyond `internals.FIELDS`.
+# The fields that each release has beyond those that `internals.py` lists for all.
 FIELDS_BY_RELEASE = {
     "0.35": {
         "vllm.v1.engine:EngineCoreOutput": "new_logprobs",
@@ -48,14 +49,15 @@ FIELDS_BY_RELEASE = {
 
 
 def installed_release() -> str:
-    """Such as "0.36"."""
+    """The major and minor version, such as "0.36"."""
     major, minor, *_ = version("vllm").split(".")
     return f"{major}.{minor}"
 
 
 def nearest_release() -> str:
-    """The contract tests hold a release that snug does not know yet against the newest that it does."""
-    return installed_release() if installed_release() in SUPPORTED else SUPPORTED[-1]
+    """The release whose tables apply. The contract tests check an unknown one against the newest that snug knows."""
+    release = installed_release()
+    return release if release in SUPPORTED else SUPPORTED[-1]
 
 
 def require_supported_vllm() -> None:
@@ -75,9 +77,9 @@ def has_kv_checksum(transfer_config: Any) -> bool:
 
 
 def prefill_checkpoints(input_batch: Any) -> dict[int, dict[int, tuple[int, int]]]:
-    """The Mamba states that a step writes outside its block tables: by group and row, an offset and a block.
+    """The Mamba states that a step writes outside its block tables, as `{group: {row: (offset, block_id)}}`.
 
-    0.35 keeps such a state in the block table.
+    There are none on 0.35, which keeps such a state in the block table.
     """
     if _IS_0_35:
         return {}

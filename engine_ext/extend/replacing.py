@@ -1,19 +1,35 @@
-"""For a function of vLLM's that has no hook, and that snug needs changed only for a while."""
+"""Two ways to change a function of vLLM's that has no hook: for good, or for a while."""
 
 import contextlib
+import functools
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
+
+Stock = Callable[..., Any]  # vLLM's own function, as a wrapper gets it.
+
+
+def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """From now on, `owner.name(...)` calls `wrapper(stock, ...)`. `owner` is a module or a class."""
+    stock = getattr(owner, name)
+
+    @functools.wraps(stock)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(stock, *args, **kwargs)
+
+    is_static = isinstance(inspect.getattr_static(owner, name), staticmethod)
+    setattr(owner, name, staticmethod(wrapped) if is_static else wrapped)
 
 
 @contextlib.contextmanager
 def replacing(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
-    """`owner` is a module, or an object whose class has the method."""
+    """Inside this context, `owner.name` is `replacement`. `owner` is a module, or an object with that method."""
     earlier = vars(owner).get(name)
     setattr(owner, name, replacement)
     try:
         yield
     finally:
-        if earlier is None:
+        if earlier is None:  # The method is its class's, and shows again once the object has none.
             delattr(owner, name)
         else:
             setattr(owner, name, earlier)

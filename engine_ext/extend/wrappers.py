@@ -1,7 +1,9 @@
-"""The functions of vLLM's that snug wraps in every process. Each leaves alone an engine that has not asked for snug."""
+"""The functions of vLLM's that snug wraps in every process.
 
-import functools
-from collections.abc import Callable
+Each wrapper takes vLLM's own function first, as `stock`, and leaves alone an engine that has not asked for snug. What
+only an engine with snug needs is imported inside the wrapper.
+"""
+
 from typing import Any
 
 from vllm.config import ModelConfig, VllmConfig
@@ -13,60 +15,84 @@ from vllm.v1.executor.abstract import Executor
 from vllm.v1.metrics.loggers import StatLoggerManager
 
 from attention_backends.selection import choose_backend
-from engine_ext.extend import configure
+from engine_ext.extend.class_choice import choose_classes, choose_executor
+from engine_ext.extend.configure import choose_formats
 from engine_ext.extend.method_names import under_vllms_names
 from engine_ext.extend.releases import require_supported_vllm
+from engine_ext.extend.replacing import Stock, wrap
+from engine_ext.extend.requested import can_stop_requests, is_guarded, is_requested, requested_options
 from engine_ext.hashing import block_hashes
-from quant_methods.options import given_options
-
-Stock = Callable[..., Any]
+from quant_methods.options import Options, given_options, read_options
 
 
-def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """`wrapper` takes vLLM's own function first."""
-    stock = getattr(owner, name)
-
-    @functools.wraps(stock)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(stock, *args, **kwargs)
-
-    setattr(owner, name, wrapped)
+def install() -> None:
+    wrap(VllmConfig, "__post_init__", _post_init)
+    wrap(Executor, "get_class", _get_executor_class)
+    wrap(StatLoggerManager, "__init__", _add_metrics)
+    # Overriding a member of vLLM's registry of backends instead would change every engine in the process.
+    wrap(selector, "_cached_get_attn_backend", choose_backend)
+    wrap(BaseModelLoader, "load_model", _load_model)
+    wrap(BaseModelLoader, "reload_model", _reload_model)
+    wrap(EngineCore, "_initialize_kv_caches", block_hashes.initialize_kv_caches)
+    wrap(EngineCore, "preprocess_add_request", block_hashes.preprocess_add_request)
+    wrap(EngineCore, "add_lora", block_hashes.add_lora)
+    wrap(EngineCore, "remove_lora", block_hashes.remove_lora)
 
 
 def _post_init(stock: Stock, config: VllmConfig) -> None:
-    if type(current_platform).__name__ == "SnugCpuPlatform":
+    """`stock` checks and completes a configuration. snug has one step before it, and two after."""
+    if type(current_platform).__name__ == "SnugCpuPlatform":  # By name, so that no other platform imports it.
         from engine_ext.cpu.platform import refuse_users_backend
 
         refuse_users_backend(config)
-    if not configure.is_requested(config):
+    if not is_requested(config):
         stock(config)
         return
+
     require_supported_vllm()
-    configure.choose_formats(config)
-    with under_vllms_names(config):
+    options = read_options(config.additional_config)
+    choose_formats(config, options)
+    with under_vllms_names(config, options):
         stock(config)
-    configure.choose_classes(config)
-    configure.join_front_end(config)
+    choose_classes(config, options)
+    _join_front_ends(options)
 
 
-def _executor_class(stock: Stock, vllm_config: VllmConfig) -> type:
-    """`distributed_executor_backend` could name a class, but much of vLLM compares it with "mp" and "ray"."""
-    return configure.choose_executor(vllm_config, stock(vllm_config))
+def _get_executor_class(stock: Stock, vllm_config: VllmConfig) -> type:
+    """`distributed_executor_backend` could name snug's class, but much of vLLM compares it with "mp" and "ray"."""
+    stock_class = stock(vllm_config)
+    options = requested_options(vllm_config)
+    if options is None:
+        return stock_class
+    _join_front_ends(options)  # A configuration that came from another process has not been through `_post_init` here.
+    return choose_executor(vllm_config, options, stock_class)
+
+
+def _join_front_ends(options: Options) -> None:
+    if can_stop_requests(options):
+        from engine_ext.guard.front_end.install import install as wrap_front_ends
+
+        wrap_front_ends()
 
 
 def _add_metrics(stock: Stock, manager: StatLoggerManager, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
-    """A stat logger plugin would turn statistics on in every server, and is not loaded offline."""
+    """A stat logger plugin would do instead, but it turns statistics on in every server and is not loaded offline."""
     stock(manager, vllm_config, *args, **kwargs)
-    if configure.is_guarded(vllm_config):
+    if is_guarded(vllm_config):
         from engine_ext.guard.metrics import GuardMetrics
 
         manager.stat_loggers.insert(0, GuardMetrics(vllm_config, manager.engine_indexes))
 
 
+def _checks_its_loads(config: VllmConfig) -> bool:
+    """Unlike `is_requested`, this is true of a drafter's configuration too, which has its target's options."""
+    return given_options(config.additional_config) is not None
+
+
 def _load_model(
     stock: Stock, loader: BaseModelLoader, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = ""
 ) -> Any:
-    if given_options(vllm_config.additional_config) is None:
+    if not _checks_its_loads(vllm_config):
         return stock(loader, vllm_config, model_config, prefix)
     from engine_ext.loading.completeness import load_whole
 
@@ -74,23 +100,8 @@ def _load_model(
 
 
 def _reload_model(stock: Stock, loader: BaseModelLoader, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
-    if given_options(vllm_config.additional_config) is None:
+    if not _checks_its_loads(vllm_config):
         return stock(loader, vllm_config, *args, **kwargs)
     from engine_ext.loading.completeness import reload_whole
 
     return reload_whole(stock, loader, vllm_config, *args, **kwargs)
-
-
-def install() -> None:
-    _wrap(VllmConfig, "__post_init__", _post_init)
-    _wrap(Executor, "get_class", _executor_class)
-    Executor.get_class = staticmethod(Executor.get_class)
-    _wrap(StatLoggerManager, "__init__", _add_metrics)
-    # Overriding a member of vLLM's registry of backends would change every engine in the process.
-    _wrap(selector, "_cached_get_attn_backend", choose_backend)
-    _wrap(BaseModelLoader, "load_model", _load_model)
-    _wrap(BaseModelLoader, "reload_model", _reload_model)
-    _wrap(EngineCore, "_initialize_kv_caches", block_hashes.start)
-    _wrap(EngineCore, "preprocess_add_request", block_hashes.hash_request)
-    _wrap(EngineCore, "add_lora", block_hashes.add_lora)
-    _wrap(EngineCore, "remove_lora", block_hashes.remove_lora)

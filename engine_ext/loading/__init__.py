@@ -1,0 +1,9 @@
+"""What a worker does as it loads a model and starts up.
+
+worker.py        `LoadingWorker`, which runs the steps of a load in order
+report.py        `ReportingWorker`, the base of every snug worker, which adds the start-up message
+calibration.py   finds the calibration file, and checks that it is this model's
+latents.py       folds the scales of an MLA cache into the weights
+completeness.py  refuses a checkpoint that leaves a weight unfilled
+receipts.py      records which weights a load has filled, for that check
+"""

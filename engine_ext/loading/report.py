@@ -8,6 +8,7 @@ from vllm.logger import init_logger
 from vllm.model_executor.layers.attention import MLAAttention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.fused_moe.fused_moe_modular_method import FusedMoEModularMethod
 from vllm.platforms import current_platform
 from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
 
@@ -16,83 +17,127 @@ from engine_ext.loading.calibration import digest_of
 from engine_ext.loading.worker import LoadingWorker
 from quant_methods.experts.int4 import Int4Experts
 from quant_methods.formats import DS_MLA_ROW_BYTES
-from quant_methods.options import NAME
 
-logger = init_logger(f"vllm.{NAME}")
+logger = init_logger("vllm.snug")
 
-
-def _size(count: int) -> str:
-    return f"{count / 2**30:.2f} GiB" if count >= 2**28 else f"{count / 2**20:.2f} MiB"
-
-
-def _describe_experts(model: torch.nn.Module) -> str:
-    methods = [layer.quant_method for layer in model.modules() if isinstance(layer, RoutedExperts)]
-    methods = [getattr(method, "old_quant_method", method) for method in methods]  # Under LoRA's wrapper.
-    int4 = [method for method in methods if isinstance(method, Int4Experts)]
-    if not int4:
-        return f"as in the checkpoint, on {type(methods[0]).__name__}" if methods else "none"
-    held = sum(method.held_bytes for method in int4)
-    source = sum(method.source_bytes for method in int4)
-    first = int4[0]
-    origin = "as in the checkpoint" if first.packed_source else f"{_size(source - held)} saved"
-    return f"INT4 in groups of {first.group_size}, {_size(held)} on this rank, {origin}, on {first.kernel_name}"
-
-
-def describe_other_format(model: Any, tokens: int) -> str:
-    """Sparse MLA has two FP8 formats on a GPU."""
-    layers = [layer for layer in model.modules() if isinstance(layer, MLAAttention) and layer.impl.is_sparse]
-    if not layers or not current_platform.is_cuda() or not layers[0].kv_cache_dtype.startswith("fp8"):
-        return ""
-    if not layers[0].qk_rope_head_dim:  # The formats differ in the rotary part.
-        return ""
-    index_bytes = sum(layer.head_dim for layer in model.modules() if type(layer).__name__ == "DeepseekV32IndexerCache")
-    plain, packed = (len(layers) * row + index_bytes for row in (layers[0].head_size, DS_MLA_ROW_BYTES))
-    if layers[0].kv_cache_dtype != "fp8_ds_mla":
-        return f"; --kv-cache-dtype fp8_ds_mla, with a 16-bit rotary part, would hold {tokens * plain // packed:,}"
-    return f"; --kv-cache-dtype fp8_e4m3, with an FP8 rotary part, would hold {tokens * packed // plain:,}"
+_MIB = 2**20
+_GIB = 2**30
 
 
 class ReportingWorker(LoadingWorker):
+    """The base of every snug worker. Its first rank logs the message once the cache has its final size."""
+
     def compile_or_warm_up_model(self) -> Any:
-        times = super().compile_or_warm_up_model()
+        compilation_times = super().compile_or_warm_up_model()
         if not self.cache_config.enable_extensible_kv_cache:
             self.finish_start_up()
-        return times
+        return compilation_times
 
     def extend_kv_cache(self, num_blocks: int) -> None:
         super().extend_kv_cache(num_blocks)
         self.finish_start_up()  # An extensible cache has its size only now.
 
+    def finish_start_up(self) -> None:
+        """Runs on every rank once the cache has its final size. A subclass may add to it."""
+        if self.rank != 0:
+            return
+        lines = [
+            "snug is on.",
+            f"  experts: {_describe_experts(self.get_model())}",
+            f"  cache:   {self._describe_cache()}",
+            f"  guard:   {self.describe_guard()}",
+        ]
+        if self.options.role != "both":
+            connector_worker = get_kv_transfer_group().connector_worker
+            lines.append(f"  pool:    {self.options.role}, {connector_worker.describe()}")
+        logger.info("%s", "\n".join(lines))
+
     def describe_guard(self) -> str:
+        """A guarded worker overrides this."""
         return "off"
 
     def _describe_cache(self) -> str:
-        cache = self.model_runner.kv_cache_config
-        if not cache.kv_cache_groups:
+        kv_cache_config = self.model_runner.kv_cache_config
+        if not kv_cache_config.kv_cache_groups:
             return "none"
-        tokens, _ = get_kv_cache_capacity(self.vllm_config, cache)
-        layers = [layer for layer in self.get_model().modules() if isinstance(layer, AttentionLayerBase)]
-        backends = " and ".join(sorted({layer.get_attn_backend().__name__ for layer in layers}))
-        dtype = self.cache_config.cache_dtype
-        if dtype == "auto":
-            dtype = str(self.model_config.dtype).removeprefix("torch.")
-        if digest := digest_of(self.vllm_config):
-            dtype += f", calibrated ({digest[:8]})"
-        text = f"{dtype}, {tokens:,} tokens, on {backends}"
-        if obstacle := obstacle_to_fp8(self.vllm_config):
-            return f"{text}; not FP8, because {obstacle}"
-        return text + describe_other_format(self.get_model(), tokens)
+        model = self.get_model()
+        num_tokens, _ = get_kv_cache_capacity(self.vllm_config, kv_cache_config)
+        description = f"{self._describe_cache_format()}, {num_tokens:,} tokens, on {_describe_backends(model)}"
+        obstacle = obstacle_to_fp8(self.vllm_config)
+        if obstacle:
+            return f"{description}; not FP8, because {obstacle}"
+        return description + describe_other_format(model, num_tokens)
 
-    def _describe_pool(self) -> str:
-        role = self.options.role
-        return "" if role == "both" else f"\n  pool:    {role}, {get_kv_transfer_group().connector_worker.describe()}"
+    def _describe_cache_format(self) -> str:
+        cache_dtype = self.cache_config.cache_dtype
+        if cache_dtype == "auto":
+            cache_dtype = str(self.model_config.dtype).removeprefix("torch.")
+        digest = digest_of(self.vllm_config)
+        if digest:
+            return f"{cache_dtype}, calibrated ({digest[:8]})"
+        return cache_dtype
 
-    def finish_start_up(self) -> None:
-        if self.rank == 0:
-            logger.info(
-                "snug is on.\n  experts: %s\n  cache:   %s\n  guard:   %s%s",
-                _describe_experts(self.get_model()),
-                self._describe_cache(),
-                self.describe_guard(),
-                self._describe_pool(),
-            )
+
+def describe_other_format(model: torch.nn.Module, num_tokens: int) -> str:
+    """On a GPU, sparse MLA has two FP8 formats. This clause says what the one that is not in use would hold."""
+    layers = [layer for layer in model.modules() if isinstance(layer, MLAAttention) and layer.impl.is_sparse]
+    if not layers or not current_platform.is_cuda():
+        return ""
+    first = layers[0]
+    if not first.kv_cache_dtype.startswith("fp8"):
+        return ""
+    if not first.qk_rope_head_dim:  # The formats differ in the rotary part, and this model has none.
+        return ""
+
+    # These are the bytes of one token, in all layers.
+    indexer_bytes = _indexer_bytes_per_token(model)
+    plain_bytes = len(layers) * first.head_size + indexer_bytes
+    packed_bytes = len(layers) * DS_MLA_ROW_BYTES + indexer_bytes
+    if first.kv_cache_dtype == "fp8_ds_mla":
+        other_tokens = num_tokens * packed_bytes // plain_bytes
+        return f"; --kv-cache-dtype fp8_e4m3, with an FP8 rotary part, would hold {other_tokens:,}"
+    other_tokens = num_tokens * plain_bytes // packed_bytes
+    return f"; --kv-cache-dtype fp8_ds_mla, with a 16-bit rotary part, would hold {other_tokens:,}"
+
+
+def _indexer_bytes_per_token(model: torch.nn.Module) -> int:
+    from vllm.model_executor.models.deepseek_v2 import DeepseekV32IndexerCache  # Only a sparse model needs it.
+
+    caches: list[Any] = [layer for layer in model.modules() if type(layer) is DeepseekV32IndexerCache]
+    return sum(cache.head_dim for cache in caches)
+
+
+def _describe_backends(model: torch.nn.Module) -> str:
+    layers = [layer for layer in model.modules() if isinstance(layer, AttentionLayerBase)]
+    names = {layer.get_attn_backend().__name__ for layer in layers}
+    return " and ".join(sorted(names))
+
+
+def _describe_experts(model: torch.nn.Module) -> str:
+    methods = [_own_method(layer) for layer in model.modules() if isinstance(layer, RoutedExperts)]
+    if not methods:
+        return "none"
+    int4_methods = [method for method in methods if isinstance(method, Int4Experts)]
+    if not int4_methods:
+        return f"as in the checkpoint, on {type(methods[0]).__name__}"
+
+    first = int4_methods[0]
+    held_bytes = sum(method.held_bytes for method in int4_methods)
+    source_bytes = sum(method.source_bytes for method in int4_methods)
+    origin = "as in the checkpoint" if first.packed_source else f"{_describe_size(source_bytes - held_bytes)} saved"
+    return (
+        f"INT4 in groups of {first.group_size}, {_describe_size(held_bytes)} on this rank, {origin}, "
+        f"on {first.kernel_name}"
+    )
+
+
+def _own_method(layer: RoutedExperts) -> Any:
+    """The layer's quantization method, without the wrapper that LoRA puts around it."""
+    method = layer.quant_method
+    return method.old_quant_method if isinstance(method, FusedMoEModularMethod) else method
+
+
+def _describe_size(num_bytes: int) -> str:
+    if num_bytes >= _GIB // 4:
+        return f"{num_bytes / _GIB:.2f} GiB"
+    return f"{num_bytes / _MIB:.2f} MiB"

@@ -8,40 +8,53 @@ from vllm.v1.worker.worker_base import WorkerBase
 
 from attention_backends.calibrated import calibrate
 from attention_backends.selection import require_honoured
-from engine_ext.extend.configure import has_flag
+from engine_ext.extend.requested import has_flag
 from engine_ext.loading.calibration import own_calibration
 from engine_ext.loading.latents import folding_latent_scales
 from quant_methods.options import NAME, read_options
 
-
-def _has_nan(weight: torch.Tensor) -> bool:
-    if weight.dtype == torch.float8_e4m3fn:  # Its NaNs are the largest bytes of either sign.
-        return any(weight.view(byte).max() == torch.iinfo(byte).max for byte in (torch.int8, torch.uint8))
-    return weight.is_floating_point() and weight.element_size() > 1 and bool(weight.max().isnan())
-
-
-def _require_finite_weights(model: torch.nn.Module) -> None:
-    """An FP8 cache never stores NaN, so it would turn a damaged weight into plausible text."""
-    for name, weight in model.named_parameters():
-        if name.endswith(("weight", "weight_scale", "weight_scale_inv")) and weight.numel() and _has_nan(weight):
-            raise ValueError(f"The weight {name} holds NaN; download or export the checkpoint again.")
+_WEIGHT_SUFFIXES = ("weight", "weight_scale", "weight_scale_inv")
 
 
 class LoadingWorker(WorkerBase):
+    """The lowest of snug's mixins over a worker. It reads the options for all of them."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.options = read_options(self.vllm_config.additional_config)
 
     def load_model(self, **kwargs: Any) -> None:
-        calibration = own_calibration(self.vllm_config)
-        with folding_latent_scales(self.vllm_config, calibration):
+        config = self.vllm_config
+        calibration = own_calibration(config)
+        with folding_latent_scales(config, self.options, calibration):
             super().load_model(**kwargs)
+
+        model = self.get_model()
         if calibration is not None:
-            calibrate(self.get_model(), calibration)
-        require_honoured(self.vllm_config, self.get_model())
-        if has_flag(self.vllm_config) and current_platform.is_cuda():
+            calibrate(model, calibration)
+        require_honoured(config, model)
+        if has_flag(config) and current_platform.is_cuda():
             from quant_methods.experts.cuda import require_routed_scale
 
-            require_routed_scale(self.get_model())
+            require_routed_scale(model)
         if self.model_config.quantization == NAME:
-            _require_finite_weights(self.get_model())
+            _refuse_nan_weights(model)
+
+
+def _refuse_nan_weights(model: torch.nn.Module) -> None:
+    """An FP8 cache never stores NaN, so it would turn a damaged weight into plausible text."""
+    for name, weight in model.named_parameters():
+        if name.endswith(_WEIGHT_SUFFIXES) and _has_nan(weight):
+            raise ValueError(f"The weight {name} holds NaN; download or export the checkpoint again.")
+
+
+def _has_nan(weight: torch.Tensor) -> bool:
+    """Goes by maxima, which need no temporary tensor of the weight's size."""
+    if weight.numel() == 0:
+        return False
+    if weight.dtype == torch.float8_e4m3fn:
+        # Its two NaNs are the bytes 0x7F and 0xFF, which are the largest int8 and the largest uint8.
+        return bool(weight.view(torch.int8).max() == 0x7F or weight.view(torch.uint8).max() == 0xFF)
+    if weight.is_floating_point() and weight.element_size() > 1:
+        return bool(weight.max().isnan())
+    return False

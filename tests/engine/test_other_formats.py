@@ -12,7 +12,8 @@ from rig.processes import run_python
 from rig.stub.stub_gpus import build_driver
 
 LINEAR = re.compile(r".*(_proj|\.w[123])\.weight")
-FP8, GROUP = torch.float8_e4m3fn, 128
+FP8 = torch.float8_e4m3fn
+GROUP = 128
 
 
 def gptq(rows, columns):
@@ -41,6 +42,7 @@ def modelopt(algorithm):
 
 
 _FP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16, "symmetric": True}
+# Each format's `quantization_config`, and a function that gives its tensors for a matrix.
 FORMATS = {
     "gptq": ({"quant_method": "gptq", "bits": 4, "group_size": GROUP, "desc_act": False, "sym": True}, gptq),
     "awq": ({"quant_method": "awq", "bits": 4, "group_size": GROUP, "zero_point": True, "version": "gemm"}, awq),
@@ -60,7 +62,7 @@ DAMAGED = {
 
 
 def save(folder, name, without=None):
-    described, store = FORMATS[name]
+    quantization_config, store = FORMATS[name]
     save_tiny(folder, hidden_size=256)
     tensors = {}
     for key, weight in load_file(folder / "model.safetensors").items():
@@ -70,7 +72,7 @@ def save(folder, name, without=None):
         del tensors[f"model.{without}"]
     save_file(tensors, folder / "model.safetensors")
     config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": described}))
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": quantization_config}))
 
 
 @pytest.fixture(scope="module")
@@ -80,11 +82,10 @@ def missing(tmp_path_factory):
         save(folder / "models" / name, name)
     for name, (tensor, _) in DAMAGED.items():
         save(folder / "models" / f"damaged_{name}", name, tensor)
-    run_python(
-        "-m", "rig.stub.loads_on_stub_gpu", folder / "models", folder / "found.json", **build_driver(folder, "sm_100")
-    )
+    driver = build_driver(folder, "sm_100")
+    run_python("-m", "rig.stub.loads_on_stub_gpu", folder / "models", folder / "found.json", "--flag-only", **driver)
     found = json.loads((folder / "found.json").read_text())
-    return {name: under_the_flag for name, (_, under_the_flag) in found.items()}
+    return {name: under_the_flag for name, (under_the_flag,) in found.items()}
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -95,4 +96,5 @@ def test_whole_checkpoint_lacks_nothing(missing, name):
 @pytest.mark.parametrize("name", DAMAGED)
 def test_lost_tensor_is_still_named(missing, name):
     (found,) = missing[f"damaged_{name}"]
-    assert found.endswith(DAMAGED[name][1])
+    _, name_in_refusal = DAMAGED[name]
+    assert found.endswith(name_in_refusal)

@@ -12,22 +12,23 @@ from vllm.entrypoints.pooling.pooling.io_processor import PluginWithIOProcessorP
 from vllm.outputs import PoolingRequestOutput, RequestOutput, ScoringRequestOutput
 from vllm.v1.engine.output_processor import RequestState
 
+from engine_ext.extend.replacing import Stock, wrap
 from engine_ext.guard.messages import BLOCK_FAILED, STOP_REASON
 
 
 def install() -> None:
     _keep_pooling_errors()
-    _keep_errors_from_plugins()
-    _score_as_nan()
-    _end_beam_searches()
-
-
-def _is_stopped(output: PoolingRequestOutput) -> bool:
-    return output.error is not None and output.error.code == STOP_REASON
+    wrap(PluginWithIOProcessorPlugins, "post_process_offline", _keep_error_from_plugin)
+    wrap(ScoringRequestOutput, "from_base", _score_as_nan)
+    wrap(BeamSearchOfflineMixin, "_beam_search_step", _end_stopped_searches)
 
 
 def _keep_pooling_errors() -> None:
-    """vLLM drops the scheduler's error. It is always the same one, since no pool serves a pooling model."""
+    """vLLM drops the scheduler's error from a pooling model's output, so this puts it back.
+
+    It is always the guard's own error, since no pool serves a pooling model. This does without `wrap`, whose extra
+    call every output of every step would pay for.
+    """
     stock = RequestState.make_request_output
 
     @functools.wraps(stock)
@@ -48,40 +49,43 @@ def _keep_pooling_errors() -> None:
     RequestState.make_request_output = make_request_output
 
 
-def _keep_errors_from_plugins() -> None:
-    """An IO processor plugin makes one result of a prompt's several outputs, and does not look for errors."""
-    stock = PluginWithIOProcessorPlugins.post_process_offline
-
-    @functools.wraps(stock)
-    def post_process_offline(processor: Any, ctx: Any) -> list[PoolingRequestOutput]:
-        for output in ctx.outputs:
-            if _is_stopped(output):
-                return [output]
-        return stock(processor, ctx)
-
-    PluginWithIOProcessorPlugins.post_process_offline = post_process_offline
+def _is_stopped(output: PoolingRequestOutput) -> bool:
+    return output.error is not None and output.error.code == STOP_REASON
 
 
-def _score_as_nan() -> None:
+def _keep_error_from_plugin(stock: Stock, processor: Any, ctx: Any) -> list[PoolingRequestOutput]:
+    """An IO processor plugin makes one result of a prompt's several outputs, and does not look for errors in them."""
+    for output in ctx.outputs:
+        if _is_stopped(output):
+            return [output]
+    return stock(processor, ctx)
+
+
+def _score_as_nan(stock: Stock, request_output: PoolingRequestOutput) -> ScoringRequestOutput:
     """vLLM gives a failed pair the score 0.0, which a sound pair can have too."""
-    stock = ScoringRequestOutput.from_base
+    scored = stock(request_output)
+    if _is_stopped(request_output):
+        scored.outputs.score = math.nan
+    return scored
 
-    @functools.wraps(stock)
-    def from_base(request_output: PoolingRequestOutput) -> ScoringRequestOutput:
-        scored = stock(request_output)
-        if _is_stopped(request_output):
-            scored.outputs.score = math.nan
-        return scored
 
-    ScoringRequestOutput.from_base = staticmethod(from_base)
+def _end_stopped_searches(stock: Stock, llm: BeamSearchOfflineMixin, instances_batch: list[Any], **kwargs: Any) -> bool:
+    """`stock` takes one step of each prompt's search. It ends a search at an abort, but not at an error."""
+    unfinished_searches = [search for search in instances_batch if search.beams]
+    llm_with_aborts = _StopsAsAborts(llm)
+    have_all_ended = stock(llm_with_aborts, instances_batch, **kwargs)
+    if llm_with_aborts.has_seen_a_stop:
+        for search in unfinished_searches:
+            _mark_as_stopped_if_aborted(search.completed)
+    return have_all_ended
 
 
 class _StopsAsAborts:
-    """An `LLM` as one step of a beam search sees it. vLLM ends one prompt's search at an abort, but not at an error."""
+    """Stands in for an `LLM` during one step of a beam search, and reports each stopped request as aborted."""
 
     def __init__(self, llm: BeamSearchOfflineMixin) -> None:
         self.llm = llm
-        self.has_stopped = False
+        self.has_seen_a_stop = False
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.llm, name)
@@ -92,28 +96,12 @@ class _StopsAsAborts:
             completion = result.outputs[0]
             if completion.stop_reason == STOP_REASON:
                 completion.finish_reason = "abort"
-                self.has_stopped = True
+                self.has_seen_a_stop = True
         return results
 
 
-def _end_beam_searches() -> None:
-    stock = BeamSearchOfflineMixin._beam_search_step
-
-    @functools.wraps(stock)
-    def beam_search_step(llm: BeamSearchOfflineMixin, instances_batch: list[Any], **kwargs: Any) -> bool:
-        searching = [instance for instance in instances_batch if instance.beams]
-        view = _StopsAsAborts(llm)
-        has_ended = stock(view, instances_batch, **kwargs)
-        if view.has_stopped:
-            for instance in searching:
-                _mark_if_aborted(instance.completed)
-        return has_ended
-
-    BeamSearchOfflineMixin._beam_search_step = beam_search_step
-
-
-def _mark_if_aborted(beams: list[Any]) -> None:
-    """Also those that had ended before the stop: they may rank first, but a whole search might have beaten them."""
+def _mark_as_stopped_if_aborted(beams: list[Any]) -> None:
+    """Marks even a beam that had ended before the stop. It may rank first, but a whole search might have beaten it."""
     if any(beam.finish_reason == "abort" for beam in beams):
         for beam in beams:
             beam.finish_reason = "error"

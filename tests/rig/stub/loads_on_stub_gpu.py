@@ -1,60 +1,81 @@
-"""Loads each checkpoint of a folder into vLLM's own model, on the meta device. Needs the stub driver."""
+"""Loads each checkpoint in a folder into vLLM's own model, on the meta device. Needs the stub driver.
 
+    python -m rig.stub.loads_on_stub_gpu FOLDER FOUND.json [--flag-only]
+
+For each checkpoint it writes what is missing in stock vLLM, unless --flag-only is given, and then under the flag.
+"""
+
+import argparse
 import json
 import re
-import sys
 import tempfile
 import traceback
 from pathlib import Path
 
 import triton.backends
 
-# Or vLLM puts a placeholder in Triton's place, which its Mamba layers cannot import.
+# Otherwise vLLM puts a placeholder in Triton's place, which its Mamba layers cannot import.
 triton.backends.backends["nvidia"].driver.is_active = staticmethod(lambda: True)
 
 from safetensors.torch import load_file  # noqa: E402
 from vllm.config import set_current_vllm_config  # noqa: E402
 from vllm.engine.arg_utils import EngineArgs  # noqa: E402
-from vllm.model_executor.models import registry  # noqa: E402
 
-from engine_ext.loading.receipts import load_with_receipts, missing_shards  # noqa: E402
+from engine_ext.loading.receipts import load_with_receipts, missing_tensors  # noqa: E402
 
-from rig.stub.on_stub_gpu import _answer_for_the_driver, _build  # noqa: E402
+from rig.stub.meta_models import build_model, prepare_process  # noqa: E402
 
-_OPTIONAL = re.compile(r"\.(q|k|v|prob)_(scale|zero_point)$")
-
-
-def not_loaded(checkpoint, quantization, scratch):
-    """The parameters that got no tensor: by the model's own report, or under the flag by snug's check."""
-    arguments = {"skip_tokenizer_init": True, "language_model_only": True, "enforce_eager": True, "max_model_len": 256}
-    config = EngineArgs(str(checkpoint), quantization=quantization, **arguments).create_engine_config()
-    model = _build(config, scratch)
-    tensors = (item for shard in checkpoint.glob("*.safetensors") for item in load_file(shard).items())
-    with set_current_vllm_config(config):
-        if quantization:
-            _, receipts = load_with_receipts(model, lambda: model.load_weights(tensors), is_drafter=False)
-            return [*(part for receipt in receipts for part in receipt.missing()), *missing_shards(model)]
-        loaded = model.load_weights(tensors)
-    aliases = dict(model.named_parameters(remove_duplicate=False))
-    filled = {id(aliases[name]) for name in loaded if name in aliases}
-    assert any(re.search(r"w13_(weight_packed|qweight|weight_scale)$", name) for name in aliases)
-    return [name for name, value in model.named_parameters() if id(value) not in filled and not _OPTIONAL.search(name)]
+_ARGUMENTS = {"skip_tokenizer_init": True, "language_model_only": True, "enforce_eager": True, "max_model_len": 256}
+_CACHE_SCALE = re.compile(r"\.(q|k|v|prob)_(scale|zero_point)$")
+_QUANTIZED_EXPERTS = re.compile(r"w13_(weight_packed|qweight|weight_scale)$")
 
 
-def outcome(*arguments):
+def tensors_of(checkpoint):
+    for shard in checkpoint.glob("*.safetensors"):
+        yield from load_file(shard).items()
+
+
+def missing_by_snugs_check(model, checkpoint):
+    load = load_with_receipts(model, lambda: model.load_weights(tensors_of(checkpoint)), is_drafter=False)
+    return missing_tensors(model, load.receipts)
+
+
+def missing_by_models_report(model, checkpoint):
+    reported_names = model.load_weights(tensors_of(checkpoint))
+    parameters = dict(model.named_parameters(remove_duplicate=False))  # A tied parameter has several names.
+    assert any(_QUANTIZED_EXPERTS.search(name) for name in parameters)
+    filled = {id(parameters[name]) for name in reported_names if name in parameters}
+    unfilled = [name for name, parameter in model.named_parameters() if id(parameter) not in filled]
+    return [name for name in unfilled if not _CACHE_SCALE.search(name)]
+
+
+def outcome(checkpoint, quantization, scratch):
+    """The parameters that got no tensor, or the traceback of an error."""
+    find_missing = missing_by_snugs_check if quantization else missing_by_models_report
     try:
-        return not_loaded(*arguments)
+        config = EngineArgs(str(checkpoint), quantization=quantization, **_ARGUMENTS).create_engine_config()
+        model = build_model(config, scratch)
+        with set_current_vllm_config(config):
+            return find_missing(model, checkpoint)
     except Exception:
         return traceback.format_exc()
 
 
-if __name__ == "__main__":
-    _answer_for_the_driver()
-    registry._run_in_subprocess = lambda function: function()  # Saves importing vLLM again for each architecture.
-    folder, found = map(Path, sys.argv[1:])
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("found_file", type=Path)
+    parser.add_argument("--flag-only", action="store_true")
+    arguments = parser.parse_args()
+    quantizations = ["snug"] if arguments.flag_only else [None, "snug"]
+
+    prepare_process()
+    outcomes = {}
     with tempfile.TemporaryDirectory() as scratch:
-        outcomes = {
-            checkpoint.name: [outcome(checkpoint, quantization, scratch) for quantization in (None, "snug")]
-            for checkpoint in sorted(folder.iterdir())
-        }
-    found.write_text(json.dumps(outcomes))
+        for checkpoint in sorted(arguments.folder.iterdir()):
+            outcomes[checkpoint.name] = [outcome(checkpoint, quantization, scratch) for quantization in quantizations]
+    arguments.found_file.write_text(json.dumps(outcomes))
+
+
+if __name__ == "__main__":
+    main()

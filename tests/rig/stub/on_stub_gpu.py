@@ -1,130 +1,43 @@
-"""Configures engines and builds their layers on the meta device; writes what vLLM chose. Needs the stub driver.
+"""Configures engines, builds their layers on the meta device, and writes what vLLM chose. Needs the stub driver.
 
-A case is the arguments of an engine. It may also have `environment`, and `beats` for the GPU's table.
+    python -m rig.stub.on_stub_gpu CASES.json FOUND.json
+
+Each case is the arguments of an engine. It may also have `environment`, and `beats` for the GPU's table.
 """
 
-import contextlib
 import json
 import os
 import sys
 import tempfile
 import traceback
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import torch
-from torch.distributed import _symmetric_memory
-from torch.overrides import TorchFunctionMode
-from vllm.config import VllmConfig, set_current_vllm_config
-from vllm.distributed import (
-    get_dp_group,
-    get_ep_group,
-    get_tp_group,
-    init_distributed_environment,
-    initialize_model_parallel,
-    model_parallel_is_initialized,
-)
+from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.oracle.int_wna16 import make_wna16_moe_kernel, make_wna16_moe_quant_config
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization.utils.flashinfer_mxint4_moe import is_flashinfer_mxint4_moe_available
-from vllm.model_executor.model_loader.utils import initialize_model
-from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
-from vllm.utils.torch_utils import set_default_torch_dtype
-from vllm.v1.worker.workspace import init_workspace_manager
 
 from attention_backends.selection import require_honoured
 from engine_ext.loading.report import describe_other_format
-from quant_methods.kernels.tuning import tiles as tuning
+from quant_methods.kernels.tuning import tiles
+
+from rig.stub.meta_models import build_model, prepare_process
 
 _FLASHINFERS_INT4 = "trtllm_mxint4_block_scale_moe"
 
 
-def _on_meta(value):
-    return "meta" if isinstance(value, str | torch.device) and str(value).startswith("cuda") else value
-
-
-class _OnMeta(TorchFunctionMode):
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        if function is torch.device:
-            return function(*args, **kwargs or {})
-        return function(*map(_on_meta, args), **{name: _on_meta(value) for name, value in (kwargs or {}).items()})
-
-
-class _Idle:
-    """A stream or an event."""
-
-    def __init__(self, *args, **kwargs):
-        pass
-
-
-class _Shared:
-    """Memory that every rank maps."""
-
-    multicast_ptr = 0
-
-    def __init__(self, storage):
-        self.get_buffer = lambda *args: storage
-        self.barrier = lambda: None
-
-
-def _answer_for_the_driver():
-    """What torch would ask the driver itself."""
-    major, minor = current_platform.get_device_capability()
-    properties = SimpleNamespace(
-        name=current_platform.get_device_name(),
-        major=major,
-        minor=minor,
-        multi_processor_count=132,
-        total_memory=current_platform.get_device_total_memory(),
-    )
-    type(current_platform).device_count = classmethod(lambda cls: 8)
-    torch.cuda.get_device_capability = lambda device=None: (major, minor)
-    torch.cuda.get_device_properties = lambda device=None: properties
-
-
-@contextlib.contextmanager
-def _as_a_worker():
-    """Some models make streams, name the device of their buffers, or share memory between ranks."""
-    with (
-        mock.patch.multiple(torch.cuda, Stream=_Idle, Event=_Idle, current_device=lambda: "meta"),
-        mock.patch.multiple(torch.accelerator, current_device_index=lambda: 0, synchronize=lambda: None),
-        mock.patch.multiple(_symmetric_memory, empty=torch.empty, rendezvous=lambda storage, group: _Shared(storage)),
-        torch.device("meta"),
-        _OnMeta(),
-    ):
-        init_workspace_manager(torch.device("meta"))
-        yield
-
-
-def _build(config, folder):
-    """The first rank's layers."""
-    if not model_parallel_is_initialized():
-        with set_current_vllm_config(VllmConfig()):
-            init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
-            initialize_model_parallel(backend="gloo")
-    tensor, data = config.parallel_config.tensor_parallel_size, config.parallel_config.data_parallel_size
-    with (
-        mock.patch.object(get_tp_group(), "world_size", tensor),
-        mock.patch.object(get_dp_group(), "world_size", data),
-        mock.patch.object(get_ep_group(), "world_size", tensor * data),
-        set_current_vllm_config(config),
-        set_default_torch_dtype(config.model_config.dtype),
-        _as_a_worker(),
-    ):
-        return initialize_model(config)
-
-
 def _schemes(model):
-    """What each kind of layer was given, by its last name."""
+    """For each quantization scheme or method, the last names of the layers that have it."""
     schemes = {}
     for name, layer in model.named_modules():
         if isinstance(layer, LinearBase | RoutedExperts):
-            method = getattr(layer, "scheme", None) or layer.quant_method
+            method = getattr(layer, "scheme", None) or layer.quant_method  # Only compressed-tensors has schemes.
             schemes.setdefault(type(method).__name__, set()).add(name.rpartition(".")[2])
     return {scheme: sorted(names) for scheme, names in schemes.items()}
 
@@ -134,6 +47,7 @@ def _names(objects):
 
 
 def _experts(model):
+    """The names of the experts' methods, and then that of the first one's kernel, or None if it names none."""
     methods = [layer.quant_method for layer in model.modules() if isinstance(layer, RoutedExperts)]
     if not methods:
         return None
@@ -151,27 +65,32 @@ def _finds_scale(config, model):
 
 
 def _flashinfers_output(config, model):
-    """Of a layer of experts on FlashInfer's INT4 kernel, if the sum of its experts' outputs is 1 before any factor."""
+    """What a layer gives on FlashInfer's INT4 kernel, if its experts' outputs add up to 1 before any factor."""
     import flashinfer.fused_moe
 
     def kernel(hidden_states, routed_scaling_factor, **others):
         return torch.full_like(hidden_states, routed_scaling_factor or 1.0)
 
     layer = next(layer for layer in model.modules() if isinstance(layer, RoutedExperts))
-    method, scales = layer.quant_method, torch.ones(1, dtype=torch.bfloat16)
-    layer.w13_weight = layer.w2_weight = torch.nn.Parameter(torch.zeros(1, dtype=torch.uint8), requires_grad=False)
+    method = layer.quant_method
+    scales = torch.ones(1, dtype=torch.bfloat16)
+    codes = torch.nn.Parameter(torch.zeros(1, dtype=torch.uint8), requires_grad=False)
+    layer.w13_weight = codes
+    layer.w2_weight = codes
     tokens = torch.zeros(1, layer.hidden_size, dtype=torch.bfloat16)
     with set_current_vllm_config(config), mock.patch.object(flashinfer.fused_moe, _FLASHINFERS_INT4, kernel):
         formats = make_wna16_moe_quant_config(scales, scales, group_size=32, num_bits=4)
         method.moe_kernel = make_wna16_moe_kernel(formats, method.moe, method.experts_cls, method.wna16_backend)
-        return float(method.apply_monolithic(layer, tokens, torch.zeros(1, layer.global_num_experts))[0, 0])
+        output = method.apply_monolithic(layer, tokens, torch.zeros(1, layer.global_num_experts))
+    return float(output[0, 0])
 
 
-def choices(arguments, folder):
+def choices(arguments, scratch):
     config = EngineArgs(skip_tokenizer_init=True, **arguments).create_engine_config()
     drafter = config.speculative_config and config.speculative_config.draft_model_config
-    backends_imported = "vllm.v1.attention.backends.flashinfer" in sys.modules  # Until the first case is built.
-    model = _build(config, folder)
+    # This says something only in the first case, since building any model imports the backends.
+    backends_imported = "vllm.v1.attention.backends.flashinfer" in sys.modules
+    model = build_model(config, scratch)
     require_honoured(config, model)
     layers = [layer for layer in model.modules() if isinstance(layer, AttentionLayerBase)]
     attention = next(layer for layer in layers if hasattr(layer, "kv_cache_dtype"))
@@ -191,7 +110,7 @@ def choices(arguments, folder):
         "additional_config": config.additional_config,
         "attention": [attention.get_attn_backend().__name__, attention.kv_cache_dtype],
         "backends": sorted({layer.get_attn_backend().__name__ for layer in layers}),
-        "shards_queries": getattr(attention, "use_shardq", False),
+        "shards_queries": getattr(attention, "use_shardq", False),  # Only MLA has it.
         "experts": experts,
         "flashinfers_output": _flashinfers_output(config, model) if "Mxint4" in str(experts) else None,
         "finds_scale": _finds_scale(config, model),
@@ -202,20 +121,29 @@ def choices(arguments, folder):
     }
 
 
-def outcome(case, folder):
+def outcome(case, scratch):
+    """The choices, or the message of a refusal, or the traceback of any other error."""
+    environment = case.pop("environment", {})
+    table = {"beats": case.pop("beats", {})}
     is_flashinfer_mxint4_moe_available.cache_clear()  # It reads the environment.
-    with mock.patch.object(tuning, "TABLES", Path(folder)), mock.patch.dict(os.environ, case.pop("environment", {})):
-        tuning.table_path(current_platform.get_device_name()).write_text(json.dumps({"beats": case.pop("beats", {})}))
+    with mock.patch.object(tiles, "TABLES", Path(scratch)), mock.patch.dict(os.environ, environment):
+        tiles.table_path(current_platform.get_device_name()).write_text(json.dumps(table))
         try:
-            return choices(case, folder)
-        except Exception as error:
-            return str(error) if isinstance(error, ValueError) else traceback.format_exc()
+            return choices(case, scratch)
+        except ValueError as error:
+            return str(error)
+        except Exception:
+            return traceback.format_exc()
+
+
+def main():
+    cases_file, found_file = map(Path, sys.argv[1:])
+    prepare_process()
+    cases = json.loads(cases_file.read_text())
+    with tempfile.TemporaryDirectory() as scratch:
+        outcomes = {name: outcome(case, scratch) for name, case in cases.items()}
+    found_file.write_text(json.dumps(outcomes))
 
 
 if __name__ == "__main__":
-    _answer_for_the_driver()
-    registry._run_in_subprocess = lambda function: function()  # Saves importing vLLM again for each architecture.
-    cases, found = map(Path, sys.argv[1:])
-    with tempfile.TemporaryDirectory() as folder:
-        outcomes = {name: outcome(case, folder) for name, case in json.loads(cases.read_text()).items()}
-    found.write_text(json.dumps(outcomes))
+    main()

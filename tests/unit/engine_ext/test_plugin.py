@@ -27,7 +27,8 @@ def test_machine_that_has_lost_its_gpu_fails_as_without_snug_unless_the_cpu_is_a
     lost = run_python("-c", PLATFORM, **broken_driver)
     assert lost.stdout.split()[-1] == "UnspecifiedPlatform"
     assert "NVIDIA's driver is installed, so snug does not fall back to the CPU" in lost.stdout + lost.stderr
-    assert run_python("-c", PLATFORM, CUDA_VISIBLE_DEVICES="", **broken_driver).stdout.split()[-1] == "SnugCpuPlatform"
+    asked_for = run_python("-c", PLATFORM, CUDA_VISIBLE_DEVICES="", **broken_driver)
+    assert asked_for.stdout.split()[-1] == "SnugCpuPlatform"
 
 
 @on_the_cpu
@@ -52,6 +53,8 @@ def test_cpu_does_not_stand_in_for_a_gpu_that_was_asked_for(monkeypatch, variabl
 WITHOUT_THE_PLUGIN = """
 import sys
 from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.models import registry
+registry._run_in_subprocess = lambda function: function()  # This saves importing vLLM in a second process.
 for spelling in ("snug", "snug_guard"):
     try:
         EngineArgs(sys.argv[1], quantization=spelling, skip_tokenizer_init=True).create_model_config()

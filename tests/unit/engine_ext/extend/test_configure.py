@@ -10,21 +10,30 @@ from vllm.config import KVTransferConfig
 from vllm.config.utils import replace
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.models import registry
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.executor.abstract import Executor
 
-from engine_ext.extend.configure import choose_classes
-from quant_methods.options import read_options
+from engine_ext.extend.class_choice import choose_classes
+from engine_ext.hashing.identity import settings_of
+from quant_methods.options import Options, read_options
 
 from rig.engines import on_the_cpu
 from rig.models.checkpoints import tiny_config
 from rig.models.published import FORMATS
 
 
+@pytest.fixture(autouse=True)
+def inspect_models_in_this_process(monkeypatch):
+    """vLLM would otherwise start a process, and import itself again, for each architecture that it has not seen."""
+    monkeypatch.setattr(registry, "_run_in_subprocess", lambda function: function())
+
+
 @pytest.fixture
 def configure(tmp_path):
     def configure(options=None, model=None, **arguments):
-        (model or tiny_config("moe")).save_pretrained(tmp_path)
+        model = model or tiny_config("moe")
+        model.save_pretrained(tmp_path)
         additional = {} if options is None else {"snug": options}
         arguments = {"quantization": "snug", "skip_tokenizer_init": True, "additional_config": additional, **arguments}
         return EngineArgs(str(tmp_path), **arguments).create_engine_config()
@@ -34,13 +43,16 @@ def configure(tmp_path):
 
 def extended_parts(config):
     """The mixin over the worker, the scheduler and the executor, for those that have one."""
-    classes = [pkgutil.resolve_name(config.parallel_config.worker_cls), config.scheduler_config.get_scheduler_cls()]
+    worker = pkgutil.resolve_name(config.parallel_config.worker_cls)
+    scheduler = config.scheduler_config.get_scheduler_cls()
+    executor = Executor.get_class(config)
     mixins = "GuardedWorker", "ReportingWorker", "GuardedScheduler", "GatheringExecutor"
-    found = [
-        [base.__name__ for base in cls.__mro__ if base.__name__ in mixins]
-        for cls in [*classes, Executor.get_class(config)]
-    ]
-    return [names[0] for names in found if names]
+    outermost = []
+    for cls in (worker, scheduler, executor):
+        names = [base.__name__ for base in cls.__mro__ if base.__name__ in mixins]
+        if names:
+            outermost.append(names[0])
+    return outermost
 
 
 def test_flag_turns_on_the_cache_and_the_guard(configure):
@@ -53,8 +65,9 @@ def test_flag_turns_on_the_cache_and_the_guard(configure):
 
 
 def test_win_in_a_table_changes_the_key_of_the_compile_cache(configure, tmp_path, monkeypatch):
-    monkeypatch.setattr("quant_methods.kernels.tuning.tiles.TABLES", tables := tmp_path / "tables")
+    tables = tmp_path / "tables"
     tables.mkdir()
+    monkeypatch.setattr("quant_methods.kernels.tuning.tiles.TABLES", tables)
     before = configure().compile_factors()
     assert configure().compile_factors() == before
     (tables / "NVIDIA_H200.json").write_text('{"beats": {"mla with 8 heads": ["TritonMLABackend"]}}')
@@ -63,8 +76,6 @@ def test_win_in_a_table_changes_the_key_of_the_compile_cache(configure, tmp_path
 
 def test_pools_compare_the_settings_that_they_were_given(configure):
     """MiniMax-M2, for one, writes the engine's context into its configuration as it is built."""
-    from engine_ext.hashing.identity import settings_of
-
     config = configure({"role": "decode"})
     config.model_config.hf_config.max_model_len = 128
     assert settings_of(config) == settings_of(configure({"role": "prefill"}, max_model_len=256))
@@ -92,11 +103,9 @@ def test_guard_off_installs_only_the_message(configure):
 def test_guard_alone_rounds_nothing(configure):
     config = configure(quantization="snug_guard")
     for copy in (config, replace(config)):
-        assert (copy.cache_config.cache_dtype, copy.quant_config, copy.model_config.quantization) == (
-            "auto",
-            None,
-            None,
-        )
+        assert copy.cache_config.cache_dtype == "auto"
+        assert copy.quant_config is None
+        assert copy.model_config.quantization is None
         assert extended_parts(copy) == ["GuardedWorker", "GuardedScheduler"]
 
 
@@ -106,9 +115,11 @@ def test_key_by_itself_is_refused_with_the_spelling_that_fails_closed(configure,
         configure(options, quantization=None)
 
 
-def test_neither_changes_nothing(configure):
+def test_nothing_changes_without_the_flag_or_the_key(configure):
     config = configure(quantization=None, tensor_parallel_size=2, distributed_executor_backend="mp")
-    assert (config.cache_config.cache_dtype, config.additional_config, extended_parts(config)) == ("auto", {}, [])
+    assert config.cache_config.cache_dtype == "auto"
+    assert config.additional_config == {}
+    assert extended_parts(config) == []
 
 
 class UsersScheduler(Scheduler):
@@ -173,7 +184,7 @@ def test_feature_that_would_run_unguarded_is_refused(configure, part, name, valu
     config = configure()
     setattr(getattr(config, part), name, value)  # Afterwards, because vLLM itself refuses these without a GPU.
     with pytest.raises(ValueError, match=f'does not support {feature}; to serve unguarded, pass .*"guard": "off"'):
-        choose_classes(config)
+        choose_classes(config, Options())
 
 
 def test_executor_that_cannot_gather_verdicts_is_refused(configure):
