@@ -1,4 +1,4 @@
-"""What CUDA graphs are to a GPU: a small batch's decode step is recorded once, and replayed from then on."""
+"""The CPU's counterpart of CUDA graphs: a small batch's decode step is recorded once, and replayed from then on."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,34 +9,26 @@ from vllm.forward_context import get_forward_context
 
 from attention_backends.gqa import GqaMetadata
 from engine_ext.cpu.recording import Recording
-from quant_methods.options import read_options
+from quant_methods.options import Options
 
-_LARGEST_BATCH = 16  # A graph keeps every layer's activations, and Python is a small part of a larger step.
+_MAX_BATCH_SIZE = 16  # A graph keeps every layer's activations, and Python is a small part of a larger step.
 
-
-def can_replay(config: VllmConfig) -> bool:
-    """Adapters, other ranks and most connectors need Python to run in each layer."""
-    has_connector = config.kv_transfer_config is not None and read_options(config.additional_config).role == "both"
-    is_alone = config.parallel_config.world_size_across_dp == 1
-    return is_alone and not (config.model_config.enforce_eager or config.lora_config or has_connector)
+_Layout = tuple[int, torch.Size, tuple[int, ...]]  # A tensor's address, shape and strides.
 
 
 class _Graph(NamedTuple):
-    places: list[Any]
+    input_layouts: list[_Layout]  # A replay reads the memory that was recorded, so the inputs must lie there.
     recording: Recording
-    output: torch.Tensor
+    output: torch.Tensor  # Each replay overwrites it.
 
 
-def _step_tensors(inputs: dict[str, Any]) -> list[torch.Tensor] | None:
-    """All that changes from one step to the next, or None if this is no step of plain decode."""
-    context, tensors = get_forward_context(), [value for value in inputs.values() if value is not None]
-    if not isinstance(context.attn_metadata, dict) or not all(map(torch.is_tensor, tensors)):
-        return None
-    for metadata in {id(metadata): metadata for metadata in context.attn_metadata.values()}.values():
-        if type(metadata) is not GqaMetadata or metadata.max_query_len != 1:
-            return None
-        tensors += (*metadata.batch, metadata.slot_mapping)
-    return tensors if context.is_padding is None else [*tensors, context.is_padding]
+def can_replay(config: VllmConfig, options: Options) -> bool:
+    """Adapters, other ranks and any connector but a pool's need Python to run in each layer."""
+    if config.model_config.enforce_eager or config.lora_config is not None:
+        return False
+    if config.parallel_config.world_size_across_dp > 1:
+        return False
+    return config.kv_transfer_config is None or options.role != "both"
 
 
 class DecodeGraphs:
@@ -44,19 +36,47 @@ class DecodeGraphs:
 
     def __init__(self, forward: Callable[..., torch.Tensor]) -> None:
         self.forward = forward
-        self.recorded: dict[int, _Graph | None] = {}
+        self.recorded: dict[int, _Graph | None] = {}  # By batch size. None marks a step that cannot be replayed.
 
     def __call__(self, **inputs: Any) -> torch.Tensor:
-        if (size := inputs["positions"].shape[-1]) > _LARGEST_BATCH or (tensors := _step_tensors(inputs)) is None:
+        batch_size = inputs["positions"].shape[-1]
+        if batch_size > _MAX_BATCH_SIZE:
             return self.forward(**inputs)
-        places = [(tensor.data_ptr(), tensor.shape, tensor.stride()) for tensor in tensors]
-        if size not in self.recorded:
-            with (recording := Recording()).taken():
-                output = self.forward(**inputs)
-            self.recorded[size] = _Graph(places, recording, output) if recording.complete else None
-        elif (graph := self.recorded[size]) is not None and graph.places == places:
-            graph.recording.replay()
-            output = graph.output
-        else:
+        tensors = _tensors_of_decode_step(inputs)
+        if tensors is None:
             return self.forward(**inputs)
+
+        layouts = [(tensor.data_ptr(), tensor.shape, tensor.stride()) for tensor in tensors]
+        if batch_size not in self.recorded:
+            return self._record(batch_size, layouts, inputs)
+        graph = self.recorded[batch_size]
+        if graph is None or graph.input_layouts != layouts:
+            return self.forward(**inputs)
+        graph.recording.replay()
+        return graph.output.clone()
+
+    def _record(self, batch_size: int, layouts: list[_Layout], inputs: dict[str, Any]) -> torch.Tensor:
+        recording = Recording()
+        with recording.capture():
+            output = self.forward(**inputs)
+        self.recorded[batch_size] = _Graph(layouts, recording, output) if recording.is_complete else None
         return output.clone()
+
+
+def _tensors_of_decode_step(inputs: dict[str, Any]) -> list[torch.Tensor] | None:
+    """Every tensor whose contents change from one step to the next. None if this is not a step of plain GQA decode."""
+    context = get_forward_context()
+    tensors = [value for value in inputs.values() if value is not None]
+    if not isinstance(context.attn_metadata, dict) or not all(map(torch.is_tensor, tensors)):
+        return None
+
+    # The layers of a cache group share one object.
+    distinct_metadata = {id(metadata): metadata for metadata in context.attn_metadata.values()}
+    for metadata in distinct_metadata.values():
+        if type(metadata) is not GqaMetadata or metadata.max_query_len != 1:
+            return None
+        tensors.extend(metadata.batch)
+        tensors.append(metadata.slot_mapping)
+    if context.is_padding is not None:
+        tensors.append(context.is_padding)
+    return tensors

@@ -11,8 +11,9 @@ _WAIT_MICROSECONDS = 100_000
 
 @functools.cache
 def install() -> None:
-    """NIXL's Python layer fixes its progress thread's wait at zero. With any other, an event wakes the thread."""
-    bindings = sys.modules[nixl_utils.NixlWrapper.__module__].nixlBind
+    """NIXL's Python layer sets its progress thread's wait to zero, so that it spins. With a wait, events wake it."""
+    python_layer = sys.modules[nixl_utils.NixlWrapper.__module__]  # vLLM has chosen among NIXL's builds.
+    bindings = python_layer.nixlBind
     stock = bindings.nixlAgent
 
     def waiting_agent(name: str, config: Any) -> Any:

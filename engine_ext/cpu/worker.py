@@ -6,66 +6,89 @@ from typing import Any
 import numba
 import numpy as np
 import torch
-from vllm.config import VllmConfig
+from vllm.config import ParallelConfig, VllmConfig
 from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from engine_ext.cpu import nixl
 from engine_ext.cpu.graphs import DecodeGraphs, can_replay
-from engine_ext.cpu.layers import dense as layers
-from engine_ext.cpu.operations import batch as batch_operations  # noqa: F401  (importing defines them)
-from engine_ext.cpu.operations import sampling as sampling_operations  # noqa: F401  (importing defines them)
+from engine_ext.cpu.layers import dense
+from engine_ext.cpu.operations.register import define_operations
+from quant_methods.options import read_options
 
-layers.install()
+define_operations()
+dense.install()
 
-_WARM_UP_REQUESTS = 4
-
-
-def share_of_cores(cores: set[int], index: int, workers: int) -> set[int]:
-    """Where there are more workers than cores, they have to share."""
-    return set(np.array_split(sorted(cores), min(workers, len(cores)))[index % len(cores)].tolist())
+_NUM_WARM_UP_REQUESTS = 4
 
 
 class SnugCpuWorker(CPUWorker):
+    """The worker of every engine on this platform, whether or not the engine has asked for snug."""
+
     graphs: DecodeGraphs | None = None
 
     def __init__(self, vllm_config: VllmConfig, local_rank: int, *args: Any, **kwargs: Any) -> None:
-        parallel, threads = vllm_config.parallel_config, torch.get_num_threads()
+        self.options = read_options(vllm_config.additional_config)
+        num_threads = torch.get_num_threads()
         if os.environ.get("VLLM_CPU_OMP_THREADS_BIND", "nobind") == "nobind":
-            workers = parallel.local_world_size * max(parallel.data_parallel_size_local, 1)
-            index = parallel.local_world_size * (parallel.data_parallel_rank_local or 0) + local_rank
-            cores = share_of_cores(os.sched_getaffinity(0), index, workers)
-            os.sched_setaffinity(0, cores)
-            # vLLM would take these for NUMA nodes, and want one for each rank.
-            parallel.assigned_physical_gpu_ids = None
-            threads = min(len(cores), threads if "OMP_NUM_THREADS" in os.environ else max(threads // workers, 1))
-        # With teams of one size, OpenMP reuses the same threads for both. numba goes first: starting its pool
-        # resets OpenMP's default, which is torch's.
-        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
-        torch.set_num_threads(threads)
-        if vllm_config.model_config.use_mla:  # Its imports take a second.
-            from engine_ext.cpu.layers import indexer
+            num_threads = _take_share_of_cores(vllm_config.parallel_config, local_rank)
+        _set_num_threads(num_threads)
+
+        if vllm_config.model_config.use_mla:
+            from engine_ext.cpu.layers import indexer  # Its imports take a second, and only MLA may need it.
 
             indexer.install()
-        if vllm_config.kv_transfer_config is not None and vllm_config.kv_transfer_config.has_connector("NixlConnector"):
+        transfer = vllm_config.kv_transfer_config
+        if transfer is not None and transfer.has_connector("NixlConnector"):
             nixl.install()
         super().__init__(vllm_config, local_rank, *args, **kwargs)
 
     def compile_or_warm_up_model(self) -> Any:
-        """The warm-up compiles our kernels. It needs a few requests for that, not the full batch that vLLM runs."""
-        self.model_runner.jit_warmup_registry = JitWarmupRegistry(self.vllm_config)  # Without layers' Triton kernels.
-        limit = self.scheduler_config.max_num_seqs
-        self.scheduler_config.max_num_seqs = min(limit, _WARM_UP_REQUESTS)
+        """The warm-up compiles snug's kernels. That takes a few requests, not the full batch that vLLM would run."""
+        # The layers have registered Triton kernels to warm up. A new registry has none.
+        self.model_runner.jit_warmup_registry = JitWarmupRegistry(self.vllm_config)
+        max_num_seqs = self.scheduler_config.max_num_seqs
+        self.scheduler_config.max_num_seqs = min(max_num_seqs, _NUM_WARM_UP_REQUESTS)
         try:
-            return super().compile_or_warm_up_model()
+            compilation_times = super().compile_or_warm_up_model()
         finally:
-            self.scheduler_config.max_num_seqs = limit
-            if can_replay(self.vllm_config):
-                self.graphs = DecodeGraphs(self.get_model().forward)
-                # A bound method: vLLM would keep any other callable in a cache, and the model with it.
-                self.get_model().forward = self.graphs.__call__
+            self.scheduler_config.max_num_seqs = max_num_seqs
+
+        if can_replay(self.vllm_config, self.options):
+            model = self.get_model()
+            self.graphs = DecodeGraphs(model.forward)
+            # It must be a bound method. vLLM would keep any other callable in a cache, and the model with it.
+            model.forward = self.graphs.__call__
+        return compilation_times
 
     def reload_weights(self, *args: Any, **kwargs: Any) -> None:
         if self.graphs is not None:
-            self.graphs.recorded.clear()
+            self.graphs.recorded.clear()  # A graph would go on reading the old weights' memory.
         super().reload_weights(*args, **kwargs)
+
+
+def _take_share_of_cores(parallel: ParallelConfig, local_rank: int) -> int:
+    """Binds this process to its part of the cores that it may use. Returns the number of threads that it should run."""
+    num_workers = parallel.local_world_size * max(parallel.data_parallel_size_local, 1)
+    worker_index = parallel.local_world_size * (parallel.data_parallel_rank_local or 0) + local_rank
+    num_threads = torch.get_num_threads()
+    if "OMP_NUM_THREADS" not in os.environ:  # Then torch's default is for the whole machine.
+        num_threads = max(num_threads // num_workers, 1)
+
+    cores = _share_of_cores(os.sched_getaffinity(0), worker_index, num_workers)
+    os.sched_setaffinity(0, cores)
+    parallel.assigned_physical_gpu_ids = None  # vLLM would take these for NUMA nodes, and want one for each rank.
+    return min(num_threads, len(cores))
+
+
+def _share_of_cores(cores: set[int], worker_index: int, num_workers: int) -> set[int]:
+    """Where there are more workers than cores, several get the same core."""
+    shares = np.array_split(sorted(cores), min(num_workers, len(cores)))
+    return set(shares[worker_index % len(cores)].tolist())
+
+
+def _set_num_threads(num_threads: int) -> None:
+    """If numba and torch ask for the same number, OpenMP reuses one team of threads for both."""
+    # numba goes first, since starting its threads resets OpenMP's default, which torch relies on.
+    numba.set_num_threads(min(num_threads, numba.config.NUMBA_NUM_THREADS))
+    torch.set_num_threads(num_threads)

@@ -1,4 +1,4 @@
-"""Defines the operations that vLLM's CPU build would compile into `torch.ops._C`."""
+"""Defines plain Python functions as operations in `torch.ops._C`, with schemas made from their annotations."""
 
 import functools
 import inspect
@@ -8,8 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-_library = torch.library.Library("_C", "FRAGMENT")
-_TYPES = {
+from engine_ext.cpu.operations import activations, batch, memory, sampling
+
+_library = torch.library.Library("_C", "FRAGMENT")  # The operations last as long as this object.
+
+_ARRAY_ANNOTATIONS = (np.ndarray, np.ndarray | None)
+_SCHEMA_TYPES = {
     np.ndarray: "Tensor",
     np.ndarray | None: "Tensor?",
     torch.Tensor: "Tensor",
@@ -21,40 +25,32 @@ _TYPES = {
 }
 
 
-def operation(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Register a function under its own name. Where it is annotated with a numpy array, it gets the tensor's memory.
+@functools.cache
+def define_operations() -> None:
+    for module in (activations, batch, memory, sampling):
+        for function in module.OPERATIONS:
+            _library.define(_schema_of(function))
+            _library.impl(function.__name__, _taking_tensors(function), "CompositeExplicitAutograd")
 
-    The schema does not say which arguments are written to, which matters only to a compiler.
-    """
+
+def _schema_of(function: Callable[..., Any]) -> str:
+    """The schema does not say which arguments are written to, which matters only to a compiler."""
     signature = inspect.signature(function)
-    kinds = {name: parameter.annotation for name, parameter in signature.parameters.items()}
-    arrays = [kind in (np.ndarray, np.ndarray | None) for kind in kinds.values()]
+    parameters = [f"{_SCHEMA_TYPES[parameter.annotation]} {name}" for name, parameter in signature.parameters.items()]
+    return f"{function.__name__}({', '.join(parameters)}) -> {_SCHEMA_TYPES[signature.return_annotation]}"
+
+
+def _taking_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Where `function` is annotated with a numpy array, it gets an array over the tensor's own memory."""
+    parameters = inspect.signature(function).parameters.values()
+    array_indices = [index for index, parameter in enumerate(parameters) if parameter.annotation in _ARRAY_ANNOTATIONS]
 
     @functools.wraps(function)
     def call(*args: Any) -> Any:
-        return function(*(a.numpy() if array and a is not None else a for a, array in zip(args, arrays, strict=True)))
+        arguments = list(args)
+        for index in array_indices:
+            if arguments[index] is not None:
+                arguments[index] = arguments[index].numpy()
+        return function(*arguments)
 
-    parameters = ", ".join(f"{_TYPES[kind]} {name}" for name, kind in kinds.items())
-    _library.define(f"{function.__name__}({parameters}) -> {_TYPES[signature.return_annotation]}")
-    _library.impl(function.__name__, call, "CompositeExplicitAutograd")
-    return function
-
-
-@operation
-def init_cpu_memory_env(nodes: list[int]) -> None:
-    """vLLM's build binds memory to a NUMA node here. Linux places pages near the core that first writes them."""
-
-
-@operation
-def gelu_new(out: torch.Tensor, x: torch.Tensor) -> None:
-    out.copy_(torch.nn.functional.gelu(x, approximate="tanh"))
-
-
-@operation
-def gelu_fast(out: torch.Tensor, x: torch.Tensor) -> None:
-    gelu_new(out, x)
-
-
-@operation
-def gelu_quick(out: torch.Tensor, x: torch.Tensor) -> None:
-    torch.mul(x, torch.sigmoid(1.702 * x), out=out)
+    return call

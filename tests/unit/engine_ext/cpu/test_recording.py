@@ -13,13 +13,15 @@ def test_replay_follows_new_inputs_through_kernels_views_and_writes_in_place():
         return torch.zeros_like(y).scatter_add_(1, chosen, values.softmax(-1)).T.reshape(-1) * 0.5 + y.flatten()
 
     torch.manual_seed(0)
-    x, weight = torch.randn(2, 64).bfloat16(), torch.randn(8, 32).bfloat16()
-    with (recording := Recording()).taken():
+    x = torch.randn(2, 64).bfloat16()
+    weight = torch.randn(8, 32).bfloat16()
+    recording = Recording()
+    with recording.capture():
         output = forward()
     first = output.clone()
     x.normal_()
     recording.replay()
-    assert recording.complete
+    assert recording.is_complete
     assert torch.equal(output, forward())
     assert not torch.equal(output, first)
 
@@ -29,6 +31,7 @@ def test_replay_follows_new_inputs_through_kernels_views_and_writes_in_place():
 )
 @torch.inference_mode()
 def test_call_that_python_may_have_steered_is_not_complete(read):
-    with (recording := Recording()).taken():
+    recording = Recording()
+    with recording.capture():
         read(torch.ones(1))
-    assert not recording.complete
+    assert not recording.is_complete

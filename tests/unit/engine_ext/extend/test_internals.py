@@ -1,3 +1,5 @@
+"""What snug relies on in vLLM is still there, and all of it is in `internals.py`."""
+
 import dataclasses
 import inspect
 import pkgutil
@@ -9,6 +11,7 @@ import pytest
 import torch
 
 from engine_ext.cpu.communicator import LocalCommunicator
+from engine_ext.cpu.operations.register import define_operations
 from engine_ext.cpu.platform import SnugCpuPlatform
 from engine_ext.extend.internals import ATTRIBUTES, CALLABLES, FIELDS
 from engine_ext.extend.subclasses import subclass_of
@@ -31,7 +34,8 @@ from rig.processes import run_python
 
 @pytest.mark.parametrize("name", CALLABLES)
 def test_vllm_callable_keeps_its_parameters(name):
-    assert " ".join(inspect.signature(pkgutil.resolve_name(name)).parameters) == CALLABLES[name]
+    parameters = inspect.signature(pkgutil.resolve_name(name)).parameters
+    assert " ".join(parameters) == CALLABLES[name]
 
 
 @pytest.mark.parametrize("name", FIELDS)
@@ -43,7 +47,8 @@ def test_message_has_no_field_that_snug_has_not_considered(name):
 
 @pytest.mark.parametrize("name", ATTRIBUTES)
 def test_vllm_keeps_its_attributes(name):
-    assert set(ATTRIBUTES[name].split()) <= set(re.findall(r"\w+", inspect.getsource(pkgutil.resolve_name(name))))
+    source = inspect.getsource(pkgutil.resolve_name(name))
+    assert set(ATTRIBUTES[name].split()) <= set(re.findall(r"\w+", source))
 
 
 @pytest.mark.parametrize(
@@ -78,9 +83,13 @@ def test_every_method_of_the_cpu_platform_overrides_one_of_vllms(subclass):
 
 
 def assert_listed(subclass, base):
+    """`base` is the name in `CALLABLES` of the class of vLLM's that `subclass` extends."""
     stock = pkgutil.resolve_name(base)
-    ours = [cls for cls in subclass.__mro__ if cls.__module__.startswith("engine_ext")]
-    overrides = {name for cls in ours for name in vars(cls) if hasattr(stock, name) and not name.startswith("__")}
+    our_names = set()
+    for cls in subclass.__mro__:
+        if cls.__module__.startswith("engine_ext"):
+            our_names.update(vars(cls))
+    overrides = {name for name in our_names if hasattr(stock, name) and not name.startswith("__")}
     assert {f"{base}.{name}" for name in overrides - {"_abc_impl"}} <= CALLABLES.keys()
 
 
@@ -88,9 +97,7 @@ def test_every_operation_of_the_cpu_runner_is_defined_with_its_arity():
     from vllm import _cpu_ops
     from vllm.v1.worker import cpu
 
-    from engine_ext.cpu.operations import batch as batch_operations  # noqa: F401
-    from engine_ext.cpu.operations import sampling as sampling_operations  # noqa: F401
-
+    define_operations()
     sources = "".join(path.read_text() for path in Path(cpu.__path__[0]).rglob("*.py"))
     names = set(re.findall(r"\bops\.(\w+_cpu)\(", sources))
     assert len(names) == 10
