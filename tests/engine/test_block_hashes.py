@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -20,12 +21,16 @@ pytestmark = on_the_cpu
 PROMPT = random_tokens(0, 70)
 STORED = rig.STORED / "version_1" / "gqa"
 # snug does not know this connector, so it must take it for one whose store outlives the engine.
-STORE = {"kv_connector": "HostOffloadConnector", "kv_connector_module_path": "rig.offloading", "kv_role": "kv_both"}
-STORE |= {"kv_connector_extra_config": {"num_cpu_blocks": 32}}
+STORE = {
+    "kv_connector": "HostOffloadConnector",
+    "kv_connector_module_path": "rig.offloading",
+    "kv_role": "kv_both",
+    "kv_connector_extra_config": {"num_cpu_blocks": 32},
+}
 
 
 def hashes_of(checkpoint, options=None):
-    """The first is of the prompt, and the second of a block that fills only during decode."""
+    """Two block hashes: one of a prompt's block, and one of a block that fills only during decode."""
     with start(str(checkpoint), options, kv_transfer_config=KVTransferConfig(**STORE)) as llm:
         traffic = Traffic(llm)
         requests = [
@@ -38,7 +43,8 @@ def hashes_of(checkpoint, options=None):
 
 
 def test_store_keeps_apart_the_blocks_of_each_calibration_and_each_rounding(tmp_path):
-    source, calibration = STORED / "source", {"calibration": str(STORED / "calibration.safetensors")}
+    source = STORED / "source"
+    calibration = {"calibration": str(STORED / "calibration.safetensors")}
     plain = hashes_of(source)
     assert hashes_of(shutil.copytree(source, tmp_path / "replica")) == plain
     others = [
@@ -46,7 +52,7 @@ def test_store_keeps_apart_the_blocks_of_each_calibration_and_each_rounding(tmp_
         hashes_of(source, {"experts": "keep"}),
         hashes_of(STORED / "compressed", {"calibration": "off"}),
     ]
-    assert len({block for hashes in [plain, *others] for block in hashes}) == 8
+    assert len(set(plain).union(*others)) == 8
 
 
 def test_store_that_goes_by_tokens_alone_is_refused_with_a_calibration():
@@ -58,6 +64,17 @@ def test_store_that_goes_by_tokens_alone_is_refused_with_a_calibration():
     with pytest.raises(ValueError, match="ExampleConnector finds blocks by their tokens alone"):
         configure()
     assert configure(calibration="off").kv_transfer_config.kv_connector == "ExampleConnector"
+
+
+class Answer(NamedTuple):
+    num_cached_tokens: int
+    logprob: torch.Tensor
+
+
+def ask(llm, adapter, **salt):
+    prompt = TokensPrompt(prompt_token_ids=PROMPT, **salt)
+    (result,) = llm.generate(prompt, greedy(4), lora_request=adapter, use_tqdm=False)
+    return Answer(result.num_cached_tokens, torch.tensor(result.outputs[0].cumulative_logprob))
 
 
 class TestAdapterRewrittenInItsFolder:
@@ -74,19 +91,12 @@ class TestAdapterRewrittenInItsFolder:
         llm.llm_engine._lora_adapters.clear()  # vLLM would keep the id of one that the workers have evicted.
         return save_adapter(tmp_path, tiny("qwen"))[0]
 
-    @staticmethod
-    def ask(llm, adapter, **salt):
-        """The tokens that came from the cache, and the answer's logprob."""
-        prompt = TokensPrompt(prompt_token_ids=PROMPT, **salt)
-        (result,) = llm.generate(prompt, greedy(4), lora_request=adapter, use_tqdm=False)
-        return result.num_cached_tokens, torch.tensor(result.outputs[0].cumulative_logprob)
-
     @pytest.mark.parametrize("way", ["in_place", "in_place_by_a_request", "new_id", "removed", "evicted"])
     def test_misses_once_loaded_again(self, llm, path, way):
         adapter = LoRARequest("adapter", 1, path)
-        assert [self.ask(llm, adapter)[0] for _ in range(2)] == [0, 64]
+        assert [ask(llm, adapter).num_cached_tokens for _ in range(2)] == [0, 64]
         rewrite(path)
-        self.ask(llm, adapter)  # The workers still hold the old weights, so these blocks are the old adapter's too.
+        ask(llm, adapter)  # The workers still hold the old weights, so these blocks are the old adapter's too.
         if way == "in_place":
             llm.llm_engine.add_lora(LoRARequest("adapter", 1, path, load_inplace=True))
         elif way == "in_place_by_a_request":
@@ -96,16 +106,16 @@ class TestAdapterRewrittenInItsFolder:
         elif way == "removed":
             llm.llm_engine.remove_lora(1)
         else:
-            self.ask(llm, LoRARequest("other", 2, path))
-        cached, logprob = self.ask(llm, adapter)
-        assert cached == 0
-        assert logprob == self.ask(llm, adapter, cache_salt="fresh")[1]
-        assert self.ask(llm, adapter)[0] == (0 if way == "evicted" else 64)
+            ask(llm, LoRARequest("other", 2, path))
+        answer = ask(llm, adapter)
+        assert answer.num_cached_tokens == 0
+        assert answer.logprob == ask(llm, adapter, cache_salt="fresh").logprob
+        assert ask(llm, adapter).num_cached_tokens == (0 if way == "evicted" else 64)
 
     def test_hits_if_it_is_loaded_again_unchanged_or_its_folder_is_gone(self, llm, path):
         adapter = LoRARequest("adapter", 1, path)
-        self.ask(llm, adapter)
+        ask(llm, adapter)
         Path(path, "adapter_config.json").touch()
         llm.llm_engine.add_lora(LoRARequest("adapter", 1, path, load_inplace=True))
         shutil.rmtree(path)
-        assert self.ask(llm, adapter)[0] == 64
+        assert ask(llm, adapter).num_cached_tokens == 64

@@ -1,7 +1,9 @@
 """vLLM's CUDA configuration and backend selection for an A100, an H100 and a B200, on a stub driver. No kernel runs."""
 
+import functools
 import itertools
 import re
+from typing import NamedTuple
 
 import pytest
 
@@ -33,6 +35,11 @@ def options(**given):
     return {"additional_config": {"snug": given}}
 
 
+def beats(experts, attention):
+    """A table which says that, at the tiny model's shapes, snug's kernels beat these two of vLLM's."""
+    return {"beats": {"experts 1024x512 in groups of 32": [experts], "gqa 64 with 2 heads to a key": [attention]}}
+
+
 def tiny(folder, name, family="moe", **changes):
     tiny_config(family, **SIZES | changes).save_pretrained(folder / name)
     return {"model": str(folder / name), "quantization": "snug"}
@@ -40,10 +47,12 @@ def tiny(folder, name, family="moe", **changes):
 
 def full_width(folder, name, **changes):
     """Four layers make the same choices as all of them, and are quicker to build."""
-    depth = {"num_hidden_layers": 4}
+    four_layers = {"num_hidden_layers": 4}
     if name == "kimi":
-        depth = {"text_config": CONFIGS[name]["text_config"] | depth}
-    model = save_config(folder, name, **(depth if name in CONFIGS else {}) | changes)
+        changes = {"text_config": CONFIGS[name]["text_config"] | four_layers} | changes
+    elif name in CONFIGS:
+        changes = four_layers | changes
+    model = save_config(folder, name, **changes)
     return {"model": model, "quantization": "snug", "tensor_parallel_size": 8, "max_model_len": 8192}
 
 
@@ -51,9 +60,8 @@ def cases_for_every_gpu(folder):
     cases = {"defaults": tiny(folder, "bf16")}
     cases["stock"] = cases["defaults"] | NO_FLAG
     cases["ours"] = cases["defaults"] | options(**OUR_KERNELS)
-    cases["ours_mla"] = tiny(folder, "mla", "mla", num_attention_heads=8, num_key_value_heads=8) | options(
-        **OUR_KERNELS
-    )
+    mla = tiny(folder, "mla", "mla", num_attention_heads=8, num_key_value_heads=8)
+    cases["ours_mla"] = mla | options(**OUR_KERNELS)
     cases |= {name: full_width(folder, name) for name in ("kimi", "glm", "kimi_linear", "gpt_oss")}
     for name, role in itertools.product(("kimi", "glm"), ("prefill", "decode")):
         cases[f"{name}_{role}"] = cases[name] | options(role=role)
@@ -66,19 +74,18 @@ def cases_for_every_gpu(folder):
 
 
 def cases_for_hopper(folder, cases):
-    snug, ours = cases["defaults"], cases["ours"]
+    snug = cases["defaults"]
+    ours = cases["ours"]
     fp8 = tiny(folder, "fp8", quantization_config=FP8_CHECKPOINT)
     gptq = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False, "sym": True}
-    shapes = "experts 1024x512 in groups of 32", "gqa 64 with 2 heads to a key"
-    won = snug | {"beats": dict(zip(shapes, (["HummingIndexedExperts"], ["FlashAttentionBackend"]), strict=True))}
+    won = snug | beats("HummingIndexedExperts", "FlashAttentionBackend")
     int4 = tiny(
         folder, "int4", intermediate_size=192, quantization_config=INT4_CHECKPOINT | {"ignore": ["re:.*_attn.*"]}
     )
     drafter = tiny(folder, "drafter", vocab_size=154880, max_position_embeddings=8192, num_attention_heads=8)["model"]
     more = {
         "won": won,
-        "won_against_others": snug
-        | {"beats": dict(zip(shapes, (["MarlinExperts"], ["TritonAttentionBackend"]), strict=True))},
+        "won_against_others": snug | beats("MarlinExperts", "TritonAttentionBackend"),
         "won_at_another_group": won | options(group_size=64),
         "won_but_stock": won | options(expert_kernels="stock", attention_kernels="stock"),
         "won_but_named": won | {"moe_backend": "humming", "attention_backend": "FLASH_ATTN"},
@@ -115,7 +122,8 @@ def cases_for_hopper(folder, cases):
         more[f"whole_{name}"] = snug | {"model": model, "tensor_parallel_size": 4 if name == "qwen" else 8}
     for name, source in COMPRESSED.items():
         model = save_published(folder / name, **source).path
-        compress(model, read_config(model), out := folder / name / "out", 32)
+        out = folder / name / "out"
+        compress(model, read_config(model), out, 32)
         more[name] = {"model": str(out)}
     return more
 
@@ -142,24 +150,28 @@ def cases_for_blackwell(folder, cases):
 @pytest.fixture(scope="module")
 def on(tmp_path_factory):
     """What vLLM chose on a GPU, by case. Each GPU has one process."""
-    more, found = {"sm_90": cases_for_hopper, "sm_100": cases_for_blackwell}, {}
 
+    @functools.cache
     def choices(gpu):
-        if gpu not in found:
-            folder = tmp_path_factory.mktemp(gpu)
-            cases = cases_for_every_gpu(folder)
-            found[gpu] = choices_on(gpu, cases | (more[gpu](folder, cases) if gpu in more else {}), folder)
-        return found[gpu]
+        folder = tmp_path_factory.mktemp(gpu)
+        cases = cases_for_every_gpu(folder)
+        if gpu == "sm_90":
+            cases |= cases_for_hopper(folder, cases)
+        if gpu == "sm_100":
+            cases |= cases_for_blackwell(folder, cases)
+        return choices_on(gpu, cases, folder)
 
     return choices
 
 
 @pytest.fixture
 def chosen(on):
+    """What vLLM chose on an H100."""
     return on("sm_90")
 
 
 def built(outcome):
+    """Fails with the case's error, if it has one."""
     assert isinstance(outcome, dict), outcome
     return outcome
 
@@ -307,8 +319,9 @@ def test_flag_keeps_the_one_sided_all_to_all(on, case):
     assert built(found["one_sided_lora"])["all2all"] == "allgather_reducescatter"  # vLLM's other reasons still count.
 
 
-PLAIN, FP8 = ["UnquantizedLinearMethod"], ["Fp8LinearMethod", "UnquantizedLinearMethod"]
-SPARSE = ["DequantLinearMethod", *FP8], "CudaInt4Experts"
+PLAIN = ["UnquantizedLinearMethod"]
+FP8 = ["Fp8LinearMethod", *PLAIN]
+SPARSE = ["DequantLinearMethod", *FP8]
 INDEXER = "DeepseekV32IndexerBackend"
 
 
@@ -317,9 +330,9 @@ INDEXER = "DeepseekV32IndexerBackend"
     [
         ("whole_kimi", PLAIN, "CompressedTensorsWNA16MoEMethod", ["FlashMLABackend"]),
         ("kimi_ours", PLAIN, "TritonInt4Experts", ["SnugMlaBackend"]),
-        ("whole_glm", *SPARSE, [INDEXER, "FlashMLASparseBackend"]),
-        ("glm_e4m3", *SPARSE, [INDEXER, "FlashInferMLASparseSM90Backend"]),
-        ("whole_deepseek", *SPARSE, [INDEXER, "FlashMLASparseBackend"]),
+        ("whole_glm", SPARSE, "CudaInt4Experts", [INDEXER, "FlashMLASparseBackend"]),
+        ("glm_e4m3", SPARSE, "CudaInt4Experts", [INDEXER, "FlashInferMLASparseSM90Backend"]),
+        ("whole_deepseek", SPARSE, "CudaInt4Experts", [INDEXER, "FlashMLASparseBackend"]),
         ("whole_qwen", FP8, "CudaInt4Experts", ["FlashAttentionBackend"]),
         ("whole_mixtral", PLAIN, "CudaInt4Experts", ["FlashAttentionBackend"]),
     ],
@@ -349,11 +362,17 @@ def test_without_the_flag_nothing_changes(chosen):
     assert stock["attention"] == ["FlashAttentionBackend", "auto"]
 
 
+class Kernels(NamedTuple):
+    experts: str
+    attention: str
+
+
 def kernels(outcome):
-    return built(outcome)["experts"][0], outcome["attention"][0]
+    return Kernels(built(outcome)["experts"][0], outcome["attention"][0])
 
 
-OURS, STOCK = ("TritonInt4Experts", "SnugGqaBackend"), ("CudaInt4Experts", "FlashAttentionBackend")
+OURS = Kernels("TritonInt4Experts", "SnugGqaBackend")
+STOCK = Kernels("CudaInt4Experts", "FlashAttentionBackend")
 
 
 @pytest.mark.parametrize("gpu", GPUS)
@@ -369,12 +388,12 @@ def test_options_choose_snugs_kernels_and_keep_the_graphs(on, gpu):
     [
         ("won", OURS),
         ("won_against_others", STOCK),
-        ("won_at_another_group", (STOCK[0], OURS[1])),
+        ("won_at_another_group", (STOCK.experts, OURS.attention)),
         ("won_but_stock", STOCK),
         ("won_but_named", STOCK),
-        ("won_but_bf16", (OURS[0], STOCK[1])),
-        ("won_but_guard_alone", ("UnquantizedFusedMoEMethod", STOCK[1])),
-        ("won_but_no_snug", ("UnquantizedFusedMoEMethod", STOCK[1])),
+        ("won_but_bf16", (OURS.experts, STOCK.attention)),
+        ("won_but_guard_alone", ("UnquantizedFusedMoEMethod", STOCK.attention)),
+        ("won_but_no_snug", ("UnquantizedFusedMoEMethod", STOCK.attention)),
     ],
 )
 def test_auto_takes_snugs_kernel_only_where_it_beat_vllms_choice(chosen, case, expected):
@@ -409,4 +428,6 @@ def test_kernel_that_cannot_serve_is_refused_with_the_fix(chosen, case, cause, o
 )
 def test_stock_vllm_gives_each_layer_of_a_compressed_checkpoint_its_scheme(chosen, name, fp8, plain):
     schemes = {"CompressedTensorsWNA16MoEMethod": ["routed_experts"], "UnquantizedLinearMethod": plain.split()}
-    assert built(chosen[name])["schemes"] == schemes | ({"CompressedTensorsW8A8Fp8": fp8.split()} if fp8 else {})
+    if fp8:
+        schemes["CompressedTensorsW8A8Fp8"] = fp8.split()
+    assert built(chosen[name])["schemes"] == schemes

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -44,7 +43,7 @@ def store_scales(tensors):
 
 
 def store_scales_with_a_drafter(tensors):
-    """Under ModelOpt's name for them."""
+    """The scales go under ModelOpt's name for them."""
     add_mtp_layer(tensors)
     for name in list(tensors):
         if name.endswith("kv_b_proj.weight"):
@@ -52,7 +51,7 @@ def store_scales_with_a_drafter(tensors):
 
 
 def scales_that_backends_see(llm):
-    """In the drafter too."""
+    """Each MLA layer's, the drafter's included, as a tensor and as a float."""
     layers = llm.llm_engine.vllm_config.compilation_config.static_forward_context.values()
     layers = [layer for layer in layers if isinstance(layer, MLAAttention)]
     return [(float(layer._k_scale), layer._k_scale_float) for layer in layers]
@@ -79,7 +78,8 @@ def test_stored_scale_lifts_the_latent_alone_and_outlasts_a_reload(tiny, monkeyp
 
 @on_the_cpu
 def test_calibrations_scale_lifts_the_latent_alone(tiny, tmp_path):
-    checkpoint, scale = tiny("mla", edit=shrink_latents), 1 / SHRUNK_BY
+    checkpoint = tiny("mla", edit=shrink_latents)
+    scale = 1 / SHRUNK_BY
     layers = {layer: LayerCalibration(torch.tensor([1.0, scale, scale])) for layer in range(2)}
     Calibration("tiny", fingerprint([f"{checkpoint}/model.safetensors"]), layers).write(tmp_path / "file")
     with start(checkpoint, KEEP | {"calibration": str(tmp_path / "file")}, LIMITS) as llm:
@@ -109,19 +109,20 @@ def test_fp8_projection_takes_the_factor_in_its_scales(published, quantization):
 def test_lora_on_kv_b_proj_reads_the_lifted_latent(tiny, tmp_path):
     adapter, _, merged = save_adapter(tmp_path, tiny("mla", edit=shrink_latents), ["kv_b_proj"], 0.2 * SHRUNK_BY)
     with start(tiny("mla", edit=store_scales), None, LIMITS, enable_lora=True, max_lora_rank=8) as llm:
-        prompt, request = TokensPrompt(prompt_token_ids=PROMPT), LoRARequest("adapter", 1, adapter)
+        prompt = TokensPrompt(prompt_token_ids=PROMPT)
+        request = LoRARequest("adapter", 1, adapter)
         (result,) = llm.generate(prompt, greedy(1, prompt_logprobs=0), lora_request=request, use_tqdm=False)
     logprobs = chosen_logprobs(PROMPT[1:], result.prompt_logprobs[1:])
-    near, far = (distance(logprobs, Reference(c, torch.float32).logprobs(PROMPT)) for c in (merged, tmp_path / "base"))
+    near = distance(logprobs, Reference(merged, torch.float32).logprobs(PROMPT))
+    far = distance(logprobs, Reference(tmp_path / "base", torch.float32).logprobs(PROMPT))
     print(f"{near:.4f} from its own model, and {far:.4f} from the other")
     assert near < far / 3
 
 
 @on_cuda
 def test_drafter_and_a_checkpoint_on_its_own_method_see_no_scale(tiny, tmp_path):
-    checkpoint = Path(
-        shutil.copytree(tiny("mla", edit=store_scales_with_a_drafter, num_hidden_layers=1), tmp_path / "model")
-    )
+    checkpoint = tmp_path / "model"
+    shutil.copytree(tiny("mla", edit=store_scales_with_a_drafter, num_hidden_layers=1), checkpoint)
     config = json.loads((checkpoint / "config.json").read_text())
     config["quantization_config"] = {
         "quant_method": "modelopt",

@@ -1,5 +1,7 @@
 """What loading makes, what it costs in memory, and what it refuses."""
 
+from typing import NamedTuple
+
 import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -9,55 +11,95 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 
 from rig.engines import BLOCK_SIZE, TINY, on_the_cpu, scheduler_of, start
 from rig.faults import StockWorker
+from rig.logs import listening
 from rig.models.checkpoints import save_tiny
 from rig.processes import run_python
 
 
-def expert_tensors(worker):
+class Measurements(NamedTuple):
+    """Of an engine that has since stopped."""
+
+    num_tokens: int  # How many its cache holds.
+    cache_bytes: int
+    guard_bytes: int  # What the guard keeps for each block and slot, in the worker and in the scheduler.
+    guard_block_tables: float  # What it keeps for each request, in multiples of vLLM's own block table.
+    heads_are_contiguous: list[bool]  # For each head's part of one block.
+    expert_bytes: list[int]  # By layer.
+    log: str
+
+
+def expert_bytes_of(worker):
     layers = [layer for layer in worker.get_model().modules() if isinstance(layer, RoutedExperts)]
-    return [{name: tensor.data.cpu() for name, tensor in layer.named_parameters()} for layer in layers]
+    return [sum(tensor.nbytes for tensor in layer.parameters()) for layer in layers]
 
 
-def memory_of(worker):
-    runner = worker.model_runner
-    cache = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in runner.kv_caches}
-    (records,), (table,) = worker.inspector.records.values(), runner.block_tables.input_block_tables
+def cache_bytes_of(worker):
+    storages = [tensor.untyped_storage() for tensor in worker.model_runner.kv_caches]
+    sizes = {storage.data_ptr(): storage.nbytes() for storage in storages}  # Layers may share one.
+    return sum(sizes.values())
+
+
+def heads_are_contiguous(worker):
+    block = worker.model_runner.kv_caches[0][0]
+    return [head.is_contiguous() for head in block]
+
+
+def guard_memory_of(worker):
+    (records,) = worker.inspector.records.values()
+    (block_table,) = worker.model_runner.block_tables.input_block_tables
     assert worker.inspector.nbytes == sum(tensor.nbytes for tensor in records)
-    return (
-        sum(cache.values()),
-        records.owners.nbytes + records.stamps.nbytes,
-        (records.expected.nbytes + records.verified.nbytes) / table.nbytes,
-    )
+    bytes_for_blocks = records.owners.nbytes + records.stamps.nbytes
+    bytes_for_requests = records.expected.nbytes + records.verified.nbytes
+    return bytes_for_blocks, bytes_for_requests / block_table.nbytes
 
 
-def test_same_bytes_hold_twice_the_tokens_and_the_guard_stays_small(tiny):
-    tokens = {}
-    for dtype in ("auto", "bfloat16"):
-        with start(tiny(), kv_cache_dtype=dtype) as llm:
-            ledger = scheduler_of(llm).ledger
-            tokens[dtype] = scheduler_of(llm).kv_cache_config.num_blocks * BLOCK_SIZE
-            ((cache_bytes, guard_bytes, block_tables),) = llm.collective_rpc(memory_of)
-        assert cache_bytes == TINY["kv_cache_memory_bytes"]
-        assert (guard_bytes + 8 * (len(ledger.tags) + len(ledger._published))) / tokens[dtype] == 5.5
-        assert block_tables < 2.25
-    assert tokens["auto"] == 2 * tokens["bfloat16"]
+def measure(checkpoint, **arguments):
+    with listening() as log, start(checkpoint, **arguments) as llm:
+        scheduler = scheduler_of(llm)
+        ledger_bytes = 8 * (len(scheduler.ledger.tags) + len(scheduler.ledger._published))
+        ((workers_guard_bytes, guard_block_tables),) = llm.collective_rpc(guard_memory_of)
+        return Measurements(
+            num_tokens=scheduler.kv_cache_config.num_blocks * BLOCK_SIZE,
+            cache_bytes=llm.collective_rpc(cache_bytes_of)[0],
+            guard_bytes=workers_guard_bytes + ledger_bytes,
+            guard_block_tables=guard_block_tables,
+            heads_are_contiguous=llm.collective_rpc(heads_are_contiguous)[0],
+            expert_bytes=llm.collective_rpc(expert_bytes_of)[0],
+            log=log.text,
+        )
+
+
+@pytest.fixture(scope="module")
+def with_defaults(tiny):
+    return measure(tiny())
+
+
+def test_same_bytes_hold_twice_the_tokens_and_the_guard_stays_small(tiny, with_defaults):
+    in_16_bits = measure(tiny(), kv_cache_dtype="bfloat16")
+    for engine in (with_defaults, in_16_bits):
+        assert engine.cache_bytes == TINY["kv_cache_memory_bytes"]
+        assert engine.guard_bytes / engine.num_tokens == 5.5
+        assert engine.guard_block_tables < 2.25
+    assert with_defaults.num_tokens == 2 * in_16_bits.num_tokens
 
 
 @on_the_cpu
-def test_a_heads_part_of_a_block_is_one_run_of_bytes(tiny):
-    with start(tiny()) as llm:
-        (block,) = llm.collective_rpc(lambda worker: worker.model_runner.kv_caches[0][0])
-    assert len(block) > 1
-    assert block[0].is_contiguous()
+def test_a_heads_part_of_a_block_is_one_run_of_bytes(with_defaults):
+    assert len(with_defaults.heads_are_contiguous) > 1
+    assert all(with_defaults.heads_are_contiguous)
 
 
-def test_experts_take_four_and_a_half_bits_and_the_message_says_so(tiny, log):
-    with start(tiny()) as llm:
-        (layers,) = llm.collective_rpc(expert_tensors)
-    assert [8 * sum(t.nbytes for t in layer.values()) / (4 * 3 * 128 * 256) for layer in layers] == [4.5, 4.5]
-    assert "experts: INT4 in groups of 32, 0.42 MiB on this rank, 1.08 MiB saved, on " in log.text
-    assert "cache:   fp8_e4m3, 8,1" in log.text
-    assert "guard:   abort, " in log.text
+def test_experts_take_four_and_a_half_bits_and_the_message_says_so(with_defaults):
+    weights_per_layer = 4 * 3 * 128 * 256
+    assert [8 * num_bytes / weights_per_layer for num_bytes in with_defaults.expert_bytes] == [4.5, 4.5]
+    assert "experts: INT4 in groups of 32, 0.42 MiB on this rank, 1.08 MiB saved, on " in with_defaults.log
+    assert "cache:   fp8_e4m3, 8,1" in with_defaults.log
+    assert "guard:   abort, " in with_defaults.log
+
+
+def storages_in(values):
+    tensors = [value for value in tree_leaves(values) if isinstance(value, torch.Tensor)]
+    return [tensor.untyped_storage() for tensor in tensors if not tensor.is_meta]
 
 
 class PeakMemory(TorchDispatchMode):
@@ -65,18 +107,15 @@ class PeakMemory(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.live, self.peak = {}, 0
+        self.live = {}
+        self.peak = 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **kwargs or {})
-        inputs = {t.untyped_storage()._cdata for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)}
-        for tensor in tree_leaves(result):
-            if (
-                isinstance(tensor, torch.Tensor)
-                and not tensor.is_meta
-                and tensor.untyped_storage()._cdata not in inputs
-            ):
-                self.live[StorageWeakRef(tensor.untyped_storage())] = tensor.untyped_storage().nbytes()
+        result = function(*args, **(kwargs or {}))
+        inputs = {storage._cdata for storage in storages_in((args, kwargs))}
+        for storage in storages_in(result):
+            if storage._cdata not in inputs:
+                self.live[StorageWeakRef(storage)] = storage.nbytes()
         self.live = {storage: size for storage, size in self.live.items() if not storage.expired()}
         self.peak = max(self.peak, sum(self.live.values()))
         return result
@@ -91,7 +130,8 @@ class MeasuredWorker(StockWorker):
 
 @pytest.mark.slow
 def test_loading_holds_at_most_the_final_model_and_two_source_layers(tmp_path):
-    checkpoint, source_layer = save_tiny(tmp_path, num_hidden_layers=8, num_local_experts=16), 16 * 3 * 128 * 256 * 2
+    checkpoint = save_tiny(tmp_path, num_hidden_layers=8, num_local_experts=16)
+    source_layer = 16 * 3 * 128 * 256 * 2  # The bytes of one layer's experts in BF16.
 
     def sizes(worker):
         model = worker.get_model()

@@ -23,6 +23,7 @@ EXPERT = r"layers\.1\.block_sparse_moe\.experts\."
 
 
 def without(pattern, checkpoint, folder):
+    """Copies a checkpoint to `folder`, but for the tensors whose names match."""
     shutil.copytree(checkpoint, folder, dirs_exist_ok=True)
     tensors = load_file(f"{checkpoint}/model.safetensors")
     kept = {name: tensor for name, tensor in tensors.items() if not re.search(pattern, name)}
@@ -117,15 +118,14 @@ def leave_out_first_experts(model, folder):
     return str(folder)
 
 
+def is_rounded(layer):
+    down = dict(layer.named_parameters()).get("w2_weight")
+    is_in_16_bits = down is not None and down.ndim == 3 and down.dtype == torch.bfloat16
+    return not is_in_16_bits
+
+
 def are_rounded(model):
-    layers = [layer for layer in model.modules() if isinstance(layer, RoutedExperts)]
-    return [
-        not any(
-            weight.ndim == 3 and name == "w2_weight" and weight.dtype == torch.bfloat16
-            for name, weight in layer.named_parameters()
-        )
-        for layer in layers
-    ]
+    return [is_rounded(layer) for layer in model.modules() if isinstance(layer, RoutedExperts)]
 
 
 @on_the_cpu

@@ -20,6 +20,7 @@ from rig.models.checkpoints import SMOL
 
 FAULTY = {"worker_cls": "rig.faults.FaultyWorker", "tokenizer": SMOL, "skip_tokenizer_init": False}
 BATCH = ["One sound prompt.", f"This is {FAULTY_TEXT} stopped.", "Another sound prompt."]
+SOUND_PROMPTS = BATCH[::2]
 STOPPED = ("error", "snug_cache_guard")
 
 
@@ -58,7 +59,7 @@ class TestGenerate:
 
     def test_stop_beside_a_request_with_logprobs_keeps_both_requests_logprobs(self, llm):
         params = [greedy(logprobs=1), greedy(logprobs=1, seed=FAULTY_SEED, temperature=1e-2)]
-        sound, stopped = (result.outputs[0] for result in llm.generate(BATCH[::2], params))
+        sound, stopped = (result.outputs[0] for result in llm.generate(SOUND_PROMPTS, params))
         assert (reasons(sound), reasons(stopped)) == (("length", None), STOPPED)
         for completion, count in ((sound, 8), (stopped, 3)):
             assert len(completion.token_ids) == count
@@ -73,7 +74,7 @@ class TestGenerate:
         params = BeamSearchParams(beam_width=2, max_tokens=3, ignore_eos=True)
         first, stopped, last = llm.beam_search([{"prompt": text} for text in BATCH], params)
         assert {reasons(beam) for beam in stopped.sequences} == {STOPPED}
-        clean = llm.beam_search([{"prompt": text} for text in BATCH[::2]], params)
+        clean = llm.beam_search([{"prompt": text} for text in SOUND_PROMPTS], params)
         for ours, theirs in zip((first, last), clean, strict=True):
             assert [beam.tokens for beam in ours.sequences] == [beam.tokens for beam in theirs.sequences]
             assert [len(beam.logprobs) for beam in ours.sequences] == [3, 3]
@@ -101,13 +102,13 @@ def assert_only_the_middle_has_an_error(results):
     assert results[1].error.retryable
 
 
-def assert_scores(llm):
+def assert_stopped_pairs_score_nan(llm):
     results = llm.score("A query.", BATCH)
     assert math.isnan(results[1].outputs.score)
     assert_only_the_middle_has_an_error(results)
-    clean = [result.outputs.score for result in llm.score("A query.", BATCH[::2])]
+    clean = [result.outputs.score for result in llm.score("A query.", SOUND_PROMPTS)]
     assert [result.outputs.score for result in results[::2]] == pytest.approx(clean, abs=0.02)
-    assert all(math.isnan(result.outputs.score) for result in llm.score(BATCH[1], BATCH[::2]))
+    assert all(math.isnan(result.outputs.score) for result in llm.score(BATCH[1], SOUND_PROMPTS))
 
 
 class TestEmbed:
@@ -117,40 +118,44 @@ class TestEmbed:
         with start(model, **FAULTY, runner="pooling", convert="embed") as llm:
             yield llm
 
-    def test_embed(self, llm):
-        assert_only_the_middle_has_an_error(results := llm.embed(BATCH))
+    def test_stopped_prompt_has_an_empty_embedding(self, llm):
+        results = llm.embed(BATCH)
+        assert_only_the_middle_has_an_error(results)
         assert [len(result.outputs.embedding) for result in results] == [128, 0, 128]
 
-    def test_encode(self, llm):
-        assert_only_the_middle_has_an_error(results := llm.encode(BATCH, pooling_task="embed"))
+    def test_stopped_prompt_has_an_empty_encoding(self, llm):
+        results = llm.encode(BATCH, pooling_task="embed")
+        assert_only_the_middle_has_an_error(results)
         assert [len(result.outputs.data) for result in results] == [128, 0, 128]
 
-    def test_score_by_cosine(self, llm):
-        assert_scores(llm)
+    def test_stopped_pair_has_no_cosine_score(self, llm):
+        assert_stopped_pairs_score_nan(llm)
 
 
-def test_classify_and_score_by_a_cross_encoder(tiny):
+def test_cross_encoder_gives_a_stopped_prompt_no_class_and_no_score(tiny):
     def add_head(tensors):
         tensors["score.weight"] = torch.randn(1, 128, dtype=torch.bfloat16) / 10
 
     model = tiny(vocab_size=49152, num_labels=1, edit=add_head)
     with start(model, **FAULTY, runner="pooling", convert="classify") as llm:
-        assert_only_the_middle_has_an_error(results := llm.classify(BATCH))
+        results = llm.classify(BATCH)
+        assert_only_the_middle_has_an_error(results)
         assert [len(result.outputs.probs) for result in results] == [1, 0, 1]
-        assert_scores(llm)
+        assert_stopped_pairs_score_nan(llm)
 
 
-def test_score_by_late_interaction(model):
+def test_late_interaction_gives_a_stopped_pair_no_score(model):
     with start(model, **FAULTY, runner="pooling", convert="embed", pooler_config={"task": "token_embed"}) as llm:
         assert_only_the_middle_has_an_error(llm.encode(BATCH, pooling_task="token_embed"))
-        assert_scores(llm)
+        assert_stopped_pairs_score_nan(llm)
 
 
 def test_plugin_makes_no_result_of_a_stopped_part(model, tmp_path, monkeypatch):
     summing.install(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     with start(model, **FAULTY, runner="pooling", convert="embed", io_processor_plugin="summing") as llm:
-        (sound,), (stopped,) = (llm.encode({"data": texts}, pooling_task="plugin") for texts in (BATCH[::2], BATCH))
+        (sound,) = llm.encode({"data": SOUND_PROMPTS}, pooling_task="plugin")
+        (stopped,) = llm.encode({"data": BATCH}, pooling_task="plugin")
     assert (type(sound.outputs), sound.error) == (float, None)
     assert stopped.error is not None
     assert (stopped.error.code, len(stopped.outputs.data)) == ("snug_cache_guard", 0)

@@ -18,7 +18,8 @@ from rig.servers import PROGRAMS, free_port, serve
 FAULTY = ["--quantization", "snug", "--worker-cls", "rig.faults.FaultyWorker", "--tokenizer", SMOL]
 FAULTY += ["--served-model-name", "tiny", "--kv-cache-memory-bytes", str(16 << 20)]
 CAUSE = "The cache guard stopped this request"
-SOUND, STOPPED = "A sound prompt.", f"This is {FAULTY_TEXT} stopped."
+SOUND = "A sound prompt."
+STOPPED = f"This is {FAULTY_TEXT} stopped."
 SHORT = {"max_tokens": 4}
 
 
@@ -70,7 +71,8 @@ def post(client, route, text, **fields):
 
 
 def assert_gives_503(client, route):
-    sound, stopped = post(client, route, SOUND), post(client, route, STOPPED)
+    sound = post(client, route, SOUND)
+    stopped = post(client, route, STOPPED)
     assert (sound.status_code, stopped.status_code) == (200, 503), (sound.text, stopped.text)
     assert CAUSE in stopped.json()["error"]["message"]
 
@@ -99,11 +101,12 @@ class TestGenerate:
         assert_ends_with_an_error_event(client, STREAMING[name])
 
     def respond(self, client, **options):
-        """It is stopped after three tokens."""
+        """Asks for a response that the guard stops after three tokens."""
         options |= {"max_output_tokens": 16, "extra_body": {"seed": FAULTY_SEED}}
         return client.responses.create(model="tiny", input=SOUND, **options)
 
     def read(self, stream):
+        """Returns the failed response with which the stream must end."""
         events = []
         with pytest.raises(openai.APIError, match=CAUSE):
             events.extend(stream)
@@ -121,7 +124,8 @@ class TestGenerate:
             assert self.read(client.responses.retrieve(response.id, stream=True)) == response
 
     def test_background_response_fails(self, client):
-        response, deadline = self.respond(client, background=True), time.monotonic() + 30
+        response = self.respond(client, background=True)
+        deadline = time.monotonic() + 30
         while response.status == "queued" and time.monotonic() < deadline:
             time.sleep(0.1)
             response = client.responses.retrieve(response.id)
@@ -160,7 +164,8 @@ def run_vllm(*arguments, **variables):
 
 @pytest.mark.slow
 def test_batch_file_has_an_error_on_the_stopped_line_alone(model, tmp_path):
-    requests, results = tmp_path / "requests.jsonl", tmp_path / "results.jsonl"
+    requests = tmp_path / "requests.jsonl"
+    results = tmp_path / "results.jsonl"
     path, body = GENERATING["chat"]
     lines = [
         {"custom_id": text, "method": "POST", "url": path, "body": {"model": "tiny"} | body(text)}
