@@ -14,10 +14,17 @@ def register() -> None:
     from engine_ext.extend import wrappers
     from engine_ext.extend.guard_alone import GuardAloneConfig
     from quant_methods.config import SnugConfig
+    from quant_methods.cpu_methods import register_cpu_method
     from quant_methods.options import GUARD_ALONE, NAME
 
     register_quantization_config(NAME)(SnugConfig)
     register_quantization_config(GUARD_ALONE)(GuardAloneConfig)
+
+    # These serve any platform whose device is the CPU, so it is not snug's own platform that registers them.
+    register_cpu_method("int4_experts", "engine_ext.cpu.layers.experts.CpuInt4Experts")
+    register_cpu_method("fp8_experts", "engine_ext.cpu.layers.fp8.CpuFp8Experts")
+    register_cpu_method("fp8_linear", "engine_ext.cpu.layers.fp8.CpuFp8Linear")
+
     wrappers.install()
 
 

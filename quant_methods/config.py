@@ -1,43 +1,29 @@
-"""`--quantization snug`. Every vLLM process imports this module, with or without the flag; only a worker needs more."""
+"""The config that vLLM finds under `--quantization snug`.
 
-from functools import partial
+Every vLLM process imports this module, with or without the flag, so it imports little.
+"""
+
 from typing import Any
 
 import torch
-from vllm.model_executor.layers.quantization.base_config import QuantizationConfig, QuantizeMethodBase
+from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 from vllm.platforms import current_platform
 
+from quant_methods.base_config import SnugBase
 from quant_methods.options import NAME
 
 
-class SnugBase(QuantizationConfig):
-    """Goes over a checkpoint's own config. Not a wrapper, because vLLM's models test a config's type."""
+class _UnquantizedConfig(QuantizationConfig):
+    """Stands where a quantized checkpoint's own config class would. It has no method for any layer."""
 
-    mla_path: str | None = None  # From a decoder layer to its MLA layer.
-
-    @classmethod
-    def get_min_capability(cls) -> int:
-        return 80
-
-    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> QuantizeMethodBase | None:
-        from quant_methods.sources import method_for
-
-        return method_for(self, layer, partial(super().get_quant_method, layer, prefix))
-
-    def get_cache_scale_mapper(self) -> Any:
-        """vLLM gives MLA's cache scales the name of a GQA layer's, finds no such layer, and drops them."""
-        mapper = super().get_cache_scale_mapper()
-        renamed = {f".self_attn.attn.{part}_scale": f".{self.mla_path}.{part}_scale" for part in "qkv"}
-        return mapper | type(mapper)(orig_to_new_suffix=renamed) if self.mla_path else mapper
-
-
-class _Unquantized(QuantizationConfig):
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> None:
         return None
 
 
-class SnugConfig(SnugBase, _Unquantized):
-    """Serves unquantized checkpoints. A quantized one gets a subclass of its own config."""
+class SnugConfig(SnugBase, _UnquantizedConfig):
+    """Serves an unquantized checkpoint. For a quantized one, vLLM calls `from_config`, which gives another class."""
+
+    source_kind = "unquantized"
 
     @classmethod
     def get_name(cls) -> str:
@@ -45,7 +31,9 @@ class SnugConfig(SnugBase, _Unquantized):
 
     @classmethod
     def get_supported_act_dtypes(cls) -> list[torch.dtype]:
-        return [torch.bfloat16, torch.float16, *([torch.float32] if current_platform.is_cpu() else [])]
+        if current_platform.is_cpu():
+            return [torch.bfloat16, torch.float16, torch.float32]
+        return [torch.bfloat16, torch.float16]
 
     @staticmethod
     def get_config_filenames() -> list[str]:
@@ -53,12 +41,14 @@ class SnugConfig(SnugBase, _Unquantized):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> QuantizationConfig:
-        from quant_methods.sources import CONFIGS
+        """`config` is the `quantization_config` of the checkpoint's config.json."""
+        from quant_methods.checkpoint_configs import CONFIG_CLASSES  # Its imports are slow.
 
-        return CONFIGS[config["quant_method"]].from_config(config)
+        return CONFIG_CLASSES[config["quant_method"]].from_config(config)
 
     @classmethod
     def override_quantization_method(
         cls, hf_quant_cfg: dict[str, Any], user_quant: str | None, hf_config: Any = None
     ) -> str | None:
+        """Let the flag stand even though the checkpoint names another method."""
         return NAME if user_quant == NAME else None

@@ -1,11 +1,11 @@
-"""The formats of checkpoints and of caches. This imports neither torch nor vLLM."""
+"""The formats of checkpoints and of caches. This module imports neither torch nor vLLM."""
 
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from quant_methods.options import CHOICES
 
-# vLLM's other FP8 row for sparse MLA: the latent, four float32 scales, and the rotary part in 16 bits.
+# A row of vLLM's fp8_ds_mla cache for sparse MLA: the FP8 latent, four float32 scales, and the rotary part in 16 bits.
 DS_MLA_ROW_BYTES = 512 + 4 * 4 + 64 * 2
 
 FP8_CACHES = ("fp8", "fp8_e4m3")  # vLLM's two names for a plain e4m3 cache.
@@ -13,40 +13,66 @@ FP8_CACHES = ("fp8", "fp8_e4m3")  # vLLM's two names for a plain e4m3 cache.
 # The values of --kv-cache-dtype that pools can exchange, each with the one name that snug has for it.
 HANDOFF_FORMATS = {name: name for name in CHOICES["decode_cache"]} | {"fp8": "fp8_e4m3"}
 
+# An "int4" checkpoint may have FP8 layers beside its INT4 ones. snug converts nothing in an "other" one.
+SourceKind = Literal["unquantized", "fp8", "int4", "other"]
+
 
 class Source(NamedTuple):
-    """`int4` may have FP8 layers beside its INT4 ones. snug converts nothing that is `other`."""
+    """The format of a checkpoint's weights, as far as it matters to snug."""
 
-    kind: Literal["unquantized", "fp8", "int4", "other"]
-    group_size: int | None = None
-
-
-OTHER = Source("other")
+    kind: SourceKind
+    group_size: int | None = None  # Only "int4" has one.
 
 
-def _group_source(group: Mapping[str, Any], default_format: str | None) -> Source:
-    weights, inputs = group.get("weights") or {}, group.get("input_activations")
-    number, strategy = (weights.get("type"), weights.get("num_bits")), weights.get("strategy")
-    if not weights.get("symmetric", True):
-        return OTHER
-    if number == ("float", 8) and strategy in ("tensor", "channel", "block") and inputs and inputs.get("dynamic"):
-        return Source("fp8")
-    is_plain = (group.get("format") or default_format) == "pack-quantized" and weights.get("actorder") != "group"
-    if number == ("int", 4) and weights.get("group_size") in CHOICES["group_size"] and is_plain and not inputs:
-        return Source("int4", weights["group_size"])
-    return OTHER
+_FP8 = Source("fp8")
+_OTHER = Source("other")
 
 
 def source_of(config: Mapping[str, Any] | None) -> Source:
+    """`config` is the `quantization_config` of a checkpoint's config.json, in which any key may be absent."""
     if config is None:
         return Source("unquantized")
-    if config.get("quant_method") == "fp8":  # vLLM cannot widen experts that have static activation scales.
-        is_plain = config.get("activation_scheme") == "dynamic" and not {"store_dtype", "expert_dtype"} & config.keys()
-        return Source("fp8") if is_plain else OTHER
-    if config.get("quant_method") != "compressed-tensors" or config.get("transform_config"):
-        return OTHER
-    groups = (config.get("config_groups") or {}).values()
-    sources = {_group_source(group, config.get("format")) for group in groups if group.get("weights")}
+    if config.get("quant_method") == "fp8":
+        return _fp8_source(config)
+    if config.get("quant_method") == "compressed-tensors":
+        return _compressed_tensors_source(config)
+    return _OTHER
+
+
+def _fp8_source(config: Mapping[str, Any]) -> Source:
+    if config.get("activation_scheme") != "dynamic":  # vLLM cannot widen experts that have static activation scales.
+        return _OTHER
+    if "store_dtype" in config or "expert_dtype" in config:  # These say that some weights are in another format.
+        return _OTHER
+    return _FP8
+
+
+def _compressed_tensors_source(config: Mapping[str, Any]) -> Source:
+    """Such a config has a scheme for each set of layers. Apart from those in FP8, they must all have one format."""
+    if config.get("transform_config"):
+        return _OTHER
+    schemes = (config.get("config_groups") or {}).values()
+    sources = {_scheme_source(scheme, config.get("format")) for scheme in schemes if scheme.get("weights")}
     if len(sources) > 1:
-        sources.discard(Source("fp8"))
-    return sources.pop() if len(sources) == 1 else OTHER
+        sources.discard(_FP8)
+    return sources.pop() if len(sources) == 1 else _OTHER
+
+
+def _scheme_source(scheme: Mapping[str, Any], default_format: str | None) -> Source:
+    weights = scheme["weights"]
+    activations = scheme.get("input_activations")
+    if not weights.get("symmetric", True):
+        return _OTHER
+
+    if weights.get("type") == "float" and weights.get("num_bits") == 8:
+        has_known_scales = weights.get("strategy") in ("tensor", "channel", "block")
+        if has_known_scales and activations and activations.get("dynamic"):
+            return _FP8
+
+    if weights.get("type") == "int" and weights.get("num_bits") == 4:
+        is_packed = (scheme.get("format") or default_format) == "pack-quantized"
+        has_plain_groups = weights.get("group_size") in CHOICES["group_size"] and weights.get("actorder") != "group"
+        if is_packed and has_plain_groups and not activations:
+            return Source("int4", weights["group_size"])
+
+    return _OTHER

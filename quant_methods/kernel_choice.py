@@ -1,4 +1,4 @@
-"""Between snug's Triton kernels and vLLM's own."""
+"""The choice between snug's Triton kernels and vLLM's own, which `expert_kernels` and `attention_kernels` make."""
 
 from collections.abc import Callable
 
@@ -14,11 +14,22 @@ def refusal(option: str, obstacle: str) -> str:
 
 
 def takes_snugs_kernel(option: str, shape: str, obstacle: str | None, stock_name: Callable[[], str]) -> bool:
-    """`auto` takes it only where it beat, in the engine on this GPU, the very kernel that vLLM would take."""
-    value = getattr(read_options(get_current_vllm_config().additional_config), option)
-    if value == "snug" and obstacle:
-        raise ValueError(refusal(option, obstacle))
-    if value != "auto":
-        return value == "snug"
-    beaten = read_table(current_platform.get_device_name())["beats"].get(shape)
-    return bool(beaten and not obstacle and stock_name() in beaten)
+    """Whether a layer runs on snug's Triton kernel.
+
+    `option` is the name of the option that decides, and `shape` is the layer's name in the tables. `obstacle` says why
+    snug's kernel cannot serve the layer, if it cannot. `stock_name` gives the kernel that vLLM would take.
+    """
+    options = read_options(get_current_vllm_config().additional_config)
+    choice = getattr(options, option)
+    if choice == "stock":
+        return False
+    if choice == "snug":
+        if obstacle:
+            raise ValueError(refusal(option, obstacle))
+        return True
+
+    # "auto" takes snug's kernel only where it beat that very kernel of vLLM's, in the engine on this GPU.
+    beaten_kernels = read_table(current_platform.get_device_name())["beats"].get(shape)
+    if obstacle or not beaten_kernels:
+        return False
+    return stock_name() in beaten_kernels

@@ -1,13 +1,15 @@
-"""The `snug` key of `--additional-config`."""
+"""The `snug` key of `--additional-config`. docs/options.md says what each option means."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, get_args
 
 import msgspec
 
-NAME = "snug"
+NAME = "snug"  # The value of --quantization, and the key in --additional-config.
 GUARD_ALONE = "snug_guard"  # The other value of --quantization.
+
+# Flags that error messages suggest.
 GUARD_OFF = """--additional-config '{"snug": {"guard": "off"}}'"""
 CALIBRATION_OFF = """--additional-config '{"snug": {"calibration": "off"}}'"""
 
@@ -26,12 +28,8 @@ class Options(msgspec.Struct, frozen=True):
     staging_tokens: int | None = None
 
 
+# For each option, the arguments of its type. Those of a `Literal` are the values that the option may have.
 CHOICES: dict[str, tuple[Any, ...]] = {field.name: get_args(field.type) for field in msgspec.structs.fields(Options)}
-
-
-def _listed(values: Any) -> str:
-    *others, last = (msgspec.json.encode(value).decode() for value in values)
-    return f"{', '.join(others)} or {last}"
 
 
 def given_options(additional_config: object) -> Mapping[str, Any] | None:
@@ -47,29 +45,49 @@ def given_options(additional_config: object) -> Mapping[str, Any] | None:
 
 
 def read_options(additional_config: object) -> Options:
+    """The options, with their defaults. It raises `ValueError` for one that is unknown, malformed or of no effect."""
     given = given_options(additional_config) or {}
     for key, value in given.items():
         if key not in CHOICES:
             raise ValueError(f"snug has no option {key!r}; use {_listed(CHOICES)}.")
-        if key == "scrub_seconds":
-            if type(value) not in (int, float) or not 0 < value < math.inf:
-                raise ValueError(f"The snug option {key!r} cannot be {value!r}; use a positive number.")
-        elif key == "staging_tokens":
-            if type(value) is not int or value < 1:
-                raise ValueError(f"The snug option {key!r} cannot be {value!r}; use a positive whole number.")
-        elif key == "calibration":
-            if type(value) is not str or not value:
-                raise ValueError(f'The snug option {key!r} cannot be {value!r}; use "auto", "off" or a path.')
-        elif not any(value == choice and type(value) is type(choice) for choice in CHOICES[key]):
-            raise ValueError(f"The snug option {key!r} cannot be {value!r}; use {_listed(CHOICES[key])}.")
+        _require_valid_value(key, value)
     options = Options(**given)
-    if options.guard == "off" and options.checksums and "checksums" in given:
+    _refuse_idle_options(options, given)
+    if options.role == "prefill" and options.experts == "auto":
+        return msgspec.structs.replace(options, experts="keep")
+    return options
+
+
+def _require_valid_value(key: str, value: Any) -> None:
+    """Types are compared exactly, because to Python `True` is an int, and 32.0 equals 32."""
+    if key == "scrub_seconds":
+        is_valid = type(value) in (int, float) and 0 < value < math.inf
+        expected = "a positive number"
+    elif key == "staging_tokens":
+        is_valid = type(value) is int and value >= 1
+        expected = "a positive whole number"
+    elif key == "calibration":
+        is_valid = type(value) is str and value != ""
+        expected = '"auto", "off" or a path'
+    else:
+        is_valid = any(value == choice and type(value) is type(choice) for choice in CHOICES[key])
+        expected = _listed(CHOICES[key])
+    if not is_valid:
+        raise ValueError(f"The snug option {key!r} cannot be {value!r}; use {expected}.")
+
+
+def _refuse_idle_options(options: Options, given: Mapping[str, Any]) -> None:
+    """Refuse an option that the user gave, if another option leaves it without effect."""
+    if "checksums" in given and options.checksums and options.guard == "off":
         raise ValueError('The snug option "checksums" cannot apply: "guard" is "off"; remove one of the two.')
     if "scrub_seconds" in given and (options.guard == "off" or not options.checksums):
         raise ValueError('The snug option "scrub_seconds" cannot apply without the guard and its checksums; remove it.')
     for key in ("decode_cache", "staging_tokens"):
         if key in given and options.role != "prefill":
             raise ValueError(f'The snug option "{key}" applies only with "role": "prefill"; remove it.')
-    if options.role == "prefill" and options.experts == "auto":
-        return msgspec.structs.replace(options, experts="keep")
-    return options
+
+
+def _listed(values: Iterable[Any]) -> str:
+    """The values as JSON, in a phrase such as `32, 64 or 128`."""
+    *others, last = (msgspec.json.encode(value).decode() for value in values)
+    return f"{', '.join(others)} or {last}"

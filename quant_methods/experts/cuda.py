@@ -1,4 +1,7 @@
-"""INT4 experts on a GPU: snug's kernel, or one of vLLM's (Humming, Marlin or Triton on Hopper)."""
+"""INT4 experts on a GPU: the choice of a method, and the method that runs on one of vLLM's kernels.
+
+On Hopper those are Humming, Marlin and vLLM's Triton kernel.
+"""
 
 from typing import Any, NamedTuple
 
@@ -16,14 +19,19 @@ from vllm.model_executor.layers.quantization.utils.marlin_utils import check_moe
 from vllm.model_executor.layers.quantization.utils.quant_utils import kInt4Static, kInt4Static32
 from vllm.utils.math_utils import round_up
 
-from quant_methods.experts.int4 import KEEP_EXPERTS, Int4Experts, beyond_plain_silu
+from quant_methods.experts.int4 import KEEP_EXPERTS, Int4Experts, features_beyond_silu
 from quant_methods.experts.triton_kernel import TritonInt4Experts, obstacle_to_triton, shape_of
 from quant_methods.kernel_choice import takes_snugs_kernel
 from quant_methods.kernels.int4 import Int4
 
-_MARLINS = (WNA16MoEBackend.MARLIN, WNA16MoEBackend.BATCHED_MARLIN)
-# These keep each expert as one slice of every tensor, which is all that load balancing moves.
-_MOVABLE = (WNA16MoEBackend.TRITON, *_MARLINS)
+_MARLIN_BACKENDS = (WNA16MoEBackend.MARLIN, WNA16MoEBackend.BATCHED_MARLIN)
+# These keep each expert as one slice of every tensor, which is all that expert load balancing (EPLB) moves.
+_EPLB_BACKENDS = (WNA16MoEBackend.TRITON, *_MARLIN_BACKENDS)
+
+_FLASHINFER_REFUSAL = (
+    "FlashInfer's INT4 kernel would leave out this model's routed_scaling_factor or a part of its activation; "
+    "unset VLLM_USE_FLASHINFER_MOE_INT4, and name no --moe-backend."
+)
 
 
 class _Kernel(NamedTuple):
@@ -32,53 +40,22 @@ class _Kernel(NamedTuple):
 
 
 def int4_on_cuda(moe: FusedMoEConfig, group_size: int) -> Int4Experts:
-    shape, obstacle = shape_of(moe, group_size), obstacle_to_triton(moe)
-    ours = takes_snugs_kernel("expert_kernels", shape, obstacle, lambda: CudaInt4Experts(moe, group_size).kernel_name)
-    return (TritonInt4Experts if ours else CudaInt4Experts)(moe, group_size)
+    """The method for one layer: on snug's Triton kernels, or on one of vLLM's."""
 
+    def stock_kernel_name() -> str:
+        return CudaInt4Experts(moe, group_size).kernel_name
 
-def require_routed_scale(model: torch.nn.Module) -> None:
-    """For the experts of a checkpoint that snug does not convert, which `CudaInt4Experts` cannot put right."""
-    for layer in model.modules():
-        if isinstance(layer, RoutedExperts) and not isinstance(layer.quant_method, Int4Experts):
-            is_flashinfer = vars(layer.quant_method).get("wna16_backend") == WNA16MoEBackend.FLASHINFER_TRTLLM
-            if is_flashinfer and (layer.routed_scaling_factor != 1.0 or _has_more_than_silu(layer.moe_config)):
-                raise ValueError(_FLASHINFER_REFUSAL)
-
-
-_FLASHINFER_REFUSAL = (
-    "FlashInfer's INT4 kernel would leave out this model's routed_scaling_factor or a part of its activation; "
-    "unset VLLM_USE_FLASHINFER_MOE_INT4, and name no --moe-backend."
-)
-
-
-def _has_more_than_silu(moe: FusedMoEConfig) -> bool:
-    return any(beyond_plain_silu(moe).values())
-
-
-def _humming_pads_more_than_marlin(moe: FusedMoEConfig) -> bool:
-    """Humming pads a matrix to multiples of 256 rows and 128 columns. Marlin pads the intermediate size to 64."""
-    hidden, inner = moe.hidden_dim, moe.intermediate_size_per_partition
-    gate_up = round_up(moe.w13_num_shards * inner, 256) * round_up(hidden, 128)
-    down = round_up(hidden, 256) * round_up(inner, 128)
-    return gate_up + down > (moe.w13_num_shards + 1) * round_up(inner, 64) * hidden
-
-
-def _better_backends(moe: FusedMoEConfig, vllms: WNA16MoEBackend) -> tuple[WNA16MoEBackend, ...]:
-    """Those to try, in order, before the one that vLLM ranks first."""
-    if moe.moe_backend != "auto":
-        return ()
-    if moe.moe_parallel_config.enable_eplb:  # vLLM itself moves INT4 experts only on its Triton kernel.
-        return _MARLINS if moe.has_bias else _MOVABLE
-    if vllms == WNA16MoEBackend.HUMMING and _humming_pads_more_than_marlin(moe):
-        return _MARLINS
-    if vllms == WNA16MoEBackend.FLASHINFER_TRTLLM and _has_more_than_silu(moe):
-        return _MARLINS
-    return ()
+    if takes_snugs_kernel("expert_kernels", shape_of(moe, group_size), obstacle_to_triton(moe), stock_kernel_name):
+        return TritonInt4Experts(moe, group_size)
+    return CudaInt4Experts(moe, group_size)
 
 
 class CudaInt4Experts(Int4Experts, Int4PerGroup32OnlineMoEMethod):
-    """vLLM's method lends its kernel set-up, which follows `weight_format` to any group size."""
+    """Runs on one of vLLM's kernels.
+
+    vLLM's own INT4 method lends `_setup_kernel`. In spite of that class's name, it follows `weight_format` to any group
+    size. It also reads `wna16_backend` and `experts_cls`.
+    """
 
     def __init__(self, moe: FusedMoEConfig, group_size: int) -> None:
         super().__init__(moe, group_size)
@@ -86,53 +63,101 @@ class CudaInt4Experts(Int4Experts, Int4PerGroup32OnlineMoEMethod):
             raise ValueError("vLLM moves experts without their LoRA weights; remove --enable-eplb or --enable-lora.")
         self.weight_format = WNA16WeightFormat(num_bits=4, group_size=group_size)
         self._weight_key = kInt4Static32 if group_size == 32 else kInt4Static
-        self._vllms = _Kernel(
-            *select_wna16_moe_backend(
-                config=moe,
-                weight_key=self._weight_key,
-                quant_config=self.weight_format,
-                may_have_zp=False,
-                may_have_bias=moe.has_bias,
-                allow_tile_padding=True,
-            )
-        )
-        self.wna16_backend, self.experts_cls = self._better_kernel() or self._vllms
-        self.kernel_name = self.experts_cls.__name__
-        if moe.is_lora_enabled and self.wna16_backend == WNA16MoEBackend.TRITON:
+
+        self._stock_kernel = self._select_stock_kernel()
+        kernel = self._select_better_kernel() or self._stock_kernel
+        self.wna16_backend = kernel.backend
+        self.experts_cls = kernel.experts_cls
+        self.kernel_name = kernel.experts_cls.__name__
+
+        if moe.is_lora_enabled and kernel.backend == WNA16MoEBackend.TRITON:
             raise ValueError(
                 "vLLM's Triton INT4 kernel accepts LoRA but leaves it out of the experts; serve with --moe-backend "
                 f"marlin. Unless the checkpoint is INT4, you can also pass {KEEP_EXPERTS}."
             )
-        if self.wna16_backend == WNA16MoEBackend.FLASHINFER_TRTLLM and _has_more_than_silu(moe):
+        if kernel.backend == WNA16MoEBackend.FLASHINFER_TRTLLM and features_beyond_silu(moe):
             raise ValueError(_FLASHINFER_REFUSAL)
 
-    def _better_kernel(self) -> _Kernel | None:
+    def _select_stock_kernel(self) -> _Kernel:
+        """The kernel that vLLM ranks first."""
+        backend, experts_cls = select_wna16_moe_backend(
+            config=self.moe,
+            weight_key=self._weight_key,
+            quant_config=self.weight_format,
+            may_have_zp=False,
+            may_have_bias=self.moe.has_bias,
+            allow_tile_padding=True,
+        )
+        return _Kernel(backend, experts_cls)
+
+    def _select_better_kernel(self) -> _Kernel | None:
+        """The first of the better backends that can run this layer, if there is one."""
         oracle = WNA16MoEKernelOracle(self.moe, self._weight_key, None)
         fits_marlin = check_moe_marlin_supports_config(self.moe, self.group_size, allow_tile_padding=True)
-        for backend in _better_backends(self.moe, self._vllms.backend):
+        for backend in _better_backends(self.moe, self._stock_kernel.backend):
             experts_cls, _ = oracle.try_backend(backend)
-            if experts_cls is not None and (fits_marlin or backend not in _MARLINS):
+            if experts_cls is not None and (fits_marlin or backend not in _MARLIN_BACKENDS):
                 return _Kernel(backend, experts_cls)
         return None
 
     @property
     def supports_eplb(self) -> bool:
-        return self.wna16_backend in _MOVABLE
+        return self.wna16_backend in _EPLB_BACKENDS
 
-    def loading_as_is(self, source: Any) -> Int4Experts | None:
-        """The checkpoint's own method serves wherever it would do the same."""
-        differs = (
-            self.wna16_backend != self._vllms.backend
-            or self.wna16_backend == WNA16MoEBackend.FLASHINFER_TRTLLM
-            or self.moe.moe_parallel_config.enable_eplb
+    def is_same_as_stock(self) -> bool:
+        return (
+            self.wna16_backend == self._stock_kernel.backend
+            and self.wna16_backend != WNA16MoEBackend.FLASHINFER_TRTLLM  # That one needs `apply_monolithic` below.
+            and not self.moe.moe_parallel_config.enable_eplb
         )
-        return super().loading_as_is(source) if differs else None
 
     def install(self, layer: RoutedExperts, w13: Int4, w2: Int4) -> None:
         self.replace_weights(layer, w13, w2)
         self._setup_kernel(layer)
 
     def apply_monolithic(self, layer: RoutedExperts, *args: Any, **kwargs: Any) -> torch.Tensor:
-        """FlashInfer's kernel, which routes too. vLLM does not pass it the factor of the routing weights."""
+        """Run FlashInfer's kernel, which also routes. vLLM does not pass it the factor of the routing weights."""
         output = super().apply_monolithic(layer, *args, **kwargs)
-        return output if layer.routed_scaling_factor == 1.0 else output.mul_(layer.routed_scaling_factor)
+        if layer.routed_scaling_factor != 1.0:
+            output.mul_(layer.routed_scaling_factor)
+        return output
+
+
+def _better_backends(moe: FusedMoEConfig, stock_backend: WNA16MoEBackend) -> tuple[WNA16MoEBackend, ...]:
+    """The backends to try, in order, before the one that vLLM ranks first."""
+    if moe.moe_backend != "auto":
+        return ()
+    if moe.moe_parallel_config.enable_eplb:  # vLLM itself moves INT4 experts only on its Triton kernel.
+        return _MARLIN_BACKENDS if moe.has_bias else _EPLB_BACKENDS
+    if stock_backend == WNA16MoEBackend.HUMMING and _humming_pads_more_than_marlin(moe):
+        return _MARLIN_BACKENDS
+    if stock_backend == WNA16MoEBackend.FLASHINFER_TRTLLM and features_beyond_silu(moe):
+        return _MARLIN_BACKENDS
+    return ()
+
+
+def _humming_pads_more_than_marlin(moe: FusedMoEConfig) -> bool:
+    """Humming pads a matrix to multiples of 256 rows and 128 columns. Marlin pads the intermediate size to 64."""
+    hidden_size = moe.hidden_dim
+    intermediate_size = moe.intermediate_size_per_partition
+    humming_w13 = round_up(moe.w13_num_shards * intermediate_size, 256) * round_up(hidden_size, 128)
+    humming_w2 = round_up(hidden_size, 256) * round_up(intermediate_size, 128)
+    marlin_w2 = hidden_size * round_up(intermediate_size, 64)
+    marlin_w13 = moe.w13_num_shards * marlin_w2
+    return humming_w13 + humming_w2 > marlin_w13 + marlin_w2
+
+
+def require_routed_scale(model: torch.nn.Module) -> None:
+    """Refuse experts that FlashInfer's INT4 kernel would get wrong, under a method that is not snug's.
+
+    Those are the experts of a checkpoint that snug does not convert, so `CudaInt4Experts` cannot put them right.
+    """
+    for layer in model.modules():
+        if not isinstance(layer, RoutedExperts) or isinstance(layer.quant_method, Int4Experts):
+            continue
+        # Several of vLLM's methods for integer weights have this attribute, and they share no base class that does.
+        backend = vars(layer.quant_method).get("wna16_backend")
+        if backend != WNA16MoEBackend.FLASHINFER_TRTLLM:
+            continue
+        if layer.routed_scaling_factor != 1.0 or features_beyond_silu(layer.moe_config):
+            raise ValueError(_FLASHINFER_REFUSAL)

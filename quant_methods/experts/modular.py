@@ -1,4 +1,4 @@
-"""What vLLM asks of a modular kernel, for snug's two: plain SiLU, with the weighted sum included."""
+"""The answers that snug's two modular kernels, Triton's and the CPU's for LoRA, give to vLLM's questions."""
 
 from typing import Any
 
@@ -8,6 +8,8 @@ from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeig
 
 
 class SummingExperts(FusedMoEExpertsModular):
+    """Experts with a plain SiLU gate and unquantized activations, which weight and sum their own outputs."""
+
     @staticmethod
     def activation_format() -> FusedMoEActivationFormat:
         return FusedMoEActivationFormat.PaddedStandard  # Rows that choose no expert are skipped.

@@ -9,32 +9,51 @@ from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig, FusedMoE
 from vllm.model_executor.layers.fused_moe.oracle.base import make_moe_kernel
 from vllm.model_executor.layers.fused_moe.oracle.int_wna16 import make_wna16_moe_quant_config
 
-from quant_methods.experts.int4 import Int4Experts, beyond_plain_silu
+from quant_methods.experts.int4 import Int4Experts, features_beyond_silu
 from quant_methods.experts.modular import SummingExperts
 from quant_methods.kernels.experts import cuda
 from quant_methods.kernels.int4 import Int4
-from quant_methods.kernels.linear.cuda_int4 import PANEL, Panels, to_panels
+from quant_methods.kernels.linear.cuda_int4 import GATES_PER_PANEL, Panels, to_panels
 from quant_methods.kernels.tuning.tiles import gpu_of
 
 
 def shape_of(moe: FusedMoEConfig, group_size: int) -> str:
+    """The name of these experts in the tables of tiles."""
     return cuda.shape_name(moe.hidden_dim, moe.intermediate_size_per_partition, group_size)
 
 
 def obstacle_to_triton(moe: FusedMoEConfig) -> str | None:
+    """Why snug's Triton kernels cannot run these experts, or None if they can."""
     if moe.moe_backend != "auto":
         return f"--moe-backend asks for {moe.moe_backend}"
-    for feature, present in beyond_plain_silu(moe).items():
-        if present:
-            return f"the experts have {feature}"
-    return SnugExperts.is_supported_config(SnugExperts, moe, None, None, moe.activation_format)[1]
+    if features := features_beyond_silu(moe):
+        return f"the experts have {features[0]}"
+    _, reason = SnugExperts.is_supported_config(SnugExperts, moe, None, None, moe.activation_format)
+    return reason
+
+
+class TritonInt4Experts(Int4Experts):
+    """Runs on snug's Triton kernels. The base class's `apply` calls `moe_kernel`, which calls `SnugExperts.apply`."""
+
+    kernel_name = "snug's Triton kernel"
+
+    def install(self, layer: RoutedExperts, w13: Int4, w2: Int4) -> None:
+        self.replace_weights(layer, to_panels(w13, gated=True), to_panels(w2))
+        self.moe_quant_config = self.get_fused_moe_quant_config(layer)
+        self.moe_kernel = make_moe_kernel(self.moe_quant_config, self.moe, SnugExperts, layer._expert_routing_tables())
+
+    def get_fused_moe_quant_config(self, layer: RoutedExperts) -> FusedMoEQuantConfig:
+        return make_wna16_moe_quant_config(layer.w13_weight_scale, layer.w2_weight_scale, self.group_size, num_bits=4)
 
 
 class SnugExperts(SummingExperts):
+    """The modular kernel. Its `w1` and `w2` are the packed words of `Panels`, with a row for each panel."""
+
     def __init__(self, moe_config: FusedMoEConfig, quant_config: FusedMoEQuantConfig) -> None:
         super().__init__(moe_config, quant_config)
-        self.tiers = cuda.tilings(gpu_of(self.w1_scale.device), shape_of(moe_config, self.block_shape[1]))
-        self.uncompiled = list(self.tiers.tiles)
+        _, group_size = self.block_shape
+        self.tiers = cuda.tilings(gpu_of(self.w1_scale.device), shape_of(moe_config, group_size))
+        self.uncompiled_tilings = list(self.tiers.tiles)
 
     def workspace_shapes(
         self,
@@ -47,8 +66,12 @@ class SnugExperts(SummingExperts):
         expert_tokens_meta: Any,
         activation: MoEActivation,
     ) -> tuple[tuple[int, ...], ...]:
-        """N counts panels. The first workspace may be the output's memory, so all room is in the second."""
-        return (0,), (M * topk * (N * PANEL // 2 + K),), (M, K)
+        """The shapes of two workspaces and of the output, for M tokens, N panels of `w1` and a hidden size of K.
+
+        The first workspace may be the output's memory, so both of the kernels' buffers are in the second.
+        """
+        intermediate_size = N * GATES_PER_PANEL.value
+        return (0,), (M * topk * (intermediate_size + K),), (M, K)
 
     def apply(
         self,
@@ -68,28 +91,20 @@ class SnugExperts(SummingExperts):
         expert_tokens_meta: Any,
         apply_router_weight_on_input: bool,
     ) -> None:
-        if not len(hidden_states):
+        if len(hidden_states) == 0:
             return
-        if apply_router_weight_on_input:  # vLLM has applied them.
+        if apply_router_weight_on_input:  # vLLM has applied them already.
             topk_weights = torch.ones_like(topk_weights)
-        gate_up, down = Panels(w1, self.w1_scale), Panels(w2, self.w2_scale)
-        inner, outer = workspace2.tensor_split([topk_ids.numel() * w1.shape[1] * PANEL // 2])
+        w13_panels = Panels(w1, self.w1_scale)
+        w2_panels = Panels(w2, self.w2_scale)
+        num_assignments = topk_ids.numel()
+        intermediate_size = w1.shape[1] * GATES_PER_PANEL.value
+        activated, expert_outputs = workspace2.tensor_split([num_assignments * intermediate_size])
 
         def run(x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, tiling: cuda.Tiling) -> None:
-            cuda.experts(x, weights, ids, gate_up, down, expert_map, tiling, output, inner, outer)
+            cuda.experts(x, weights, ids, w13_panels, w2_panels, expert_map, tiling, output, activated, expert_outputs)
 
-        while self.uncompiled:  # The first call is the warm-up's, so no request waits for the compiler.
-            run(hidden_states[:1], topk_weights[:1], topk_ids[:1], self.uncompiled.pop())
-        run(hidden_states, topk_weights, topk_ids, self.tiers.at(topk_ids.numel() / global_num_experts))
-
-
-class TritonInt4Experts(Int4Experts):
-    kernel_name = "snug's Triton kernel"
-
-    def install(self, layer: RoutedExperts, w13: Int4, w2: Int4) -> None:
-        self.replace_weights(layer, to_panels(w13, gated=True), to_panels(w2))
-        self.moe_quant_config = self.get_fused_moe_quant_config(layer)
-        self.moe_kernel = make_moe_kernel(self.moe_quant_config, self.moe, SnugExperts, layer._expert_routing_tables())
-
-    def get_fused_moe_quant_config(self, layer: RoutedExperts) -> FusedMoEQuantConfig:
-        return make_wna16_moe_quant_config(layer.w13_weight_scale, layer.w2_weight_scale, self.group_size, num_bits=4)
+        # The first call is the warm-up's. It runs one token with every tiling, so no request waits for the compiler.
+        while self.uncompiled_tilings:
+            run(hidden_states[:1], topk_weights[:1], topk_ids[:1], self.uncompiled_tilings.pop())
+        run(hidden_states, topk_weights, topk_ids, self.tiers.at(num_assignments / global_num_experts))

@@ -1,4 +1,4 @@
-"""Full-size work for the experts."""
+"""Full-size work for the experts' Triton kernels, as a `Bench`."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -15,49 +15,71 @@ from quant_methods.kernels.tuning.tiles import Gpu, Tiers
 
 from rig.kernels.expert_cases import ExpertsCase, Weights
 
-_RANGES = {"panels": (1, 2, 4, 8, 16), "depth": (128, 256, 512), "warps": (2, 4, 8), "stages": (2, 3, 4, 5, 6)}
-_CHECKED_TOKENS = 2
+# The values that tuning may give each field of a tile, and a tiling's block.
+_TILE_RANGES = {"panels": (1, 2, 4, 8, 16), "depth": (128, 256, 512), "warps": (2, 4, 8), "stages": (2, 3, 4, 5, 6)}
+_BLOCKS = (16, 32, 64, 128)
+
+_MAX_UNSORTED_LOAD = 4  # Past so many assignments to an expert, reading its weights for each is not worth timing.
+_CHECKED_TOKENS = 2  # The float64 reference is slow at full size.
+
+
+def _targets(num_tokens: int) -> dict[str, float]:
+    """The targets that docs/kernels.md gives for a batch of this size."""
+    targets = {}
+    if num_tokens <= 64:
+        targets["Humming"] = 1.1
+        targets[BF16] = 3.0
+    if 8 <= num_tokens <= 64:
+        targets[COPY] = 0.8
+    if num_tokens == 4096:
+        targets["Humming"] = 1.0
+    return targets
 
 
 class ExpertsBench:
     def __init__(self, plan: Plan, shape: Any) -> None:
-        self.plan, self.shape = plan, shape
-        self.layers = [Weights(shape, torch.bfloat16, "cuda") for _ in range(2)]  # In turn, so neither stays in L2.
-        self.expert_bytes = sum(tensor[0].nbytes for panels in self.layers[0].panels for tensor in panels)
+        self.plan = plan
+        self.shape = shape
+        # Two layers run in turn, so that neither stays in L2.
+        self.layers = [Weights(shape, torch.bfloat16, "cuda") for _ in range(2)]
+        self.expert_bytes = sum(panels.packed[0].nbytes + panels.scales[0].nbytes for panels in self.layers[0].panels)
 
     def tiers(self, gpu: Gpu) -> Tiers[cuda.Tiling]:
         return cuda.tilings(gpu, self.shape.name)
 
-    def _load(self, tokens: float) -> float:
-        return tokens * self.shape.topk / self.shape.experts
+    def _load(self, num_tokens: float) -> float:
+        """The mean number of assignments to an expert."""
+        return num_tokens * self.shape.topk / self.shape.experts
 
-    def _work(self, tokens: int) -> Work:
-        turns = copies_past_l2(min(tokens * self.shape.topk, self.shape.experts) * self.expert_bytes)
-        cases = [ExpertsCase(weights, tokens, None) for _ in range(turns) for weights in self.layers]
+    def _work(self, num_tokens: int) -> Work:
+        most_experts_read = min(num_tokens * self.shape.topk, self.shape.experts)
+        cases = []
+        for _ in range(copies_past_l2(most_experts_read * self.expert_bytes)):
+            cases += [ExpertsCase(weights, num_tokens, tiling=None) for weights in self.layers]
         for case in cases:
             case.fill()
-        used = sum(len(case.topk_ids.unique()) for case in cases) / len(cases)
-        targets = {"Humming": 1.1, BF16: 3.0} if tokens <= 64 else {"Humming": 1.0} if tokens == 4096 else {}
-        return Work(
-            {"tokens": tokens}, cases, used * self.expert_bytes, targets | ({COPY: 0.8} if 8 <= tokens <= 64 else {})
-        )
+        mean_experts_read = sum(len(case.topk_ids.unique()) for case in cases) / len(cases)
+        return Work({"tokens": num_tokens}, cases, mean_experts_read * self.expert_bytes, _targets(num_tokens))
 
     def work(self) -> Iterator[Work]:
         return map(self._work, self.plan.batches)
 
     def samples(self) -> Iterator[tuple[float, list[Work]]]:
-        *small, largest = self.plan.batches
-        for tokens, following in pairwise([*sorted({*small, largest // 4, largest}), math.inf]):
-            yield round(self._load(math.sqrt(tokens * following)), 3), [self._work(int(tokens))]
+        """A tier for each batch size. It ends at the geometric mean of that size and the next."""
+        largest = self.plan.batches[-1]
+        batch_sizes = sorted({*self.plan.batches, largest // 4})
+        for num_tokens, next_size in pairwise([*batch_sizes, math.inf]):
+            limit = round(self._load(math.sqrt(num_tokens * next_size)), 3)
+            yield limit, [self._work(int(num_tokens))]
 
     def allows(self, tile: cuda.Tiling, limit: float) -> bool:
-        return tile.block > 1 or limit <= 4
+        return tile.block > 1 or limit <= _MAX_UNSORTED_LOAD
 
     def neighbours(self, tile: cuda.Tiling) -> list[cuda.Tiling]:
-        tiles = varied(tile, block=(16, 32, 64, 128)) if tile.block > 1 else []
-        for part in ("gate_up", "down"):
-            tiles += [tile._replace(**{part: other}) for other in varied(getattr(tile, part), **_RANGES)]
-        return tiles
+        tilings = varied(tile, block=_BLOCKS) if tile.block > 1 else []
+        tilings += [tile._replace(gate_up=gate_up) for gate_up in varied(tile.gate_up, **_TILE_RANGES)]
+        tilings += [tile._replace(down=down) for down in varied(tile.down, **_TILE_RANGES)]
+        return tilings
 
     def launcher(self, case: Any, tiers: Tiers[cuda.Tiling]) -> Callable[[], torch.Tensor]:
         def launch() -> torch.Tensor:
@@ -68,7 +90,10 @@ class ExpertsBench:
         return launch
 
     def error(self, case: Any, out: torch.Tensor) -> float:
-        """Of the last tokens, and NaN if any token has NaN."""
-        x, weights, ids = (rows[-_CHECKED_TOKENS:] for rows in (case.x, case.topk_weights, case.topk_ids))
-        expected = reference.experts(x, weights, ids, *case.weights.int4)
-        return math.nan if out.isnan().any() else relative_error(out[-_CHECKED_TOKENS:], expected)
+        """The relative error of the last few tokens, or NaN if any token has NaN."""
+        if out.isnan().any():
+            return math.nan
+        checked = slice(-_CHECKED_TOKENS, None)
+        w13, w2 = case.weights.int4
+        expected = reference.experts(case.x[checked], case.topk_weights[checked], case.topk_ids[checked], w13, w2)
+        return relative_error(out[checked], expected)

@@ -1,4 +1,4 @@
-"""Puts snug's CPU kernels under vLLM's layers."""
+"""Puts snug's CPU kernels under vLLM's unquantized layers: norms, rotary embeddings, linear layers and experts."""
 
 from typing import Any
 
@@ -28,14 +28,18 @@ class CpuRMSNorm(RMSNorm):
 def _rotary_forward(
     self: RotaryEmbedding, positions: torch.Tensor, query: torch.Tensor, key: torch.Tensor | None = None
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    is_plain = type(self).forward_native is RotaryEmbedding.forward_native  # FoPE has a table of its own.
+    # A variant that overrides the arithmetic, such as FoPE, must keep its own.
+    is_plain = type(self).forward_native is RotaryEmbedding.forward_native
     if key is None or not is_plain or not self.is_neox_style or self.rotary_dim % (2 * LANES):
         return self.forward_native(positions, query, key)
-    table = (positions.contiguous(), self.cos_sin_cache, self.head_size)
-    return rotate(query, *table), rotate(key, *table)
+    positions = positions.contiguous()
+    query = rotate(query, positions, self.cos_sin_cache, self.head_size)
+    key = rotate(key, positions, self.cos_sin_cache, self.head_size)
+    return query, key
 
 
 def _choose_gemm(layer: Any, remove_weight: bool) -> None:
+    """In vLLM, this picks one of its own CPU kernels, and may repack the weight. Ours reads the weight in place."""
     layer.cpu_linear = linear
 
 
@@ -43,4 +47,5 @@ def install() -> None:
     CustomOp.register_oot(CpuRMSNorm, name="RMSNorm")
     CustomOp.register_oot(CpuKeptExperts, name="UnquantizedFusedMoEMethod")
     RotaryEmbedding.forward_cpu = _rotary_forward  # On the class, so that every scaled variant inherits it.
-    utils.dispatch_cpu_unquantized_gemm = vocab_parallel_embedding.dispatch_cpu_unquantized_gemm = _choose_gemm
+    utils.dispatch_cpu_unquantized_gemm = _choose_gemm
+    vocab_parallel_embedding.dispatch_cpu_unquantized_gemm = _choose_gemm  # That module has imported it by name.

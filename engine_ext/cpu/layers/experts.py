@@ -1,4 +1,4 @@
-"""Routed experts on snug's CPU kernel, in INT4 or as the checkpoint has them."""
+"""Routed experts on snug's CPU kernel, in INT4 or unquantized. Those in FP8 are in `fp8`."""
 
 from typing import Any
 
@@ -12,35 +12,32 @@ from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedM
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 
 from engine_ext.cpu.layers.lora import CpuLoraExperts
-from quant_methods.experts.int4 import Int4Experts, beyond_plain_silu
-from quant_methods.kernels.experts.cpu import experts
+from quant_methods.experts.int4 import Int4Experts, features_beyond_silu
+from quant_methods.kernels.experts.cpu import Weights, experts
 from quant_methods.kernels.int4 import Int4
 from quant_methods.kernels.linear.cpu_int4 import Panels, to_panels
 from quant_methods.kernels.simd.vectors import LANES
 
 
 class OnCpuKernel:
+    """A mixin that runs one of vLLM's MoE methods on the kernel. The method calls `prepare` once it has its weights."""
+
     moe: FusedMoEConfig
     kernel_name = "snug's CPU kernel"
 
-    def weights(self, layer: RoutedExperts) -> tuple[Any, Any]:
+    def weights(self, layer: RoutedExperts) -> tuple[Weights, Weights]:
+        """w13 and w2, as the kernel takes them."""
         return layer.w13_weight, layer.w2_weight
 
     def prepare(self, layer: RoutedExperts) -> None:
-        moe = self.moe
-        unsupported = beyond_plain_silu(moe) | {
-            "fully sharded LoRA": moe.is_lora_enabled and get_current_vllm_config().lora_config.fully_sharded_loras,
-            "router weights on their input": layer.apply_router_weight_on_input,
-            f"sizes that {LANES} does not divide": moe.hidden_dim % LANES
-            or moe.intermediate_size_per_partition % LANES,
-        }
-        for feature, present in unsupported.items():
-            if present:
-                raise ValueError(f"snug's CPU kernel does not run experts with {feature}; serve this model on a GPU.")
-        if moe.is_lora_enabled:
-            self.moe_quant_config = plain = FUSED_MOE_UNQUANTIZED_CONFIG
+        if features := _unsupported_features(self.moe, layer):
+            raise ValueError(f"snug's CPU kernel does not run experts with {features[0]}; serve this model on a GPU.")
+        if self.moe.is_lora_enabled:
+            w13, w2 = self.weights(layer)
+            # vLLM need not know how the weights are quantized, because only the kernel reads them.
+            self.moe_quant_config = FUSED_MOE_UNQUANTIZED_CONFIG
             self.moe_kernel = make_moe_kernel(
-                plain, moe, CpuLoraExperts, experts_kwargs={"weights": self.weights(layer)}
+                self.moe_quant_config, self.moe, CpuLoraExperts, experts_kwargs={"w13": w13, "w2": w2}
             )
 
     def get_fused_moe_quant_config(self, layer: RoutedExperts) -> None:
@@ -55,7 +52,19 @@ class OnCpuKernel:
         shared_experts: Any,
         shared_experts_input: torch.Tensor | None,
     ) -> torch.Tensor:
-        return experts(x, topk_weights, topk_ids, *self.weights(layer), layer.expert_map)
+        w13, w2 = self.weights(layer)
+        return experts(x, topk_weights, topk_ids, w13, w2, layer.expert_map)
+
+
+def _unsupported_features(moe: FusedMoEConfig, layer: RoutedExperts) -> list[str]:
+    features = features_beyond_silu(moe)
+    if moe.is_lora_enabled and get_current_vllm_config().lora_config.fully_sharded_loras:
+        features.append("fully sharded LoRA")
+    if layer.apply_router_weight_on_input:
+        features.append("router weights on their input")
+    if moe.hidden_dim % LANES or moe.intermediate_size_per_partition % LANES:
+        features.append(f"sizes that {LANES} does not divide")
+    return features
 
 
 class CpuInt4Experts(OnCpuKernel, Int4Experts):
@@ -68,8 +77,11 @@ class CpuInt4Experts(OnCpuKernel, Int4Experts):
 
 
 class CpuKeptExperts(OnCpuKernel, UnquantizedFusedMoEMethod):
+    """Unquantized experts. `dense.install` puts this class in the place of its base, with or without the flag."""
+
     def __init__(self, moe: FusedMoEConfig) -> None:
-        FusedMoEMethodBase.__init__(self, moe)  # Not super(): it looks for kernels that the CUDA wheel lacks.
+        # This skips the base's constructor, which looks for CPU kernels that vLLM's CUDA wheel lacks.
+        FusedMoEMethodBase.__init__(self, moe)
         self.unquantized_backend = UnquantizedMoeBackend.OOT
 
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:

@@ -1,6 +1,10 @@
-"""Routed experts: sort the routes by expert, so that each expert's weights are read once."""
+"""Routed experts on the CPU. The assignments are sorted by expert, so that each expert's weights are read once.
+
+A row, here, is an assignment's place in that order. An assignment that has no expert on this rank gets none.
+"""
 
 from collections.abc import Callable
+from typing import Literal
 
 import numba
 import numpy as np
@@ -14,61 +18,85 @@ from quant_methods.kernels.simd import vectors as v
 from quant_methods.kernels.simd.launches import launch, scratch
 from quant_methods.kernels.simd.vectors import LANES, ONE, Array
 
-_CHUNK_TOKENS = 512  # Bounds the intermediates, which hold a row for each route.
+_CHUNK_TOKENS = 512  # This bounds the scratch memory, which holds a row for each assignment.
 
 Weights = Panels | Fp8 | torch.Tensor
-# Adds to a product's rows, given its name, the rows' tokens, each expert's first row, and the rows' inputs.
-Adapter = Callable[[str, Array, Array, torch.Tensor, torch.Tensor], None]
+Projection = Literal["w13", "w2"]
+# add_lora(projection, row_tokens, row_starts, inputs, out) adds LoRA's share to a projection's float32 rows in `out`.
+AddLora = Callable[[Projection, Array, Array, torch.Tensor, torch.Tensor], None]
 
 
 @v.serial
-def _sort_routes(ids: Array, top_k: int, tokens: Array, starts: Array, places: Array) -> None:
-    """The token of each sorted row, each expert's first row, and each route's row (-1 if it has no expert here)."""
-    experts = len(starts) - 1
-    starts.fill(0)
-    for expert in ids:
-        if 0 <= expert < experts:
-            starts[expert + 1] += 1
-    for expert in range(experts):
-        starts[expert + 1] += starts[expert]
-    filled = starts.copy()
-    for route, expert in enumerate(ids):
-        places[route] = -1
-        if 0 <= expert < experts:
-            places[route], tokens[filled[expert]] = filled[expert], route // top_k
-            filled[expert] += 1
+def _sort_assignments(topk_ids: Array, topk: int, row_tokens: Array, row_starts: Array, assignment_rows: Array) -> None:
+    """A counting sort of `topk_ids`, [tokens, topk]. It fills these:
+
+    row_tokens       [assignments]    the token of each row
+    row_starts       [experts + 1]    each expert's first row, and then the number of rows
+    assignment_rows  [assignments]    each assignment's row, or -1
+    """
+    num_experts = len(row_starts) - 1
+    row_starts.fill(0)
+    for expert in topk_ids:
+        if 0 <= expert < num_experts:
+            row_starts[expert + 1] += 1
+    for expert in range(num_experts):
+        row_starts[expert + 1] += row_starts[expert]
+
+    next_rows = row_starts.copy()
+    for assignment, expert in enumerate(topk_ids):
+        assignment_rows[assignment] = -1
+        if 0 <= expert < num_experts:
+            row = next_rows[expert]
+            assignment_rows[assignment] = row
+            row_tokens[row] = assignment // topk
+            next_rows[expert] += 1
 
 
 @v.threaded
-def _gate(gate_up: Array, starts: Array, width: int, out: Array) -> None:
-    for row in numba.prange(starts[-1]):
+def _silu_and_mul(gate_up: Array, row_starts: Array, width: int, out: Array) -> None:
+    """out = gate * up / (1 + e**-gate). `gate_up` is [rows, 2, width], and `out` is [rows, width]."""
+    for row in numba.prange(row_starts[-1]):
         for i in range(0, width, LANES):
-            gate, up = v.load(gate_up, 2 * row * width + i, ONE), v.load(gate_up, (2 * row + 1) * width + i, ONE)
+            gate = v.load(gate_up, 2 * row * width + i, ONE)
+            up = v.load(gate_up, (2 * row + 1) * width + i, ONE)
             v.store(out, row * width + i, ONE, gate * up / (1.0 + v.exp(0.0 - gate)))
 
 
 @v.threaded
-def _combine(rows: Array, places: Array, weights: Array, top_k: int, width: int, out: Array) -> None:
-    for token in numba.prange(len(places) // top_k):
+def _weighted_sum(
+    expert_outputs: Array, assignment_rows: Array, topk_weights: Array, topk: int, width: int, out: Array
+) -> None:
+    """out[token] = the sum over its assignments a of topk_weights[a] * expert_outputs[assignment_rows[a]].
+
+    `expert_outputs` is [rows, width], and `out` is [tokens, width].
+    """
+    for token in numba.prange(len(assignment_rows) // topk):
         for i in range(0, width, LANES):
             total = v.zeros(ONE, ONE)
-            for route in range(token * top_k, (token + 1) * top_k):
-                if places[route] >= 0:
-                    total += v.load(rows, places[route] * width + i, ONE) * weights[route]
+            for assignment in range(token * topk, (token + 1) * topk):
+                row = assignment_rows[assignment]
+                if row >= 0:
+                    total += v.load(expert_outputs, row * width + i, ONE) * topk_weights[assignment]
             v.store(out, token * width + i, ONE, total)
 
 
-def _project(x: torch.Tensor, rows: Array, starts: Array, weight: Weights, out: torch.Tensor) -> None:
-    kernels = cpu_fp8 if isinstance(weight, Fp8) else cpu_int4 if isinstance(weight, Panels) else cpu
-    kernels.grouped_linear(x, rows, starts, weight, out)
+def _grouped_linear(x: torch.Tensor, x_rows: Array, row_starts: Array, weight: Weights, out: torch.Tensor) -> None:
+    if isinstance(weight, Panels):
+        cpu_int4.grouped_linear(x, x_rows, row_starts, weight, out)
+    elif isinstance(weight, Fp8):
+        cpu_fp8.grouped_linear(x, x_rows, row_starts, weight, out)
+    else:
+        cpu.grouped_linear(x, x_rows, row_starts, weight, out)
 
 
 def _sizes(w2: Weights) -> tuple[int, int]:
-    """The experts, and the intermediate size."""
+    """The number of experts, and the intermediate size."""
     if isinstance(w2, Panels):
-        return len(w2.packed), w2.packed.shape[2] * CODES_PER_WORD
+        num_experts, _, num_words, _ = w2.packed.shape
+        return num_experts, num_words * CODES_PER_WORD
     matrices = w2.codes if isinstance(w2, Fp8) else w2
-    return len(matrices), matrices.shape[2]
+    num_experts, _, intermediate_size = matrices.shape
+    return num_experts, intermediate_size
 
 
 def experts(
@@ -78,25 +106,57 @@ def experts(
     w13: Weights,
     w2: Weights,
     expert_map: torch.Tensor | None = None,
-    adapter: Adapter | None = None,
+    add_lora: AddLora | None = None,
 ) -> torch.Tensor:
-    if len(x) > _CHUNK_TOKENS and adapter is None:
-        chunks = zip(*(part.split(_CHUNK_TOKENS) for part in (x, topk_weights, topk_ids)), strict=True)
-        return torch.cat([experts(tokens, weights, ids, w13, w2, expert_map) for tokens, weights, ids in chunks])
+    """As `reference.experts`. `LANES` divides the hidden size and the intermediate size."""
+    # LoRA finds a token's adapter by its place in the whole batch, so a batch with LoRA is not cut.
+    if len(x) <= _CHUNK_TOKENS or add_lora is not None:
+        return _experts_of_chunk(x, topk_weights, topk_ids, w13, w2, expert_map, add_lora)
+    outputs = []
+    for first_token in range(0, len(x), _CHUNK_TOKENS):
+        chunk = slice(first_token, first_token + _CHUNK_TOKENS)
+        outputs.append(_experts_of_chunk(x[chunk], topk_weights[chunk], topk_ids[chunk], w13, w2, expert_map, None))
+    return torch.cat(outputs)
+
+
+def _experts_of_chunk(
+    x: torch.Tensor,
+    topk_weights: torch.Tensor,
+    topk_ids: torch.Tensor,
+    w13: Weights,
+    w2: Weights,
+    expert_map: torch.Tensor | None,
+    add_lora: AddLora | None,
+) -> torch.Tensor:
     if expert_map is not None:
         topk_ids = torch.where(topk_ids < 0, -1, expert_map[topk_ids])
-    (count, width), routes, (top_k, hidden) = _sizes(w2), topk_ids.numel(), (topk_ids.shape[1], x.shape[1])
-    tokens, starts, places = (np.empty(size, np.int64) for size in (routes, count + 1, routes))
-    launch(_sort_routes, topk_ids.int().contiguous(), top_k, tokens, starts, places)
-    narrow = isinstance(w2, torch.Tensor) and cpu_bf16.serves(x.dtype, w2)
-    gated = scratch("gated", routes, width, dtype=x.dtype if narrow else torch.float32)
-    gate_up, down = scratch("gate_up", routes, 2 * width), scratch("down", routes, hidden)
-    _project(x, tokens, starts, w13, gate_up)
-    if adapter:
-        adapter("w13", tokens[: starts[-1]], starts, x[tokens[: starts[-1]]].float(), gate_up)
-    launch(_gate, gate_up, starts, width, gated)
-    _project(gated, np.arange(routes), starts, w2, down)
-    if adapter:
-        adapter("w2", tokens[: starts[-1]], starts, gated.float(), down)
-    launch(_combine, down, places, topk_weights.float().contiguous(), top_k, hidden, out := x.new_empty(x.shape))
+    num_experts, intermediate_size = _sizes(w2)
+    num_tokens, topk = topk_ids.shape
+    num_assignments = num_tokens * topk
+    hidden_size = x.shape[1]
+
+    # A replay runs only the kernels, so Python must not size anything by what they write. LoRA is never replayed.
+    row_tokens = np.empty(num_assignments, np.int64)
+    row_starts = np.empty(num_experts + 1, np.int64)
+    assignment_rows = np.empty(num_assignments, np.int64)
+    launch(_sort_assignments, topk_ids.int().contiguous(), topk, row_tokens, row_starts, assignment_rows)
+
+    gate_up = scratch("gate_up", num_assignments, 2 * intermediate_size)
+    _grouped_linear(x, row_tokens, row_starts, w13, gate_up)
+    if add_lora is not None:
+        lora_tokens = row_tokens[: row_starts[-1]]
+        add_lora("w13", lora_tokens, row_starts, x[lora_tokens].float(), gate_up)
+
+    w2_takes_bf16 = isinstance(w2, torch.Tensor) and cpu_bf16.serves(x.dtype, w2)
+    activated_dtype = x.dtype if w2_takes_bf16 else torch.float32
+    activated = scratch("activated", num_assignments, intermediate_size, dtype=activated_dtype)
+    launch(_silu_and_mul, gate_up, row_starts, intermediate_size, activated)
+
+    expert_outputs = scratch("expert_outputs", num_assignments, hidden_size)
+    _grouped_linear(activated, np.arange(num_assignments), row_starts, w2, expert_outputs)
+    if add_lora is not None:
+        add_lora("w2", lora_tokens, row_starts, activated.float(), expert_outputs)
+
+    out = x.new_empty(x.shape)
+    launch(_weighted_sum, expert_outputs, assignment_rows, topk_weights.float().contiguous(), topk, hidden_size, out)
     return out

@@ -1,259 +1,49 @@
-"""INT4 experts in Triton. An assignment is one token's choice of one expert.
+"""INT4 experts in Triton: their tiles, and the launches of their kernels.
 
 For few tokens, each assignment reads its expert on its own, in two launches. For many, assignments are sorted into
-blocks that share an expert. Neither uses an atomic, so a result is the same on every run.
+blocks that share an expert, in four. Neither way uses an atomic, so a result is the same on every run.
 """
 
 from typing import NamedTuple
 
 import torch
 import triton
-import triton.language as tl
 
-from quant_methods.kernels.linear.cuda_int4 import PANEL, Panels, product
+from quant_methods.kernels.experts.cuda_few import few_down_kernel, few_gate_up_kernel
+from quant_methods.kernels.experts.cuda_many import align_kernel, many_kernel, sum_kernel
+from quant_methods.kernels.linear.cuda_int4 import GATES_PER_PANEL, PANEL_ROWS, Panels
 from quant_methods.kernels.tuning.tiles import Gpu, Tiers, tiers_for
+
+_VECTOR_TILE = 1024  # The elements that a program of the sort or of the sum takes at a time.
 
 
 class Tile(NamedTuple):
+    """The tile of one product. A table lists its fields in this order."""
+
     panels: int
-    depth: int  # Columns in a step, at least 128.
+    depth: int  # The columns in a step, at least 128.
     warps: int
     stages: int
 
 
 class Tiling(NamedTuple):
-    block: int  # Assignments that share a read of their expert. With 1, they are not sorted.
+    block: int  # The assignments that share a read of their expert. With 1, they are not sorted.
     gate_up: Tile
     down: Tile
 
 
-@triton.jit
-def _local_experts(
-    topk_ids: tl.tensor, expert_map: tl.tensor, at: tl.tensor, mask: tl.tensor, EXPERTS: tl.constexpr
-) -> tl.tensor:
-    """-1 where the assignment has no expert on this rank."""
-    ids = tl.load(topk_ids + at, mask=mask, other=0).to(tl.int32)
-    known = mask & (ids >= 0) & (ids < EXPERTS)
-    if expert_map is not None:
-        ids = tl.load(expert_map + ids, mask=known, other=0).to(tl.int32)
-    return tl.where(known, ids, -1)
-
-
-@triton.jit
-def _activate(total: tl.tensor) -> tl.tensor:
-    """Halves the rows, which are eight gates and then eight ups."""
-    ROWS: tl.constexpr = total.shape[0] // 2
-    gate, up = total.reshape(ROWS // 8, 2, 8, total.shape[1]).permute(0, 2, 3, 1).split()
-    return (gate * tl.sigmoid(gate) * up).reshape(ROWS, total.shape[1])
-
-
-@triton.jit
-def _diagonal(total: tl.tensor, PARTS: tl.constexpr) -> tl.tensor:
-    """Sums the products of each part of the rows with its own input.
-
-    Not with `tl.sum`: on sm_90, Triton 3.8 stops pairing BF16 arithmetic in a kernel that has a reduction.
-    """
-    ROWS: tl.constexpr = total.shape[0] // PARTS
-    terms = tl.gather(total, tl.arange(0, total.shape[0])[:, None] // ROWS, 1).reshape(PARTS, ROWS).trans()
-    for level in tl.static_range(1, 6):
-        if PARTS >> level:
-            left, right = terms.reshape(ROWS, PARTS >> level, 2).split()
-            terms = left + right
-    return terms
-
-
-@triton.jit
-def few_gate_up_kernel(
-    x: tl.tensor,
-    packed: tl.tensor,
-    scales: tl.tensor,
-    topk_weights: tl.tensor,
-    topk_ids: tl.tensor,
-    expert_map: tl.tensor,
-    inner: tl.tensor,
-    HIDDEN: tl.constexpr,
-    INNER: tl.constexpr,
-    GROUP: tl.constexpr,
-    EXPERTS: tl.constexpr,
-    TOPK: tl.constexpr,
-    PANELS: tl.constexpr,
-    DEPTH: tl.constexpr,
-) -> None:
-    """One panel for one assignment. Its columns are dealt among the tile's rows, so one token fills the GPU."""
-    panel, assignment = tl.program_id(0), tl.program_id(1)
-    expert = _local_experts(topk_ids, expert_map, assignment, assignment >= 0, EXPERTS)
-    if expert < 0:
-        return
-    part = tl.arange(0, 16)
-    total = product(
-        packed,
-        scales,
-        tl.full([PANELS], 0, tl.int32) + expert * (INNER // 8) + panel,
-        tl.arange(0, PANELS),
-        x + assignment // TOPK * HIDDEN + 0 * part,
-        tl.where(part < PANELS, part, HIDDEN),
-        HIDDEN,
-        GROUP,
-        DEPTH,
-        PANELS,
-    )
-    values = _activate(_diagonal(total, PANELS)) * tl.load(topk_weights + assignment).to(tl.float32)
-    tl.store(inner + assignment * INNER + panel * 8 + tl.arange(0, 8)[:, None], values)
-
-
-@triton.jit
-def few_down_kernel(
-    inner: tl.tensor,
-    packed: tl.tensor,
-    scales: tl.tensor,
-    topk_ids: tl.tensor,
-    expert_map: tl.tensor,
-    out: tl.tensor,
-    HIDDEN: tl.constexpr,
-    INNER: tl.constexpr,
-    GROUP: tl.constexpr,
-    EXPERTS: tl.constexpr,
-    TOPK: tl.constexpr,
-    CHOICES: tl.constexpr,
-    PANELS: tl.constexpr,
-    DEPTH: tl.constexpr,
-) -> None:
-    """The same rows of all of a token's experts, side by side in one tile, and their sum."""
-    EACH: tl.constexpr = PANELS // CHOICES
-    token, choice, column = tl.program_id(1), tl.arange(0, PANELS) // EACH, tl.arange(0, max(CHOICES, 16))
-    panel = tl.program_id(0) * EACH + tl.arange(0, PANELS) % EACH
-    expert = _local_experts(topk_ids, expert_map, token * TOPK + choice, choice < TOPK, EXPERTS)
-    written = _local_experts(topk_ids, expert_map, token * TOPK + column, column < TOPK, EXPERTS) >= 0
-    total = product(
-        packed,
-        scales,
-        expert * (HIDDEN // 16) + panel,
-        tl.where((expert >= 0) & (panel < HIDDEN // 16), 0, INNER),
-        inner + (token * TOPK + column) * INNER,
-        tl.where(written, 0, INNER),
-        INNER,
-        GROUP,
-        DEPTH,
-        1,
-    )
-    row = tl.program_id(0) * EACH * 16 + tl.arange(0, EACH * 16)[:, None]
-    tl.store(out + token * HIDDEN + row, _diagonal(total, CHOICES), mask=row < HIDDEN)
-
-
-@triton.jit(do_not_specialize=["assignments", "blocks"])
-def align_kernel(
-    topk_ids: tl.tensor,
-    expert_map: tl.tensor,
-    block_experts: tl.tensor,
-    block_members: tl.tensor,
-    assignments: tl.tensor,
-    blocks: tl.tensor,
-    EXPERTS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    TILE: tl.constexpr,
-) -> None:
-    """One expert lists its assignments. Its first block follows from their rank alone, which leaves empty blocks."""
-    expert, lane = tl.program_id(0), tl.arange(0, TILE)
-    earlier = tl.zeros([TILE], tl.int32)
-    for at in range(0, assignments, TILE):
-        ids = _local_experts(topk_ids, expert_map, at + lane, at + lane < assignments, EXPERTS)
-        earlier += ((ids >= 0) & (ids < expert)).to(tl.int32)
-    before = tl.sum(earlier, 0)
-    first = before // BLOCK + tl.minimum(expert, before)
-    members, count = block_members + first * BLOCK, 0
-    for at in range(0, assignments, TILE):
-        own = _local_experts(topk_ids, expert_map, at + lane, at + lane < assignments, EXPERTS) == expert
-        tl.store(members + count + tl.cumsum(own.to(tl.int32), 0) - 1, at + lane, mask=own)
-        count += tl.sum(own.to(tl.int32), 0)
-    used = tl.cdiv(count, BLOCK)
-    tl.store(members + count + lane, -1, mask=count + lane < used * BLOCK)
-    end = (before + count) // BLOCK + tl.minimum(expert + 1, before + count)
-    end = tl.where(expert == tl.num_programs(0) - 1, blocks, end)
-    for at in range(first, end, TILE):
-        tl.store(block_experts + at + lane, tl.where(at + lane < first + used, expert, -1), mask=at + lane < end)
-
-
-@triton.jit
-def many_kernel(
-    x: tl.tensor,
-    packed: tl.tensor,
-    scales: tl.tensor,
-    topk_weights: tl.tensor,
-    block_experts: tl.tensor,
-    block_members: tl.tensor,
-    out: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    GROUP: tl.constexpr,
-    TOPK: tl.constexpr,
-    BLOCK: tl.constexpr,
-    PANELS: tl.constexpr,
-    DEPTH: tl.constexpr,
-) -> None:
-    """A row of `out` for each assignment in a block. Given `topk_weights`, this is gate and up, else down."""
-    expert = tl.load(block_experts + tl.program_id(1))
-    member = tl.load(block_members + tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)).to(tl.int64)
-    if expert < 0:
-        return
-    panel = tl.program_id(0) * PANELS + tl.arange(0, PANELS)
-    total = product(
-        packed,
-        scales,
-        expert * (ROWS // 16) + panel,
-        tl.where(panel < ROWS // 16, 0, COLUMNS),
-        x + member // TOPK * COLUMNS,
-        tl.where(member >= 0, 0, COLUMNS),
-        COLUMNS,
-        GROUP,
-        DEPTH,
-        1,
-    )
-    WIDTH: tl.constexpr = ROWS if topk_weights is None else ROWS // 2
-    if topk_weights is not None:
-        total = _activate(total) * tl.load(topk_weights + member, mask=member >= 0, other=0).to(tl.float32)[None, :]
-    row = tl.program_id(0) * total.shape[0] + tl.arange(0, total.shape[0])[:, None]
-    tl.store(out + member[None, :] * WIDTH + row, total, mask=(member >= 0)[None, :] & (row < WIDTH))
-
-
-@triton.jit
-def sum_kernel(
-    outer: tl.tensor,
-    topk_ids: tl.tensor,
-    expert_map: tl.tensor,
-    out: tl.tensor,
-    HIDDEN: tl.constexpr,
-    EXPERTS: tl.constexpr,
-    TOPK: tl.constexpr,
-    TILE: tl.constexpr,
-) -> None:
-    token, row = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
-    total = tl.zeros([TILE], tl.float32)
-    for choice in tl.static_range(TOPK):
-        at = token * TOPK + choice
-        written = _local_experts(topk_ids, expert_map, at, at >= 0, EXPERTS) >= 0
-        total += tl.load(outer + at * HIDDEN + row, mask=written & (row < HIDDEN), other=0).to(tl.float32)
-    tl.store(out + token * HIDDEN + row, total, mask=row < HIDDEN)
-
-
-_TILE = 1024
-
-
-def shape_name(hidden: int, intermediate: int, group_size: int) -> str:
-    return f"experts {hidden}x{intermediate} in groups of {group_size}"
+def shape_name(hidden_size: int, intermediate_size: int, group_size: int) -> str:
+    """The name of such experts in the tables."""
+    return f"experts {hidden_size}x{intermediate_size} in groups of {group_size}"
 
 
 def tilings(gpu: Gpu, shape: str) -> Tiers[Tiling]:
-    """By the mean number of assignments to an expert."""
-    return tiers_for(gpu, lambda block, gate_up, down: Tiling(block, Tile(*gate_up), Tile(*down)), shape, "experts")
+    """The tiers for a shape. Their load is the mean number of assignments to an expert."""
 
+    def make_tiling(block: int, gate_up: list[int], down: list[int]) -> Tiling:
+        return Tiling(block, Tile._make(gate_up), Tile._make(down))
 
-def _options(tile: Tile) -> dict[str, int]:
-    return {
-        "PANELS": tile.panels,
-        "DEPTH": tile.depth,
-        "num_warps": tile.warps,
-        "num_stages": tile.stages,
-    }
+    return tiers_for(gpu, make_tiling, shape, "experts")
 
 
 def experts(
@@ -265,34 +55,182 @@ def experts(
     expert_map: torch.Tensor | None,
     tiling: Tiling,
     out: torch.Tensor,
-    inner: torch.Tensor,
-    outer: torch.Tensor,
+    activated: torch.Tensor,
+    expert_outputs: torch.Tensor,
 ) -> None:
-    """As the reference, into `out`. `inner` and `outer` are room for [assignments, intermediate] and [.., hidden].
+    """As `reference.experts`, into `out`. `w13` is from `to_panels` with `gated`.
 
-    All are contiguous, and `out` may share its memory with `inner` only if the assignments are sorted.
+    `activated` is room for [assignments, intermediate], and `expert_outputs` for [assignments, hidden]. They and `out`
+    are contiguous. `out` may share its memory with `activated` only if the assignments are sorted.
     """
-    (tokens, hidden), topk, local = x.shape, topk_ids.shape[1], len(w13.packed)
-    width, group_size = w13.packed.shape[1] * PANEL // 2, hidden * PANEL // w13.scales.shape[2]
-    assignments, known = tokens * topk, local if expert_map is None else len(expert_map)
-    x, topk_weights, topk_ids = x.contiguous(), topk_weights.contiguous(), topk_ids.contiguous()
-    routes, gate_up, down = (topk_ids, expert_map), _options(tiling.gate_up), _options(tiling.down)
-
+    batch = _Batch(x.contiguous(), topk_weights.contiguous(), topk_ids.contiguous(), expert_map)
+    sizes = _sizes_of(batch, w13)
     if tiling.block == 1:
-        sizes, choices = (hidden, width, group_size, known, topk), triton.next_power_of_2(topk)
-        few_gate_up_kernel[2 * width // PANEL, assignments](x, *w13, topk_weights, *routes, inner, *sizes, **gate_up)
-        down["PANELS"] = max(down["PANELS"], choices)
-        programs = triton.cdiv(hidden // PANEL, down["PANELS"] // choices)
-        few_down_kernel[programs, tokens](inner, *w2, *routes, out, *sizes, choices, **down)
-        return
+        _launch_for_few(batch, w13, w2, sizes, tiling, activated, out)
+    else:
+        blocks = _sort_into_blocks(batch, sizes, tiling.block)
+        _launch_for_many(batch, w13, w2, sizes, tiling, blocks, activated, expert_outputs)
+        _sum_assignments(batch, sizes, expert_outputs, out)
 
-    count = assignments // tiling.block + min(local, assignments)
-    blocks = x.new_empty(count, dtype=torch.int32), x.new_empty(count, tiling.block, dtype=torch.int32)
-    align_kernel[(local,)](*routes, *blocks, assignments, count, known, tiling.block, _TILE)
-    many_kernel[triton.cdiv(2 * width // PANEL, tiling.gate_up.panels), count](
-        x, *w13, topk_weights, *blocks, inner, 2 * width, hidden, group_size, topk, tiling.block, **gate_up
+
+class _Batch(NamedTuple):
+    x: torch.Tensor
+    topk_weights: torch.Tensor
+    topk_ids: torch.Tensor
+    expert_map: torch.Tensor | None
+
+
+class _Sizes(NamedTuple):
+    num_tokens: int
+    topk: int
+    hidden: int
+    intermediate: int
+    group_size: int
+    num_experts: int
+    num_local_experts: int
+
+
+class _Blocks(NamedTuple):
+    """`cuda_many` gives their layout."""
+
+    experts: torch.Tensor
+    assignments: torch.Tensor
+
+
+def _sizes_of(batch: _Batch, w13: Panels) -> _Sizes:
+    num_tokens, hidden = batch.x.shape
+    num_local_experts, num_panels, scales_per_panel = w13.scales.shape
+    return _Sizes(
+        num_tokens=num_tokens,
+        topk=batch.topk_ids.shape[1],
+        hidden=hidden,
+        intermediate=num_panels * GATES_PER_PANEL.value,
+        group_size=hidden * PANEL_ROWS.value // scales_per_panel,
+        num_experts=num_local_experts if batch.expert_map is None else len(batch.expert_map),
+        num_local_experts=num_local_experts,
     )
-    many_kernel[triton.cdiv(hidden // PANEL, tiling.down.panels), count](
-        inner, *w2, None, *blocks, outer, hidden, width, group_size, 1, tiling.block, **down
+
+
+def _tile_arguments(tile: Tile) -> dict[str, int]:
+    return {"PANELS": tile.panels, "DEPTH": tile.depth, "num_warps": tile.warps, "num_stages": tile.stages}
+
+
+def _launch_for_few(
+    batch: _Batch, w13: Panels, w2: Panels, sizes: _Sizes, tiling: Tiling, activated: torch.Tensor, out: torch.Tensor
+) -> None:
+    layer_arguments = {
+        "HIDDEN": sizes.hidden,
+        "INTERMEDIATE": sizes.intermediate,
+        "GROUP_SIZE": sizes.group_size,
+        "NUM_EXPERTS": sizes.num_experts,
+        "TOPK": sizes.topk,
+    }
+    grid = (sizes.intermediate // GATES_PER_PANEL.value, sizes.num_tokens * sizes.topk)
+    few_gate_up_kernel[grid](
+        batch.x,
+        w13.packed,
+        w13.scales,
+        batch.topk_weights,
+        batch.topk_ids,
+        batch.expert_map,
+        activated,
+        **layer_arguments,
+        **_tile_arguments(tiling.gate_up),
     )
-    sum_kernel[tokens, triton.cdiv(hidden, _TILE)](outer, *routes, out, hidden, known, topk, _TILE)
+
+    padded_topk = triton.next_power_of_2(sizes.topk)
+    down_tile = tiling.down._replace(panels=max(tiling.down.panels, padded_topk))  # Each choice needs a panel.
+    grid = (triton.cdiv(sizes.hidden // PANEL_ROWS.value, down_tile.panels // padded_topk), sizes.num_tokens)
+    few_down_kernel[grid](
+        activated,
+        w2.packed,
+        w2.scales,
+        batch.topk_ids,
+        batch.expert_map,
+        out,
+        PADDED_TOPK=padded_topk,
+        **layer_arguments,
+        **_tile_arguments(down_tile),
+    )
+
+
+def _sort_into_blocks(batch: _Batch, sizes: _Sizes, block: int) -> _Blocks:
+    num_assignments = sizes.num_tokens * sizes.topk
+    # Beside the full blocks, each expert that has an assignment may have one that is partly filled.
+    num_blocks = num_assignments // block + min(sizes.num_local_experts, num_assignments)
+    blocks = _Blocks(
+        experts=batch.x.new_empty(num_blocks, dtype=torch.int32),
+        assignments=batch.x.new_empty(num_blocks, block, dtype=torch.int32),
+    )
+    align_kernel[(sizes.num_local_experts,)](
+        batch.topk_ids,
+        batch.expert_map,
+        blocks.experts,
+        blocks.assignments,
+        num_assignments,
+        num_blocks,
+        NUM_EXPERTS=sizes.num_experts,
+        BLOCK=block,
+        TILE=_VECTOR_TILE,
+    )
+    return blocks
+
+
+def _launch_for_many(
+    batch: _Batch,
+    w13: Panels,
+    w2: Panels,
+    sizes: _Sizes,
+    tiling: Tiling,
+    blocks: _Blocks,
+    activated: torch.Tensor,
+    expert_outputs: torch.Tensor,
+) -> None:
+    num_blocks = len(blocks.experts)
+    grid = (triton.cdiv(sizes.intermediate // GATES_PER_PANEL.value, tiling.gate_up.panels), num_blocks)
+    many_kernel[grid](
+        batch.x,
+        w13.packed,
+        w13.scales,
+        batch.topk_weights,
+        blocks.experts,
+        blocks.assignments,
+        activated,
+        ROWS=2 * sizes.intermediate,
+        COLUMNS=sizes.hidden,
+        GROUP_SIZE=sizes.group_size,
+        ASSIGNMENTS_PER_INPUT=sizes.topk,
+        BLOCK=tiling.block,
+        **_tile_arguments(tiling.gate_up),
+    )
+
+    grid = (triton.cdiv(sizes.hidden // PANEL_ROWS.value, tiling.down.panels), num_blocks)
+    many_kernel[grid](
+        activated,
+        w2.packed,
+        w2.scales,
+        None,  # Without router weights, the kernel is the down projection.
+        blocks.experts,
+        blocks.assignments,
+        expert_outputs,
+        ROWS=sizes.hidden,
+        COLUMNS=sizes.intermediate,
+        GROUP_SIZE=sizes.group_size,
+        ASSIGNMENTS_PER_INPUT=1,
+        BLOCK=tiling.block,
+        **_tile_arguments(tiling.down),
+    )
+
+
+def _sum_assignments(batch: _Batch, sizes: _Sizes, expert_outputs: torch.Tensor, out: torch.Tensor) -> None:
+    grid = (sizes.num_tokens, triton.cdiv(sizes.hidden, _VECTOR_TILE))
+    sum_kernel[grid](
+        expert_outputs,
+        batch.topk_ids,
+        batch.expert_map,
+        out,
+        HIDDEN=sizes.hidden,
+        NUM_EXPERTS=sizes.num_experts,
+        TOPK=sizes.topk,
+        TILE=_VECTOR_TILE,
+    )

@@ -1,3 +1,5 @@
+"""Routed experts in plain torch, in float64."""
+
 import torch
 
 from quant_methods.kernels.int4 import Int4, dequantize
@@ -19,14 +21,21 @@ def experts(
 ) -> torch.Tensor:
     """The weighted sum of each token's SiLU-gated experts.
 
-    x is [tokens, hidden]; w13 is [experts, 2 * intermediate, hidden], the gate first; w2 is [experts, hidden,
-    intermediate]. `expert_map` gives each expert's local index, or -1 where another rank holds it. A negative id is
-    no expert.
+    x             [tokens, hidden]
+    topk_weights  [tokens, topk]
+    topk_ids      [tokens, topk], where a negative id is no expert
+    w13           [local experts, 2 * intermediate, hidden], the gate first
+    w2            [local experts, hidden, intermediate]
+    expert_map    [experts]: each expert's local index, or -1 where another rank holds it
     """
-    local = topk_ids if expert_map is None else torch.where(topk_ids < 0, -1, expert_map[topk_ids])
+    local_ids = topk_ids
+    if expert_map is not None:
+        local_ids = torch.where(topk_ids < 0, -1, expert_map[topk_ids])
     out = torch.zeros_like(x, dtype=torch.float64)
-    for expert in local[local >= 0].unique().tolist():
-        share = (topk_weights.double() * (local == expert)).sum(-1, keepdim=True)
+    for expert in local_ids[local_ids >= 0].unique().tolist():
+        # This is zero for a token that did not choose the expert.
+        router_weights = (topk_weights.double() * (local_ids == expert)).sum(-1, keepdim=True)
         gate, up = (x.double() @ _matrix(w13, expert).T).chunk(2, -1)
-        out += share * ((torch.nn.functional.silu(gate) * up) @ _matrix(w2, expert).T)
+        activated = torch.nn.functional.silu(gate) * up
+        out += router_weights * (activated @ _matrix(w2, expert).T)
     return out.to(x.dtype)

@@ -1,159 +1,228 @@
 """Products of many rows, on AMX. Both sides are BF16, as on a GPU's tensor cores.
 
-BF16 weights are the left block, read in place, and the rows are laid out as the right one. An INT4 panel already has
-the right block's layout. A block may be part filled: no sum mixes rows, and the spare ones are dropped.
+`simd.amx` multiplies a left operand of `SIDE` plain rows by a right operand in which neighbours are paired. A strip is
+all the right operands of one product, one after another along the depth.
+
+- BF16 weights are the left operand, read in place, and the rows of x are laid out as strips.
+- An INT4 panel already has a strip's order, so it is unpacked into one, and the rows of x are the left operand.
+
+An operand may be only partly filled with rows of x. No sum mixes rows, and the sums of the spare ones are dropped.
 """
 
 import numba
 import torch
 
-from quant_methods.kernels.int4 import CODES_PER_WORD
+from quant_methods.kernels.int4 import CODE_BIAS, CODES_PER_WORD
 from quant_methods.kernels.simd import amx
 from quant_methods.kernels.simd import vectors as v
 from quant_methods.kernels.simd.amx import SIDE
 from quant_methods.kernels.simd.launches import launch, scratch
 from quant_methods.kernels.simd.vectors import ONE, WIDE, Array
 
-_BF16_ROWS, _INT4_ROWS = 6, 12  # For each matrix. With fewer, the vector kernels are the faster.
+# The mean number of rows for each matrix from which AMX is faster than the vector kernels. INT4 needs more, because
+# with fewer rows, unpacking it to BF16 costs more than AMX saves.
+_MIN_BF16_ROWS = 6
+_MIN_INT4_ROWS = 12
+
 _TASK_COLUMNS = 4 * SIDE
 _SQUARE = SIDE * SIDE
-_HALVES, _LINES = (0, SIDE // 2), tuple(range(0, _SQUARE, SIDE))
-_PREFETCH_WORDS = 2048
+_HALVES = (0, SIDE // 2)  # The two wide registers that hold `SIDE` values.
+_CACHE_LINES = tuple(range(0, _SQUARE, SIDE))  # Those of as many BF16 weights as one operand holds.
+_PREFETCH_DISTANCE = 2048  # In packed words.
 
 
-def serves_bf16(dtype: torch.dtype, rows: int, weight: torch.Tensor) -> bool:
+def serves_bf16(dtype: torch.dtype, num_rows: int, weight: torch.Tensor) -> bool:
+    """Whether `bf16_linear` can multiply so many rows of this dtype by these weights, and is the fastest to."""
     width, depth = weight.shape[-2:]
-    fits = dtype == weight.dtype == torch.bfloat16 and not (width % SIDE or depth % SIDE)
-    return amx.USABLE and fits and rows * width * depth >= _BF16_ROWS * weight.numel()
+    fits = dtype == weight.dtype == torch.bfloat16 and width % SIDE == 0 and depth % SIDE == 0
+    return amx.USABLE and fits and num_rows * width * depth >= _MIN_BF16_ROWS * weight.numel()
 
 
-def serves_int4(rows: int, scales: torch.Tensor) -> bool:
-    return amx.USABLE and scales.dtype == torch.bfloat16 and rows >= _INT4_ROWS * len(scales)
-
-
-@v.inlined
-def _write(sums: Array, count: int, out: Array, at: int, width: int) -> None:
-    for row in range(count):
-        v.store(out, at + row * width, ONE, v.wide_load(sums, row * SIDE, _HALVES))
+def serves_int4(num_rows: int, scales: torch.Tensor) -> bool:
+    """The same for `int4_linear`."""
+    return amx.USABLE and scales.dtype == torch.bfloat16 and num_rows >= _MIN_INT4_ROWS * len(scales)
 
 
 @v.inlined
-def _strip(matrix: int, row: int, words: int) -> int:
-    """Where the right blocks of the `SIDE` rows from `row` on begin. No two matrices share any."""
-    return (matrix + row // SIDE) * words * SIDE
+def _write_square(sums: Array, num_rows: int, out: Array, out_at: int, width: int) -> None:
+    """Copy the first rows of a square of sums into `out`."""
+    for row in range(num_rows):
+        v.store(out, out_at + row * width, ONE, v.wide_load(sums, row * SIDE, _HALVES))
+
+
+@v.inlined
+def _strip_start(matrix: int, first_row: int, row_words: int) -> int:
+    """Where the strip of the `SIDE` rows from `first_row` on begins. Adding `matrix` keeps two from sharing a strip."""
+    return (matrix + first_row // SIDE) * row_words * SIDE
 
 
 @v.threaded
-def _lay_out(x: Array, rows: Array, starts: Array, words: int, strips: Array) -> None:
-    for first in numba.prange(words // WIDE):
-        for matrix in range(len(starts) - 1):
-            for row in range(starts[matrix], starts[matrix + 1]):
-                column = (row - starts[matrix]) % SIDE
-                at = _strip(matrix, row - column, words) + column
-                for line in range(first * WIDE, (first + 1) * WIDE):
-                    strips[at + line * SIDE] = x[rows[row] * words + line]
+def _lay_out(x: Array, x_rows: Array, row_starts: Array, row_words: int, strips: Array) -> None:
+    """Transpose each `SIDE` rows of a matrix into a strip: strip[word, place] = x[x_rows[first_row + place], word].
+
+    x is [any, row_words], where a word is two BF16 values, and `strips` is [any, row_words, SIDE].
+    """
+    for chunk in numba.prange(row_words // WIDE):
+        for matrix in range(len(row_starts) - 1):
+            for row in range(row_starts[matrix], row_starts[matrix + 1]):
+                place = (row - row_starts[matrix]) % SIDE
+                strips_at = _strip_start(matrix, row - place, row_words) + place
+                for word in range(chunk * WIDE, (chunk + 1) * WIDE):
+                    strips[strips_at + word * SIDE] = x[x_rows[row] * row_words + word]
 
 
 @v.threaded
 def _bf16_products(
-    strips: Array, shapes: Array, starts: Array, weight: Array, width: int, depth: int, out: Array, spare: Array
+    strips: Array,
+    tile_config: Array,
+    row_starts: Array,
+    weight: Array,
+    width: int,
+    depth: int,
+    out: Array,
+    workspace: Array,
 ) -> None:
-    tasks, counter = -(-width // _TASK_COLUMNS), v.new_counter()
-    for thread in numba.prange(len(spare) // (2 * _SQUARE)):
-        sums, turned = spare[2 * thread * _SQUARE :], spare[(2 * thread + 1) * _SQUARE :]
-        amx.acquire(shapes)
-        for task in v.claimed(counter, (len(starts) - 1) * tasks):
-            matrix, first = task // tasks, task % tasks * _TASK_COLUMNS
-            end = min(first + _TASK_COLUMNS, width)
-            for row in range(starts[matrix], starts[matrix + 1], SIDE):
-                is_cold = row == starts[matrix]
-                if is_cold:  # Memory is quick in order, and a block crosses 32 rows.
+    """out[i] = weight[m] @ x[x_rows[i]], from the strips of `_lay_out`. weight is [matrices, width, depth].
+
+    `workspace` is float32 [threads, 2, SIDE, SIDE]: a square of sums as AMX gives it, and the same transposed.
+    """
+    num_matrices = len(row_starts) - 1
+    tasks_per_matrix = v.ceil_div(width, _TASK_COLUMNS)
+    counter = v.new_counter()
+    for thread in numba.prange(len(workspace) // (2 * _SQUARE)):
+        sums = workspace[2 * thread * _SQUARE :]
+        transposed = workspace[(2 * thread + 1) * _SQUARE :]
+        amx.acquire(tile_config)
+        for task in v.claimed(counter, num_matrices * tasks_per_matrix):
+            matrix = task // tasks_per_matrix
+            first_column = task % tasks_per_matrix * _TASK_COLUMNS
+            end_column = min(first_column + _TASK_COLUMNS, width)
+            for row in range(row_starts[matrix], row_starts[matrix + 1], SIDE):
+                # Memory is quick when it is read in order, but an operand crosses 32 rows of weights. So the first
+                # pass asks for the weights of each `SIDE` columns in order, while it multiplies those before them.
+                is_first_read = row == row_starts[matrix]
+                if is_first_read:
                     for k in range(0, depth, SIDE):
-                        v.prefetch(weight, (matrix * width + first) * depth + SIDE * k, _LINES)
-                strip, count = _strip(matrix, row, depth // 2), min(SIDE, starts[matrix + 1] - row)
-                for column in range(first, end, SIDE):
-                    at = (matrix * width + column) * depth
+                        v.prefetch(weight, (matrix * width + first_column) * depth + SIDE * k, _CACHE_LINES)
+                strip_at = _strip_start(matrix, row, depth // 2)
+                num_rows = min(SIDE, row_starts[matrix + 1] - row)
+                for column in range(first_column, end_column, SIDE):
+                    weight_at = (matrix * width + column) * depth
                     for k in range(0, depth, SIDE):
-                        if is_cold and column + SIDE < end:
-                            v.prefetch(weight, at + SIDE * (depth + k), _LINES)
-                        amx.add_product(weight, at + k, strips, strip + k * SIDE // 2, 2 * depth)
+                        if is_first_read and column + SIDE < end_column:
+                            v.prefetch(weight, weight_at + SIDE * (depth + k), _CACHE_LINES)
+                        amx.add_product(weight, weight_at + k, strips, strip_at + k * SIDE // 2, 2 * depth)
                     amx.take_sums(sums)
-                    for i in range(count):
+                    for i in range(num_rows):
                         for j in range(SIDE):
-                            turned[i * SIDE + j] = sums[j * SIDE + i]
-                    _write(turned, count, out, row * width + column, width)
+                            transposed[i * SIDE + j] = sums[j * SIDE + i]
+                    _write_square(transposed, num_rows, out, row * width + column, width)
         amx.release()
 
 
-def bf16_linear(x: torch.Tensor, rows: Array, starts: Array, weight: torch.Tensor, out: torch.Tensor) -> None:
-    """As `cpu.grouped_linear`, into float32 or BF16."""
+def bf16_linear(x: torch.Tensor, x_rows: Array, row_starts: Array, weight: torch.Tensor, out: torch.Tensor) -> None:
+    """The package's grouped product, into float32 or BF16."""
     width, depth = weight.shape[-2:]
-    strips = scratch("strips", len(starts) + len(rows) // SIDE, depth // 2, SIDE, dtype=torch.int32)
-    launch(_lay_out, x.contiguous().view(torch.int32), rows, starts, depth // 2, strips)
-    spare = scratch("sums", torch.get_num_threads(), 2, _SQUARE)
-    launch(_bf16_products, strips, amx.SHAPES, starts, weight, width, depth, out, spare)
+    row_words = depth // 2
+    num_strips = len(row_starts) + len(x_rows) // SIDE
+    strips = scratch("strips", num_strips, row_words, SIDE, dtype=torch.int32)
+    launch(_lay_out, x.contiguous().view(torch.int32), x_rows, row_starts, row_words, strips)
+    workspace = scratch("amx_workspace", torch.get_num_threads(), 2, _SQUARE)
+    launch(_bf16_products, strips, amx.TILE_CONFIG, row_starts, weight, width, depth, out, workspace)
 
 
 @v.threaded
-def _gather(x: Array, rows: Array, starts: Array, depth: int, out: Array) -> None:
-    """Rows lie a cache line more than their length apart, so that a block's do not fall in one set of L1."""
-    for row in numba.prange(starts[-1]):
+def _gather(x: Array, x_rows: Array, row_starts: Array, depth: int, out: Array) -> None:
+    """out[i, :depth] = x[x_rows[i]]. x is [any, depth], and `out` is BF16 [rows, depth + SIDE].
+
+    The padding, of one cache line, keeps an operand's rows from all falling in one set of L1.
+    """
+    for row in numba.prange(row_starts[-1]):
         for k in range(0, depth, SIDE):
-            v.store(out, row * (depth + SIDE) + k, ONE, v.wide_load(x, rows[row] * depth + k, _HALVES))
+            v.store(out, row * (depth + SIDE) + k, ONE, v.wide_load(x, x_rows[row] * depth + k, _HALVES))
 
 
 @v.inlined
-def _unpack(packed: Array, scales: Array, panel: int, groups: int, words: int, strip: Array) -> None:
-    for group in range(groups):
-        step = v.wide_load(scales, (panel * groups + group) * SIDE, _HALVES)
-        lowest = step * -8.0
-        for word in range(group * words, (group + 1) * words):
-            at = (panel * groups * words + word) * SIDE
-            v.prefetch(packed, at + _PREFETCH_WORDS, _HALVES)
-            codes = v.wide_load(packed, at, _HALVES)
-            for pair in range(4):
-                first, second = v.to_float((codes >> 8 * pair) & 15), v.to_float((codes >> 8 * pair + 4) & 15)
-                amx.store_line(strip, (4 * word + pair) * SIDE, first * step + lowest, second * step + lowest)
+def _unpack(packed: Array, scales: Array, panel: int, num_groups: int, group_words: int, strip: Array) -> None:
+    """Write one panel's weights as a strip: stored code * scale - 8 * scale, rounded to BF16."""
+    for group in range(num_groups):
+        scale = v.wide_load(scales, (panel * num_groups + group) * SIDE, _HALVES)
+        offset = scale * -float(CODE_BIAS)
+        for word in range(group * group_words, (group + 1) * group_words):
+            packed_at = (panel * num_groups * group_words + word) * SIDE
+            v.prefetch(packed, packed_at + _PREFETCH_DISTANCE, _HALVES)
+            codes = v.wide_load(packed, packed_at, _HALVES)
+            for byte in range(4):  # Each holds two neighbours, and so makes one line of the strip.
+                low = v.to_float((codes >> (8 * byte)) & 0xF)
+                high = v.to_float((codes >> (8 * byte + 4)) & 0xF)
+                amx.store_line(strip, (4 * word + byte) * SIDE, low * scale + offset, high * scale + offset)
 
 
 @v.threaded
 def _int4_products(
     x: Array,
-    shapes: Array,
-    starts: Array,
+    tile_config: Array,
+    row_starts: Array,
     packed: Array,
     scales: Array,
-    sizes: tuple[int, int, int],
+    num_panels: int,
+    num_groups: int,
+    group_words: int,
     out: Array,
-    spare: Array,
+    workspace: Array,
 ) -> None:
-    (panels, groups, words), counter = sizes, v.new_counter()
-    width, depth = panels * SIDE, groups * words * CODES_PER_WORD
-    share, tasks = _SQUARE + depth * SIDE // 2, -(-width // _TASK_COLUMNS)
-    for thread in numba.prange(len(spare) // share):
-        sums, strip = spare[thread * share :], spare[thread * share + _SQUARE :]
-        amx.acquire(shapes)
-        for task in v.claimed(counter, (len(starts) - 1) * tasks):
-            matrix, first = task // tasks, task % tasks * _TASK_COLUMNS
-            if starts[matrix] == starts[matrix + 1]:
+    """out[i] = weight[m] @ x[i], where x is from `_gather`, and the weights are the parts of `cpu_int4.Panels`.
+
+    A panel has `SIDE` columns. For each thread, `workspace` has a square of float32 sums and then a strip.
+    """
+    num_matrices = len(row_starts) - 1
+    counter = v.new_counter()
+    width = num_panels * SIDE
+    depth = num_groups * group_words * CODES_PER_WORD
+    x_stride = depth + SIDE
+    thread_words = _SQUARE + depth * SIDE // 2
+    tasks_per_matrix = v.ceil_div(width, _TASK_COLUMNS)
+    for thread in numba.prange(len(workspace) // thread_words):
+        sums = workspace[thread * thread_words :]
+        strip = workspace[thread * thread_words + _SQUARE :]
+        amx.acquire(tile_config)
+        for task in v.claimed(counter, num_matrices * tasks_per_matrix):
+            matrix = task // tasks_per_matrix
+            first_column = task % tasks_per_matrix * _TASK_COLUMNS
+            if row_starts[matrix] == row_starts[matrix + 1]:
                 continue
-            for column in range(first, min(first + _TASK_COLUMNS, width), SIDE):
-                _unpack(packed, scales, matrix * panels + column // SIDE, groups, words, strip)
-                for row in range(starts[matrix], starts[matrix + 1], SIDE):
+            for column in range(first_column, min(first_column + _TASK_COLUMNS, width), SIDE):
+                _unpack(packed, scales, matrix * num_panels + column // SIDE, num_groups, group_words, strip)
+                for row in range(row_starts[matrix], row_starts[matrix + 1], SIDE):
                     for k in range(0, depth, SIDE):
-                        amx.add_product(x, row * (depth + SIDE) + k, strip, k * SIDE // 2, 2 * (depth + SIDE))
+                        amx.add_product(x, row * x_stride + k, strip, k * SIDE // 2, 2 * x_stride)
                     amx.take_sums(sums)
-                    _write(sums, min(SIDE, starts[matrix + 1] - row), out, row * width + column, width)
+                    num_rows = min(SIDE, row_starts[matrix + 1] - row)
+                    _write_square(sums, num_rows, out, row * width + column, width)
         amx.release()
 
 
 def int4_linear(
-    x: torch.Tensor, rows: Array, starts: Array, packed: torch.Tensor, scales: torch.Tensor, out: torch.Tensor
+    x: torch.Tensor, x_rows: Array, row_starts: Array, packed: torch.Tensor, scales: torch.Tensor, out: torch.Tensor
 ) -> None:
-    """As `cpu_int4.grouped_linear`, from the parts of its `Panels`."""
-    (_, panels, groups, _), depth = scales.shape, x.shape[-1]
-    gathered = scratch("gathered", len(rows) + SIDE, depth + SIDE, dtype=torch.bfloat16)
-    launch(_gather, x.contiguous(), rows, starts, depth, gathered)
-    spare = scratch("sums", torch.get_num_threads(), _SQUARE + depth * SIDE // 2)
-    sizes = (panels, groups, packed.shape[2] // groups)
-    launch(_int4_products, gathered, amx.SHAPES, starts, packed, scales, sizes, out, spare)
+    """The package's grouped product, from the parts of `cpu_int4.Panels`."""
+    depth = x.shape[-1]
+    _, num_panels, num_groups, _ = scales.shape
+    group_words = packed.shape[2] // num_groups
+    # The last operand reads `SIDE` rows, however few of them are filled.
+    gathered = scratch("gathered", len(x_rows) + SIDE, depth + SIDE, dtype=torch.bfloat16)
+    launch(_gather, x.contiguous(), x_rows, row_starts, depth, gathered)
+    workspace = scratch("amx_workspace", torch.get_num_threads(), _SQUARE + depth * SIDE // 2)
+    launch(
+        _int4_products,
+        gathered,
+        amx.TILE_CONFIG,
+        row_starts,
+        packed,
+        scales,
+        num_panels,
+        num_groups,
+        group_words,
+        out,
+        workspace,
+    )

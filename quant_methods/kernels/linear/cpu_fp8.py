@@ -1,4 +1,4 @@
-"""Products with FP8 weights. A task widens its own few rows of them, and the activations are not rounded."""
+"""Products with FP8 weights. A task widens its own few columns' weights, and the activations are not rounded."""
 
 from typing import NamedTuple
 
@@ -6,53 +6,82 @@ import numba
 import numpy as np
 import torch
 
-from quant_methods.kernels.linear.cpu import TASK_COLUMNS, as_one_group, multiply
+from quant_methods.kernels.linear.cpu import TASK_COLUMNS, linear_by, multiply_task
 from quant_methods.kernels.simd import vectors as v
 from quant_methods.kernels.simd.launches import launch
 from quant_methods.kernels.simd.vectors import LANES, ONE, Array
 
 
 class Fp8(NamedTuple):
-    codes: torch.Tensor  # e4m3 [matrices, rows, columns]
-    scales: torch.Tensor  # float32 [matrices, blocks of rows, blocks of columns]
-    block: tuple[int, int]  # The last of either may be cut short. LANES divides the columns.
+    """A weight is its code times the scale of its scale block, which is a rectangle of the matrix."""
+
+    codes: torch.Tensor  # e4m3 [matrices, width, depth]
+    scales: torch.Tensor  # float32 [matrices, scale blocks along the width, scale blocks along the depth]
+    scale_block: tuple[int, int]  # Its width and depth, which `LANES` divides. The last in each direction may be short.
 
 
 @v.threaded
 def _products(
     x: Array,
-    rows: Array,
-    starts: Array,
+    x_rows: Array,
+    row_starts: Array,
     codes: Array,
     scales: Array,
-    sizes: tuple[int, int, int, int],
+    width: int,
+    depth: int,
+    scale_width: int,
+    scale_depth: int,
     out: Array,
-    threads: int,
+    num_threads: int,
 ) -> None:
-    width, depth, block_rows, block_columns = sizes
-    blocks, counter = -(-width // TASK_COLUMNS), v.new_counter()
-    row_blocks, column_blocks = -(-width // block_rows), -(-depth // block_columns)
-    for _ in numba.prange(threads):
-        wide = np.empty(TASK_COLUMNS * depth, np.float32)
-        for task in v.claimed(counter, (len(starts) - 1) * blocks):
-            matrix, column = task // blocks, task % blocks * TASK_COLUMNS
-            span = (starts[matrix], starts[matrix + 1])
-            for row in range(column, min(column + TASK_COLUMNS, width) if span[0] < span[1] else 0):
-                source, target = (matrix * width + row) * depth, (row - column) * depth
-                for block in range(column_blocks):
-                    scale = scales[(matrix * row_blocks + row // block_rows) * column_blocks + block]
-                    for k in range(block * block_columns, min((block + 1) * block_columns, depth), LANES):
-                        v.store(wide, target + k, ONE, v.load(codes, source + k, ONE) * scale)
-            multiply(x, rows, span, wide, 0, (column, width, depth), out)
+    """out[i] = (codes * scales)[m] @ x[x_rows[i]]. x is float32 [any, depth], and the weights are as in `Fp8`."""
+    num_matrices = len(row_starts) - 1
+    tasks_per_matrix = v.ceil_div(width, TASK_COLUMNS)
+    scales_along_width = v.ceil_div(width, scale_width)
+    scales_along_depth = v.ceil_div(depth, scale_depth)
+    counter = v.new_counter()
+    for _ in numba.prange(num_threads):
+        widened = np.empty(TASK_COLUMNS * depth, np.float32)
+        for task in v.claimed(counter, num_matrices * tasks_per_matrix):
+            matrix = task // tasks_per_matrix
+            first_column = task % tasks_per_matrix * TASK_COLUMNS
+            first_row = row_starts[matrix]
+            end_row = row_starts[matrix + 1]
+            if first_row == end_row:
+                continue
+            for column in range(first_column, min(first_column + TASK_COLUMNS, width)):
+                codes_at = (matrix * width + column) * depth
+                widened_at = (column - first_column) * depth
+                scales_at = (matrix * scales_along_width + column // scale_width) * scales_along_depth
+                for i in range(scales_along_depth):
+                    scale = scales[scales_at + i]
+                    for k in range(i * scale_depth, min((i + 1) * scale_depth, depth), LANES):
+                        v.store(widened, widened_at + k, ONE, v.load(codes, codes_at + k, ONE) * scale)
+            multiply_task(x, x_rows, first_row, end_row, widened, 0, first_column, width, depth, out)
 
 
-def grouped_linear(x: torch.Tensor, rows: Array, starts: Array, weight: Fp8, out: torch.Tensor) -> None:
-    """As the unquantized one."""
-    codes, scales, (_, width, depth) = weight.codes, weight.scales, weight.codes.shape
-    sizes = (width, depth, *weight.block)
-    launch(_products, x.float().contiguous(), rows, starts, codes, scales, sizes, out, torch.get_num_threads())
+def grouped_linear(x: torch.Tensor, x_rows: Array, row_starts: Array, weight: Fp8, out: torch.Tensor) -> None:
+    """The package's grouped product."""
+    _, width, depth = weight.codes.shape
+    scale_width, scale_depth = weight.scale_block
+    launch(
+        _products,
+        x.float().contiguous(),
+        x_rows,
+        row_starts,
+        weight.codes,
+        weight.scales,
+        width,
+        depth,
+        scale_width,
+        scale_depth,
+        out,
+        torch.get_num_threads(),
+    )
 
 
 def linear(x: torch.Tensor, weight: Fp8, bias: torch.Tensor | None = None) -> torch.Tensor:
-    out = x.new_empty(*x.shape[:-1], weight.codes.shape[1], dtype=torch.float32)
-    return as_one_group(grouped_linear, x, weight, out, bias)
+    """A linear layer, whose `weight` holds one matrix."""
+    _, width, _ = weight.codes.shape
+    out = x.new_empty(*x.shape[:-1], width, dtype=torch.float32)
+    return linear_by(grouped_linear, x, weight, out, bias)

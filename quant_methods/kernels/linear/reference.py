@@ -1,6 +1,10 @@
+"""A linear layer in plain torch, in float64."""
+
 import torch
 
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    y = x.double() @ weight.double().T
-    return (y if bias is None else y + bias.double()).to(x.dtype)
+    out = x.double() @ weight.double().T
+    if bias is not None:
+        out += bias.double()
+    return out.to(x.dtype)

@@ -1,5 +1,10 @@
-"""LLVM code for single registers: the only module that finds out which instructions this processor has."""
+"""LLVM code for single registers. This is the only module that finds out which instructions the processor has.
 
+These functions run while numba compiles a kernel. Each takes llvmlite's builder, emits a few instructions with it, and
+returns the register that will hold the result.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
 import numba
@@ -10,109 +15,168 @@ from numba.core.codegen import get_host_cpu_features
 
 _FEATURES = (get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES).split(",")
 
-LANES = 8
+LANES = 8  # The 32-bit lanes of an ordinary register.
 WIDE = 16 if "+avx512bw" in _FEATURES else LANES  # With 16 lanes come 32 registers, and so larger tiles.
 HAS_BF16_DOT = WIDE > LANES and "+avx512bf16" in _FEATURES
 HAS_AMX = HAS_BF16_DOT and "+amx-bf16" in _FEATURES
 
-_BF16, _FP16, _FP8 = types.uint16, types.int16, types.uint8  # As `vectors.flat` gives them.
+# numpy lacks the narrow floats, so `vectors.flat` gives each of them an integer dtype.
+_BF16 = types.uint16
+_FP16 = types.int16
+_FP8 = types.uint8
+
+_FP8_MAX = 448.0
+_FP8_MIN_NORMAL = 2.0**-6
+_FP8_SUBNORMAL_STEP = 2.0**-9
 
 
-def integers(lanes: int, bits: int = 32) -> Any:
+def integers(lanes: int, bits: int = 32) -> ir.VectorType:
     return ir.VectorType(ir.IntType(bits), lanes)
 
 
-def floats(lanes: int) -> Any:
+def floats(lanes: int) -> ir.VectorType:
     return ir.VectorType(ir.FloatType(), lanes)
 
 
-def _halves(lanes: int) -> Any:
+def _fp16s(lanes: int) -> ir.VectorType:
     return ir.VectorType(ir.HalfType(), lanes)
 
 
-def shuffle(builder: Any, left: Any, right: Any, lanes: Any) -> Any:
-    return builder.shuffle_vector(left, right, ir.VectorType(ir.IntType(32), len(lanes))(list(lanes)))
+def shuffle(builder: ir.IRBuilder, left: ir.Value, right: ir.Value, lanes: Sequence[int]) -> ir.Value:
+    """The given lanes of two registers, where those of `right` are numbered on from those of `left`."""
+    return builder.shuffle_vector(left, right, integers(len(lanes))(list(lanes)))
 
 
-def fill(builder: Any, scalar: Any, lanes: int) -> Any:
-    first = builder.insert_element(ir.VectorType(scalar.type, lanes)(None), scalar, ir.IntType(32)(0))
-    return shuffle(builder, first, first, [0] * lanes)
+def fill(builder: ir.IRBuilder, scalar: ir.Value, lanes: int) -> ir.Value:
+    """A register with the scalar in every lane."""
+    zeros = ir.VectorType(scalar.type, lanes)(None)
+    in_first_lane = builder.insert_element(zeros, scalar, ir.IntType(32)(0))
+    return shuffle(builder, in_first_lane, in_first_lane, [0] * lanes)
 
 
-def call(builder: Any, name: str, result: Any, *args: Any, fastmath: tuple[str, ...] = ()) -> Any:
-    signature = ir.FunctionType(result, [arg.type for arg in args])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args, fastmath=fastmath)
+def call(
+    builder: ir.IRBuilder, name: str, result_type: ir.Type, *args: Any, fastmath: tuple[str, ...] = ()
+) -> ir.Value:
+    """Call one of LLVM's intrinsics."""
+    signature = ir.FunctionType(result_type, [arg.type for arg in args])
+    function = cgutils.get_or_insert_function(builder.module, signature, name)
+    return builder.call(function, args, fastmath=fastmath)
 
 
-def larger(builder: Any, a: Any, b: Any) -> Any:
+def store_unaligned(builder: ir.IRBuilder, pointer: ir.Value, register: ir.Value) -> None:
+    builder.store(register, builder.bitcast(pointer, register.type.as_pointer()), align=1)
+
+
+def larger(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+    """The larger float in each lane. It is that of `b` if either is NaN."""
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
 
-def halve(builder: Any, register: Any) -> Any:
+def add_halves(builder: ir.IRBuilder, register: ir.Value) -> ir.Value:
     """A float register as `LANES` lanes with the same sum."""
     if register.type.count == LANES:
         return register
-    return builder.fadd(*(shuffle(builder, register, register, range(i, i + LANES)) for i in (0, LANES)))
+    low = shuffle(builder, register, register, range(LANES))
+    high = shuffle(builder, register, register, range(LANES, 2 * LANES))
+    return builder.fadd(low, high)
 
 
-def widen(builder: Any, stored: Any, dtype: Any) -> Any:
+def widen(builder: ir.IRBuilder, stored: ir.Value, dtype: types.Type) -> ir.Value:
+    """A register loaded from an array of `dtype`, as float32 if that stands for a narrow float."""
     lanes = stored.type.count
-    words, shorts, wide = integers(lanes), integers(lanes, 16), floats(lanes)
-    if dtype == _BF16:
-        return builder.bitcast(builder.shl(builder.zext(stored, words), words(16)), wide)
+    if dtype == _BF16:  # It is the upper half of a float32.
+        words = integers(lanes)
+        return builder.bitcast(builder.shl(builder.zext(stored, words), words(16)), floats(lanes))
     if dtype == _FP16:
-        return builder.fpext(builder.bitcast(stored, _halves(lanes)), wide)
+        return builder.fpext(builder.bitcast(stored, _fp16s(lanes)), floats(lanes))
     if dtype == _FP8:
-        # Moved into FP16's fields, e4m3 reads as 2**-8 of its value, subnormals included.
-        half = builder.and_(builder.shl(builder.sext(stored, shorts), shorts(7)), shorts(~0x4000))
-        return builder.fmul(widen(builder, half, _FP16), wide(256.0))
+        # Moved into FP16's fields, e4m3 reads as 2**-8 of its value, subnormals included. The shift leaves a copy of
+        # the sign in the exponent's top bit, which the mask clears.
+        shorts = integers(lanes, 16)
+        shifted = builder.shl(builder.sext(stored, shorts), shorts(7))
+        as_fp16 = builder.and_(shifted, shorts(~0x4000))
+        return builder.fmul(widen(builder, as_fp16, _FP16), floats(lanes)(256.0))
     return stored
 
 
-def _drop_bits(builder: Any, value: Any, count: int) -> Any:
-    """The bits of a float without the last `count`, rounded to nearest, ties to even."""
-    bits = builder.bitcast(value, words := integers(value.type.count))
-    odd = builder.and_(builder.lshr(bits, words(count)), words(1))
-    return builder.lshr(builder.add(builder.add(bits, odd), words((1 << count - 1) - 1)), words(count))
-
-
-def narrow(builder: Any, value: Any, dtype: Any) -> Any:
-    lanes, wide = value.type.count, value.type
+def narrow(builder: ir.IRBuilder, value: ir.Value, dtype: types.Type) -> ir.Value:
+    """A register as it is to be stored in an array of `dtype`: rounded, if that stands for a narrow float."""
+    lanes = value.type.count
     if dtype == _BF16:
-        return builder.trunc(_drop_bits(builder, value, 16), integers(lanes, 16))
+        return builder.trunc(_round_off_bits(builder, value, 16), integers(lanes, 16))
     if dtype == _FP16:
-        return builder.fptrunc(value, _halves(lanes))
+        return builder.fptrunc(value, _fp16s(lanes))
     if dtype == _FP8:
-        words = integers(lanes)
-        value = builder.select(builder.fcmp_ordered("ord", value, value), value, wide(0.0))
-        size = call(builder, f"llvm.fabs.v{lanes}f32", wide, value)
-        size = builder.select(builder.fcmp_ordered("<", size, wide(448.0)), size, wide(448.0))
-        normal = builder.sub(_drop_bits(builder, size, 20), words((127 - 7) << 3))
-        subnormal = nearest(builder, builder.fmul(size, wide(512.0)))
-        code = builder.select(builder.fcmp_ordered("<", size, wide(2.0**-6)), subnormal, normal)
-        sign = builder.and_(builder.lshr(builder.bitcast(value, words), words(24)), words(0x80))
-        return builder.trunc(builder.or_(code, sign), integers(lanes, 8))
+        return _to_fp8(builder, value)
     return value
 
 
-def nearest(builder: Any, value: Any) -> Any:
-    """Round to an integer below 2**22. Adding 1.5 * 2**23 leaves it in the low bits; `fptosi` is undefined on NaN."""
-    shifted, words = builder.fadd(value, value.type(1.5 * 2**23)), integers(value.type.count)
-    return builder.sub(builder.bitcast(shifted, words), words(0x4B400000))
+def _to_fp8(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    """Round to e4m3. It saturates, and takes NaN as zero."""
+    lanes = value.type.count
+    words = integers(lanes)
+    wide = floats(lanes)
+    is_number = builder.fcmp_ordered("ord", value, value)
+    value = builder.select(is_number, value, wide(0.0))
+    magnitude = call(builder, f"llvm.fabs.v{lanes}f32", wide, value)
+    is_in_range = builder.fcmp_ordered("<", magnitude, wide(_FP8_MAX))
+    magnitude = builder.select(is_in_range, magnitude, wide(_FP8_MAX))
+
+    # A normal number keeps 3 of its 23 bits of mantissa, and its exponent's bias goes from 127 to 7.
+    normal_code = builder.sub(_round_off_bits(builder, magnitude, 23 - 3), words((127 - 7) << 3))
+    subnormal_code = nearest_integer(builder, builder.fmul(magnitude, wide(1 / _FP8_SUBNORMAL_STEP)))
+    is_subnormal = builder.fcmp_ordered("<", magnitude, wide(_FP8_MIN_NORMAL))
+    code = builder.select(is_subnormal, subnormal_code, normal_code)
+
+    top_byte = builder.lshr(builder.bitcast(value, words), words(24))
+    sign = builder.and_(top_byte, words(0x80))
+    return builder.trunc(builder.or_(code, sign), integers(lanes, 8))
 
 
-def add_short_pairs(builder: Any, total: Any, a: Any, b: Any) -> Any:
-    words, shorts = a.type, integers(2 * a.type.count, 16)
+def _round_off_bits(builder: ir.IRBuilder, value: ir.Value, num_bits: int) -> ir.Value:
+    """The bits of a float32 without the last `num_bits`, rounded to nearest, ties to even."""
+    words = integers(value.type.count)
+    bits = builder.bitcast(value, words)
+    last_kept_bit = builder.and_(builder.lshr(bits, words(num_bits)), words(1))
+    just_under_half = words((1 << (num_bits - 1)) - 1)
+    rounded = builder.add(builder.add(bits, last_kept_bit), just_under_half)
+    return builder.lshr(rounded, words(num_bits))
+
+
+def nearest_integer(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    """Round floats, which are smaller than 2**22, to integers.
+
+    Adding 1.5 * 2**23 leaves the integer in the low bits. LLVM's own conversion, `fptosi`, is undefined on NaN.
+    """
+    words = integers(value.type.count)
+    shifted = builder.fadd(value, value.type(1.5 * 2**23))
+    return builder.sub(builder.bitcast(shifted, words), words(0x4B400000))  # These are the bits of 1.5 * 2**23.
+
+
+def add_int16_pairs(builder: ir.IRBuilder, total: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
+    """total + a.low * b.low + a.high * b.high, where each lane of `a` and of `b` is two int16."""
+    words = a.type
     if WIDE > LANES and "+avx512vnni" in _FEATURES:
         return call(builder, "llvm.x86.avx512.vpdpwssd.512", words, total, a, b)
     if "+avx2" in _FEATURES:
         name = "llvm.x86.avx512.pmaddw.d.512" if WIDE > LANES else "llvm.x86.avx2.pmadd.wd"
-        return builder.add(total, call(builder, name, words, builder.bitcast(a, shorts), builder.bitcast(b, shorts)))
-    low = builder.mul(*(builder.ashr(builder.shl(side, words(16)), words(16)) for side in (a, b)))
-    return builder.add(builder.add(total, low), builder.mul(*(builder.ashr(side, words(16)) for side in (a, b))))
+        shorts = integers(2 * words.count, 16)
+        products = call(builder, name, words, builder.bitcast(a, shorts), builder.bitcast(b, shorts))
+        return builder.add(total, products)
+
+    def high(register: ir.Value) -> ir.Value:
+        return builder.ashr(register, words(16))
+
+    def low(register: ir.Value) -> ir.Value:
+        return high(builder.shl(register, words(16)))
+
+    total = builder.add(total, builder.mul(low(a), low(b)))
+    return builder.add(total, builder.mul(high(a), high(b)))
 
 
 class _Bfloat(ir.Type):
+    """LLVM's type for BF16, which llvmlite lacks."""
+
     def _to_string(self) -> str:
         return "bfloat"
 
@@ -123,12 +187,19 @@ class _Bfloat(ir.Type):
         return hash(_Bfloat)
 
 
-def add_bf16_pairs(builder: Any, total: Any, a: Any, b: Any) -> Any:
-    sides = (builder.bitcast(side, ir.VectorType(_Bfloat(), 2 * WIDE)) for side in (a, b))
-    return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", total.type, total, *sides)
+_WIDE_BF16S = ir.VectorType(_Bfloat(), 2 * WIDE)
 
 
-def to_bf16_pairs(builder: Any, low: Any, high: Any) -> Any:
-    both = call(builder, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", ir.VectorType(_Bfloat(), 2 * WIDE), high, low)
-    both = builder.bitcast(both, integers(2 * WIDE, 16))
-    return shuffle(builder, both, both, [lane + half for lane in range(WIDE) for half in (0, WIDE)])
+def add_bf16_pairs(builder: ir.IRBuilder, total: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
+    """As `add_int16_pairs`, for pairs of BF16 and a float32 total. It needs `HAS_BF16_DOT`."""
+    a = builder.bitcast(a, _WIDE_BF16S)
+    b = builder.bitcast(b, _WIDE_BF16S)
+    return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", total.type, total, a, b)
+
+
+def to_bf16_pairs(builder: ir.IRBuilder, low: ir.Value, high: ir.Value) -> ir.Value:
+    """Round two wide float registers to BF16, and interleave them. It needs `HAS_BF16_DOT`."""
+    lows_then_highs = call(builder, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", _WIDE_BF16S, high, low)
+    shorts = builder.bitcast(lows_then_highs, integers(2 * WIDE, 16))
+    interleaved = [lane + half for lane in range(WIDE) for half in (0, WIDE)]
+    return shuffle(builder, shorts, shorts, interleaved)

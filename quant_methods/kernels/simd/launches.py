@@ -10,22 +10,30 @@ import torch
 from quant_methods.kernels.simd.vectors import flat
 
 _scratch: dict[tuple[str, torch.dtype], torch.Tensor] = {}
-recorders: list[Callable[[Callable[[], object]], None]] = []  # Each hears of every call.
+
+# Each of these is given every launch, as a function that makes the same call again.
+recorders: list[Callable[[Callable[[], object]], None]] = []
 
 
 def launch(kernel: Any, *arguments: Any) -> None:
-    """The kernel gets each tensor, which must be contiguous, as its flat memory."""
-    with torch._C.DisableTorchFunction():
-        call = partial(kernel, *[flat(part) if isinstance(part, torch.Tensor) else part for part in arguments])
+    """Call a kernel. It gets each tensor, which must be contiguous, as a flat array of the same memory."""
+    with torch._C.DisableTorchFunction():  # Otherwise a recording would take this for Python reading a tensor's values.
+        flattened = [flat(argument) if isinstance(argument, torch.Tensor) else argument for argument in arguments]
+    call = partial(kernel, *flattened)
     call()
     for record in recorders:
         record(call)
 
 
 def scratch(name: str, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-    """Memory that is good until the name is next used. Fresh memory costs a page fault for each 4 KiB."""
-    size, key = math.prod(shape), (name, dtype)
+    """Memory that is good until the name is next used.
+
+    It is kept because fresh memory costs a page fault for each 4 KiB.
+    """
+    size = math.prod(shape)
+    key = (name, dtype)
     if key not in _scratch or len(_scratch[key]) < size:
-        with torch.inference_mode(False):
-            _scratch[key] = torch.empty(1 << size.bit_length(), dtype=dtype, device="cpu")
+        capacity = 1 << size.bit_length()  # A power of two, so that it seldom has to grow.
+        with torch.inference_mode(False):  # Later callers may be outside inference mode, and must be able to write it.
+            _scratch[key] = torch.empty(capacity, dtype=dtype, device="cpu")
     return _scratch[key][:size].view(shape)

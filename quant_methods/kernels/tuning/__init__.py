@@ -1,0 +1,1 @@
+"""The tile sizes of snug's Triton kernels: tables/ holds them, and `tiles` reads them."""

@@ -6,7 +6,7 @@ from quant_methods.options import Options, read_options
 
 
 @pytest.mark.parametrize("config", [{}, {"other": 1}, {"snug": {}}, object()])
-def test_defaults(config):
+def test_options_that_are_not_given_take_their_defaults(config):
     assert read_options(config) == Options(
         experts="auto",
         group_size=32,

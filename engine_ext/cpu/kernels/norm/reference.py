@@ -1,3 +1,5 @@
+"""RMS norm in plain torch, in float64."""
+
 import torch
 
 

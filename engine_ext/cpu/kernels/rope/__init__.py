@@ -1,0 +1,1 @@
+"""Rotary position embedding, in the style of GPT-NeoX."""

@@ -14,13 +14,17 @@ pytestmark = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("shape", [(1, 8), (5, 200), (3, 4, 64)])
 def test_norm_matches_the_reference(dtype, shape):
     torch.manual_seed(0)
-    x, weight = torch.randn(*shape[:-1], 2 * shape[-1]).to(dtype)[..., : shape[-1]], torch.randn(shape[-1]).to(dtype)
+    *leading, width = shape
+    x = torch.randn(*leading, 2 * width).to(dtype)[..., :width]  # A slice, so that it is not contiguous.
+    weight = torch.randn(width).to(dtype)
     assert_close(norm.rms_norm(x, weight, 0.1), norm_reference.rms_norm(x, weight, 0.1))
 
 
-@pytest.mark.parametrize(("head_size", "rotated"), [(64, 64), (80, 32)])
-def test_rope_matches_the_reference(dtype, head_size, rotated):
+@pytest.mark.parametrize(("head_size", "rotary_dim"), [(64, 64), (80, 32)])
+def test_rope_matches_the_reference(dtype, head_size, rotary_dim):
     torch.manual_seed(0)
-    x, cos_sin = torch.randn(7, 5 * head_size).to(dtype)[:, : 3 * head_size], torch.randn(50, rotated).to(dtype)
-    arguments = (x, torch.randint(50, (7,)), cos_sin, head_size)
-    assert_close(rope.rotate(*arguments), rope_reference.rotate(*arguments))
+    x = torch.randn(7, 5 * head_size).to(dtype)[:, : 3 * head_size]  # As a query is a slice of a fused projection.
+    cos_sin = torch.randn(50, rotary_dim).to(dtype)
+    positions = torch.randint(50, (7,))
+    found = rope.rotate(x, positions, cos_sin, head_size)
+    assert_close(found, rope_reference.rotate(x, positions, cos_sin, head_size))

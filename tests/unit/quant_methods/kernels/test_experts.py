@@ -11,41 +11,53 @@ from quant_methods.kernels.simd import amx
 from rig.tolerances import TENSOR_CORES, assert_close
 
 
-def case(seed, dtype, tokens, group_size):
-    """The kernel's result and the reference's. Of six experts, one gets no token; every third seed has a map."""
-    rng, _ = random.Random(seed), torch.manual_seed(seed)
-    hidden, intermediate = (rng.randint(1, 3) * (group_size or 8) for _ in range(2))
-    expert_map = torch.tensor([-1, 2, 0, -1, 1, 3]) if seed % 3 == 0 else None
-    local = 6 if expert_map is None else 4
-    weights = [
-        (torch.randn(local, *shape) / 16).to(dtype) for shape in ((2 * intermediate, hidden), (hidden, intermediate))
-    ]
-    x = torch.randn(tokens, hidden).to(dtype)
-    x[:, 0] *= 20  # An outlier, as real activations have.
-    topk_weights, topk_ids = torch.rand(tokens, 5).topk(3)
-    topk_ids[0, 0] = -1
-    plain = [quantize(weight, group_size) for weight in weights] if group_size else weights
-    ours = map(to_panels, plain) if group_size else weights
-    routes = (x, topk_weights, topk_ids)
-    return cpu.experts(*routes, *ours, expert_map), reference.experts(*routes, *plain, expert_map)
-
-
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("group_size", [None, 32, 64, 128])
-@pytest.mark.parametrize(("seed", "tokens"), list(enumerate([4, 1, 2, 7, 33, 600])))
-def test_experts_match_the_reference(seed, dtype, tokens, group_size):
-    rounds_weights = amx.USABLE and dtype == torch.bfloat16 and group_size and tokens > 7
-    assert_close(*case(seed, dtype, tokens, group_size), slack=TENSOR_CORES if rounds_weights else 1)
+@pytest.mark.parametrize(("seed", "num_tokens"), list(enumerate([4, 1, 2, 7, 33, 600])))
+def test_experts_match_the_reference(seed, dtype, num_tokens, group_size):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    hidden_size = rng.randint(1, 3) * (group_size or 8)
+    intermediate_size = rng.randint(1, 3) * (group_size or 8)
+    # There are six experts. With every third seed, two of them are on another rank.
+    expert_map = torch.tensor([-1, 2, 0, -1, 1, 3]) if seed % 3 == 0 else None
+    num_local_experts = 6 if expert_map is None else 4
+    w13 = (torch.randn(num_local_experts, 2 * intermediate_size, hidden_size) / 16).to(dtype)
+    w2 = (torch.randn(num_local_experts, hidden_size, intermediate_size) / 16).to(dtype)
+    x = torch.randn(num_tokens, hidden_size).to(dtype)
+    x[:, 0] *= 20  # An outlier, as real activations have.
+    topk_weights, topk_ids = torch.rand(num_tokens, 5).topk(3)  # No token chooses the last expert.
+    topk_ids[0, 0] = -1
+
+    if group_size:
+        w13 = quantize(w13, group_size)
+        w2 = quantize(w2, group_size)
+        found = cpu.experts(x, topk_weights, topk_ids, to_panels(w13), to_panels(w2), expert_map)
+    else:
+        found = cpu.experts(x, topk_weights, topk_ids, w13, w2, expert_map)
+
+    expected = reference.experts(x, topk_weights, topk_ids, w13, w2, expert_map)
+    amx_rounds_the_weights = amx.USABLE and dtype == torch.bfloat16 and group_size and num_tokens > 7
+    assert_close(found, expected, slack=TENSOR_CORES if amx_rounds_the_weights else 1)
+
+
+def on_the_first_expert(x, w13, w2, expert_map=None):
+    topk_weights = torch.ones(len(x), 1)
+    topk_ids = torch.zeros(len(x), 1, dtype=torch.int32)
+    return cpu.experts(x, topk_weights, topk_ids, w13, w2, expert_map)
 
 
 def test_tokens_with_no_expert_on_this_rank_get_zeros():
-    w13, w2, x = torch.ones(1, 16, 8), torch.ones(1, 8, 8), torch.ones(2, 8)
-    assert not cpu.experts(x, torch.ones(2, 1), torch.zeros(2, 1).int(), w13, w2, torch.tensor([-1, 0])).any()
+    w13 = torch.ones(1, 16, 8)
+    w2 = torch.ones(1, 8, 8)
+    out = on_the_first_expert(torch.ones(2, 8), w13, w2, expert_map=torch.tensor([-1, 0]))
+    assert not out.any()
 
 
 def test_nan_in_a_token_is_not_hidden_and_stays_in_its_row():
-    weights = [to_panels(quantize(torch.ones(1, rows, 32).bfloat16(), 32)) for rows in (64, 32)]
+    w13 = to_panels(quantize(torch.ones(1, 64, 32).bfloat16(), 32))
+    w2 = to_panels(quantize(torch.ones(1, 32, 32).bfloat16(), 32))
     x = torch.ones(2, 32).bfloat16()
     x[0, 3] = torch.nan
-    out = cpu.experts(x, torch.ones(2, 1), torch.zeros(2, 1).int(), *weights)
+    out = on_the_first_expert(x, w13, w2)
     assert out.isnan().all(-1).tolist() == [True, False]

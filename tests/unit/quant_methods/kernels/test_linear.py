@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 
@@ -13,20 +15,32 @@ from rig.tolerances import DTYPES, assert_close
 )
 def test_linear_matches_the_reference(dtype, rows, width, depth):
     torch.manual_seed(rows)
-    x, weight, bias = (torch.randn(shape).to(dtype) for shape in ((rows, 2 * depth), (width, depth), width))
-    assert_close(cpu.linear(x[:, depth:], weight), reference.linear(x[:, depth:], weight))
-    assert_close(cpu.linear(x[None, :, :depth], weight, bias), reference.linear(x[None, :, :depth], weight, bias))
+    wide_x = torch.randn(rows, 2 * depth).to(dtype)  # Neither half of it is contiguous.
+    weight = torch.randn(width, depth).to(dtype)
+    bias = torch.randn(width).to(dtype)
+
+    x = wide_x[:, depth:]
+    assert_close(cpu.linear(x, weight), reference.linear(x, weight))
+    batched_x = wide_x[None, :, :depth]
+    assert_close(cpu.linear(batched_x, weight, bias), reference.linear(batched_x, weight, bias))
 
 
 def test_no_rows_give_no_rows():
     assert cpu.linear(torch.empty(0, 16), torch.ones(4, 16)).shape == (0, 4)
 
 
-@pytest.mark.parametrize("block", [(128, 128), (1, 200), (64, 64)])
-@pytest.mark.parametrize("tokens", [1, 7])
-def test_fp8_weights_match_float64_with_blocks_cut_short(block, tokens):
+@pytest.mark.parametrize(("scale_width", "scale_depth"), [(128, 128), (1, 200), (64, 64)])
+@pytest.mark.parametrize("rows", [1, 7])
+def test_fp8_weights_match_float64_with_scale_blocks_cut_short(scale_width, scale_depth, rows):
     torch.manual_seed(0)
-    codes, x = torch.randn(1, 150, 200).to(torch.float8_e4m3fn), torch.randn(tokens, 200)
-    scales = torch.rand(1, -(-150 // block[0]), -(-200 // block[1]))
-    weight = codes[0].double() * scales[0].repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)[:150, :200]
-    assert_close(cpu_fp8.linear(x, cpu_fp8.Fp8(codes, scales, block)), (x.double() @ weight.T).float())
+    width = 150
+    depth = 200
+    codes = torch.randn(1, width, depth).to(torch.float8_e4m3fn)
+    x = torch.randn(rows, depth)
+    scales = torch.rand(1, math.ceil(width / scale_width), math.ceil(depth / scale_depth))
+
+    found = cpu_fp8.linear(x, cpu_fp8.Fp8(codes, scales, (scale_width, scale_depth)))
+
+    weight_scales = scales[0].repeat_interleave(scale_width, 0).repeat_interleave(scale_depth, 1)[:width, :depth]
+    weight = codes[0].double() * weight_scales
+    assert_close(found, (x.double() @ weight.T).float())

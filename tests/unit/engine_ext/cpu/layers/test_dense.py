@@ -14,8 +14,14 @@ class Backwards(RotaryEmbedding):
 
 def test_rotary_variant_with_its_own_arithmetic_keeps_it():
     torch.manual_seed(0)
-    arguments = torch.arange(4), torch.randn(4, 64).bfloat16(), torch.randn(4, 64).bfloat16()
+    positions = torch.arange(4)
+    query = torch.randn(4, 64).bfloat16()
+    key = torch.randn(4, 64).bfloat16()
     with set_current_vllm_config(VllmConfig(device_config=DeviceConfig("cpu"))):
         layer = Backwards(32, 32, 16, 100.0, True, torch.bfloat16)
-    for found, expected in zip(_rotary_forward(layer, *arguments), layer.forward_native(*arguments), strict=True):
-        assert_close(found, expected)
+
+    found_query, found_key = _rotary_forward(layer, positions, query, key)
+
+    expected_query, expected_key = layer.forward_native(positions, query, key)
+    assert_close(found_query, expected_query)
+    assert_close(found_key, expected_key)

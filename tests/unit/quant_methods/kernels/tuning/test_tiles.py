@@ -10,11 +10,12 @@ from quant_methods.kernels.tuning.tiles import Gpu, tiers_for
 @pytest.fixture
 def tables(tmp_path, monkeypatch):
     monkeypatch.setattr(tuning, "TABLES", tmp_path)
-    for name, tiles in {
+    tiles_by_table = {
         "sm_80": {"kernel": [{"size": 80}]},
         "sm_90": {"kernel": [{"size": 90}]},
         "NVIDIA_H200_NVL": {"tuned": [{"up_to": 4, "size": 1}, {"size": 2}]},
-    }.items():
+    }
+    for name, tiles in tiles_by_table.items():
         (tmp_path / f"{name}.json").write_text(json.dumps({"tiles": tiles}))
 
 

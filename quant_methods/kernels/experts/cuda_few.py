@@ -1,0 +1,144 @@
+"""The two Triton kernels for few tokens, in which each assignment reads its expert's weights on its own.
+
+A tensor core multiplies by at least 16 inputs, and here each panel has only one. So a tile is cut into parts, each with
+its own input, and only the products of a part with its own input are kept.
+"""
+
+import triton
+import triton.language as tl
+
+from quant_methods.kernels.experts.cuda_shared import local_experts, silu_and_mul
+from quant_methods.kernels.linear.cuda_int4 import GATES_PER_PANEL, PANEL_ROWS, product
+
+
+@triton.jit
+def _sum_diagonal(total: tl.tensor, PARTS: tl.constexpr) -> tl.tensor:
+    """out[r, 0] = the sum over parts p of total[p * ROWS + r, p]. `total` is [PARTS * ROWS, inputs]."""
+    tl.static_assert(PARTS <= 32)
+    ROWS: tl.constexpr = total.shape[0] // PARTS
+    own_inputs = tl.arange(0, total.shape[0])[:, None] // ROWS
+    terms = tl.gather(total, own_inputs, 1).reshape(PARTS, ROWS).trans()
+    # This is not `tl.sum`, because on sm_90, Triton 3.8 stops pairing BF16 arithmetic in a kernel that has a reduction.
+    for level in tl.static_range(1, 6):
+        if PARTS >> level:
+            left, right = terms.reshape(ROWS, PARTS >> level, 2).split()
+            terms = left + right
+    return terms
+
+
+@triton.jit
+def few_gate_up_kernel(
+    x_ptr: tl.tensor,
+    packed_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    topk_weights_ptr: tl.tensor,
+    topk_ids_ptr: tl.tensor,
+    expert_map_ptr: tl.tensor,
+    activated_ptr: tl.tensor,
+    HIDDEN: tl.constexpr,
+    INTERMEDIATE: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    NUM_EXPERTS: tl.constexpr,
+    TOPK: tl.constexpr,
+    PANELS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """activated[assignment] = topk_weights[assignment] * silu(gate @ x[token]) * (up @ x[token]).
+
+    x                       [tokens, HIDDEN]
+    packed, scales          the `Panels` of w13
+    topk_weights, topk_ids  [tokens, TOPK]
+    activated               [assignments, INTERMEDIATE]
+
+    The grid is [panels of w13, assignments]. A program does only one panel, so that even one token fills the GPU. Its
+    tile has that panel in each of its PANELS parts, which share the columns out by taking the steps in turn.
+    """
+    panel = tl.program_id(0)
+    assignment = tl.program_id(1)
+    expert = local_experts(topk_ids_ptr, expert_map_ptr, assignment, assignment >= 0, NUM_EXPERTS)
+    if expert < 0:
+        return
+
+    inputs = tl.arange(0, 16)
+    panel_ids = tl.full([PANELS], 0, tl.int32) + expert * (INTERMEDIATE // GATES_PER_PANEL) + panel
+    panel_first_steps = tl.arange(0, PANELS)
+    input_ptrs = x_ptr + assignment // TOPK * HIDDEN + 0 * inputs  # Every input is the same token.
+    input_first_steps = tl.where(inputs < PANELS, inputs, HIDDEN)
+    total = product(
+        packed_ptr,
+        scales_ptr,
+        panel_ids,
+        panel_first_steps,
+        input_ptrs,
+        input_first_steps,
+        COLUMNS=HIDDEN,
+        GROUP_SIZE=GROUP_SIZE,
+        DEPTH=DEPTH,
+        STEP_STRIDE=PANELS,
+    )
+
+    activated = silu_and_mul(_sum_diagonal(total, PANELS))
+    activated *= tl.load(topk_weights_ptr + assignment).to(tl.float32)
+    first_ptr = activated_ptr + assignment * INTERMEDIATE + panel * GATES_PER_PANEL
+    tl.store(first_ptr + tl.arange(0, GATES_PER_PANEL)[:, None], activated)
+
+
+@triton.jit
+def few_down_kernel(
+    activated_ptr: tl.tensor,
+    packed_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    topk_ids_ptr: tl.tensor,
+    expert_map_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    HIDDEN: tl.constexpr,
+    INTERMEDIATE: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    NUM_EXPERTS: tl.constexpr,
+    TOPK: tl.constexpr,
+    PADDED_TOPK: tl.constexpr,
+    PANELS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """out[token] = the sum over the token's assignments of w2 @ activated[assignment].
+
+    activated       [assignments, INTERMEDIATE]
+    packed, scales  the `Panels` of w2
+    topk_ids        [tokens, TOPK]
+    out             [tokens, HIDDEN]
+
+    The grid is [shares of w2's panels, tokens]. The tile has a part for each of the token's choices, padded to a power
+    of two, and each part has the same panels of its own expert.
+    """
+    PART_PANELS: tl.constexpr = PANELS // PADDED_TOPK
+    EXPERT_PANELS: tl.constexpr = HIDDEN // PANEL_ROWS
+    token = tl.program_id(1)
+    panel_choices = tl.arange(0, PANELS) // PART_PANELS
+    input_choices = tl.arange(0, max(PADDED_TOPK, 16))
+    panels = tl.program_id(0) * PART_PANELS + tl.arange(0, PANELS) % PART_PANELS
+
+    panel_assignments = token * TOPK + panel_choices
+    panel_experts = local_experts(topk_ids_ptr, expert_map_ptr, panel_assignments, panel_choices < TOPK, NUM_EXPERTS)
+    input_assignments = token * TOPK + input_choices
+    input_experts = local_experts(topk_ids_ptr, expert_map_ptr, input_assignments, input_choices < TOPK, NUM_EXPERTS)
+    is_written = input_experts >= 0  # The first kernel leaves the other rows of `activated` as they were.
+
+    panel_ids = panel_experts * EXPERT_PANELS + panels
+    panel_first_steps = tl.where((panel_experts >= 0) & (panels < EXPERT_PANELS), 0, INTERMEDIATE)
+    input_ptrs = activated_ptr + input_assignments * INTERMEDIATE
+    input_first_steps = tl.where(is_written, 0, INTERMEDIATE)
+    total = product(
+        packed_ptr,
+        scales_ptr,
+        panel_ids,
+        panel_first_steps,
+        input_ptrs,
+        input_first_steps,
+        COLUMNS=INTERMEDIATE,
+        GROUP_SIZE=GROUP_SIZE,
+        DEPTH=DEPTH,
+        STEP_STRIDE=1,
+    )
+
+    rows = tl.program_id(0) * PART_PANELS * PANEL_ROWS + tl.arange(0, PART_PANELS * PANEL_ROWS)[:, None]
+    tl.store(out_ptr + token * HIDDEN + rows, _sum_diagonal(total, PADDED_TOPK), mask=rows < HIDDEN)
