@@ -27,8 +27,8 @@ from quant_methods.kernels.simd.vectors import LANES, ONE, WIDE, Array, Offsets
 _PANEL = 2 * WIDE  # The columns of a panel, which fill two registers.
 _PANEL_REGISTERS = (0, WIDE)
 _TASK_PANELS = 128 // _PANEL
-# Tiles have 1, 2, 4 or 6 rows. One of three rows is not worth its code, and with AVX2, the few register spills of the
-# tile of four cost no time that can be measured.
+# A tile has 1, 2, 4 or 6 rows. Adding one of 3 gains under 2% on Skylake. With AVX2 the tile of 4 spills a few
+# registers, and spilling fewer gains nothing that can be measured.
 _TILE_ROWS = 6 if WIDE > LANES else 4
 _PREFETCH_DISTANCE = 2048  # In words.
 _CACHE_LINES = tuple(range(0, _PANEL, 16))  # Those that hold one word of each of a panel's columns.
