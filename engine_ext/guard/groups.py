@@ -7,22 +7,39 @@ from vllm.v1.core.single_type_kv_cache_manager import (
     MambaManager,
     SlidingWindowManager,
 )
-from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup
 
-from attention_backends.guard.tags.reference import Geometry
-
-# Exact types: their subclasses drop, move or leave out blocks by rules of their own.
-_COVERED = (FullAttentionManager, SlidingWindowManager, ChunkedLocalAttentionManager)
+from attention_backends.guard.geometry import Geometry
 
 
 def guarded_groups(config: VllmConfig, cache: KVCacheConfig, cp_rank: int = 0) -> dict[int, Geometry]:
-    parallel, geometries = config.parallel_config, {}
+    """By the group's index in vLLM's list."""
+    geometries = {}
     for index, group in enumerate(cache.kv_cache_groups):
-        params = group.manager_config.params
-        if group.manager_cls is MambaManager:
-            geometries[index] = Geometry(group.block_size, states=1 + params.num_speculative_blocks)
-        elif group.manager_cls in _COVERED and group.uses_slot_mapping and group.prefix_cacheable:
-            reach = getattr(params, "sliding_window", 0), getattr(params, "attention_chunk_size", 0)
-            shards = parallel.decode_context_parallel_size, cp_rank, parallel.cp_kv_cache_interleave_size
-            geometries[index] = Geometry(group.block_size, *reach, *(shards if group.dcp_sharded else ()))
+        geometry = _geometry_of(group)
+        if geometry is None:
+            continue
+        if not geometry.is_recurrent and group.dcp_sharded:
+            geometry = geometry._replace(
+                cp_size=config.parallel_config.decode_context_parallel_size,
+                cp_rank=cp_rank,
+                cp_interleave=config.parallel_config.cp_kv_cache_interleave_size,
+            )
+        geometries[index] = geometry
     return geometries
+
+
+def _geometry_of(group: KVCacheGroup) -> Geometry | None:
+    """Only these exact managers are covered: their subclasses drop, move or leave out blocks by rules of their own."""
+    params = group.manager_config.params
+    if group.manager_cls is MambaManager:
+        return Geometry(group.block_size, state_blocks=1 + params.num_speculative_blocks)
+    if not (group.uses_slot_mapping and group.prefix_cacheable):
+        return None
+    if group.manager_cls is FullAttentionManager:
+        return Geometry(group.block_size)
+    if group.manager_cls is SlidingWindowManager:
+        return Geometry(group.block_size, window=params.sliding_window)
+    if group.manager_cls is ChunkedLocalAttentionManager:
+        return Geometry(group.block_size, chunk=params.attention_chunk_size)
+    return None

@@ -1,16 +1,14 @@
 """What the scheduler, the workers and the front end tell each other. None is text, but a `Load` has token ids."""
 
 from array import array
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 from vllm.outputs import RequestError
+from vllm.v1.core.sched.output import SchedulerOutput
 
-from attention_backends.guard.tags.reference import Rule
-
-UPDATE_ATTRIBUTE = "snug_update"  # On a SchedulerOutput. vLLM's warm-up steps have none.
+from attention_backends.guard.rules import Rule
 
 STOP_REASON = "snug_cache_guard"
 BLOCK_FAILED = RequestError(
@@ -19,68 +17,102 @@ BLOCK_FAILED = RequestError(
     retryable=True,
 )
 
-# A request, a cache group, a logical block, and the tags that its blocks must carry from there to its last.
-Expectation = tuple[str, int, int, array]
 
-# The scheduler finds these itself.
-RACE, NO_VERDICT, HANDOFF = "race", "no verdict", "handoff"
-RULES = (*(rule.name.lower() for rule in Rule), RACE, NO_VERDICT, HANDOFF)
+def name_of(rule: Rule) -> str:
+    """As the log and the metrics show it."""
+    return rule.name.lower()
+
+
+# The rules that the scheduler checks itself, without a kernel.
+RACE = "race"
+NO_VERDICT = "no verdict"
+HANDOFF = "handoff"
+RULES = (*map(name_of, Rule), RACE, NO_VERDICT, HANDOFF)
+
+
+def int64_array() -> array:
+    """For a step's few numbers, `array` is far quicker than numpy or torch."""
+    return array("q")
+
+
+# (request id, cache group, first block index, the entries of `Records.expected` from there to the request's last).
+# A plain tuple, because a step may carry hundreds, and a named one takes several times as long to pickle.
+Expectation = tuple[str, int, int, array]
 
 
 class Load(NamedTuple):
-    """Positions that a connector fills without a slot mapping. `blocks` and `tags` start at logical block 0."""
+    """Positions that a connector fills without a slot mapping."""
 
     group: int
-    start: int
+    start: int  # The position of the first of `tokens`.
     tokens: np.ndarray
-    blocks: np.ndarray
-    tags: np.ndarray
+    block_ids: np.ndarray  # All the request's blocks, from block index 0.
+    expected_tags: np.ndarray  # Likewise.
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
 
     def count_blocks(self, span: int) -> int:
-        return int(np.count_nonzero(self.blocks[self.start // span : -(-(self.start + len(self.tokens)) // span)]))
+        """Those that it fills, without the null blocks of a window."""
+        first_index = self.start // span
+        end_index = (self.end + span - 1) // span
+        return int(np.count_nonzero(self.block_ids[first_index:end_index]))
 
 
 class Copy(NamedTuple):
-    """A copy-on-write, with the XOR of the two blocks' tags."""
+    """A copy-on-write."""
 
     source: int
     target: int
-    tag_change: int
+    tag_change: int  # The XOR of the two blocks' tags, which turns the source's stamps into the target's.
 
 
 class Checkpoint(NamedTuple):
     """A block outside the block table, where a step of prefill leaves the Mamba state after `offset` of its tokens."""
 
     offset: int
-    block: int
+    block_id: int
     tag: int
 
 
 @dataclass(slots=True)
 class Update:
-    """What changed since the previous step."""
+    """From the scheduler to every worker: what has changed since the previous step."""
 
     step: int
-    grants: dict[int, int] = field(default_factory=dict)  # Block to tag: of two grants in a step, the later stands.
+    grants: dict[int, int] = field(default_factory=dict)  # Block id to tag. Of two grants in a step, the later stands.
     expectations: list[Expectation] = field(default_factory=list)
     loads: list[Load] = field(default_factory=list)
     loads_are_sync: bool = False  # Such a connector may also write over the blocks of a local prefix hit.
     copies: list[Copy] = field(default_factory=list)
-    checkpoints: dict[tuple[str, int], Checkpoint] = field(default_factory=dict)  # By request and cache group.
-    full_blocks: Sequence[int] = ()  # The blocks to seal or verify, and then their labels.
+    checkpoints: dict[tuple[str, int], Checkpoint] = field(default_factory=dict)  # By request id and cache group.
+    due_blocks: array = field(default_factory=int64_array)  # The ids of the blocks to seal or verify.
+    due_labels: array = field(default_factory=int64_array)  # And the label of each.
+
+
+def attach_update(output: SchedulerOutput, update: Update) -> None:
+    output.snug_update = update
+
+
+def update_of(output: SchedulerOutput) -> Update | None:
+    """None for a step that no scheduler made: vLLM makes some up, to warm up and to recover from a fault."""
+    return vars(output).get("snug_update")
 
 
 class Violation(NamedTuple):
     request_id: str
     rank: int
-    rule: str
+    rule: str  # One of RULES.
     group: int
-    block: int
+    block_id: int
     position: int
     tainted_from: int  # What the request wrote from this position on came from a bad read.
 
 
 class Verdict(NamedTuple):
+    """From each worker to the scheduler."""
+
     step: int
     rank: int
     blocks_checked: int

@@ -13,9 +13,13 @@ from vllm.v1.metrics.stats import SchedulerStats
 
 from engine_ext.guard.messages import RULES
 
-CHECKED, CHECKSUMMED = "snug_pages_checked", "snug_pages_checksummed"
-ABORTED, RECOMPUTED = "snug_requests_aborted", "snug_requests_recomputed"
-VERIFIED, UNVERIFIED = "snug_handoff_pages_verified", "snug_pages_unverified"
+# These names are public, and call a block a page.
+CHECKED = "snug_pages_checked"
+CHECKSUMMED = "snug_pages_checksummed"
+ABORTED = "snug_requests_aborted"
+RECOMPUTED = "snug_requests_recomputed"
+VERIFIED = "snug_handoff_pages_verified"
+UNVERIFIED = "snug_pages_unverified"
 VIOLATIONS = {rule: f"snug_violations:{rule}" for rule in RULES}
 _SCRUB_MICROSECONDS = "snug_scrub"
 
@@ -39,7 +43,7 @@ def attach(stats: SchedulerStats, counts: Counter[str], scrub_seconds: float) ->
 class GuardMetrics(AggregateStatLoggerBase):
     def __init__(self, vllm_config: VllmConfig, engine_indexes: list[int]) -> None:
         """Make it after vLLM's Prometheus logger, which unregisters every metric that is named like its own."""
-        labels, model = ["model_name", "engine"], vllm_config.model_config.served_model_name
+        labels = ["model_name", "engine"]
         counters = {name: prometheus_client.Counter(f"vllm:{name}", text, labels) for name, text in _COUNTERS.items()}
         violations = prometheus_client.Counter(
             "vllm:snug_violations", "Failed checks, once for each request and rank.", [*labels, "rule"]
@@ -50,22 +54,29 @@ class GuardMetrics(AggregateStatLoggerBase):
             labels,
             multiprocess_mode="mostrecent",
         )
+
         # Every series starts at zero, so that an alert sees its first increase.
+        model = vllm_config.model_config.served_model_name
         self._scrub = {engine: scrub.labels(model, engine) for engine in engine_indexes}
-        self._counters = {
-            engine: {name: counter.labels(model, engine) for name, counter in counters.items()}
-            | {key: violations.labels(model, engine, rule) for rule, key in VIOLATIONS.items()}
-            for engine in engine_indexes
-        }
+        self._series = {}  # By engine, and by the key under which the scheduler counts.
+        for engine in engine_indexes:
+            series = {name: counter.labels(model, engine) for name, counter in counters.items()}
+            for rule, key in VIOLATIONS.items():
+                series[key] = violations.labels(model, engine, rule)
+            self._series[engine] = series
 
     def record(
         self, scheduler_stats: SchedulerStats | None, *args: object, engine_idx: int = 0, **kwargs: object
     ) -> None:
-        carried = scheduler_stats.num_kv_fetch_reqs_by_stage if scheduler_stats is not None else {}
-        if _SCRUB_MICROSECONDS in carried:
-            self._scrub[engine_idx].set(carried.pop(_SCRUB_MICROSECONDS) / 1e6)
-            for key in carried.keys() & self._counters[engine_idx].keys():
-                self._counters[engine_idx][key].inc(carried.pop(key))
+        if scheduler_stats is None:
+            return
+        carried = scheduler_stats.num_kv_fetch_reqs_by_stage
+        if _SCRUB_MICROSECONDS not in carried:  # These statistics did not come through `attach`.
+            return
+        self._scrub[engine_idx].set(carried.pop(_SCRUB_MICROSECONDS) / 1e6)
+        series = self._series[engine_idx]
+        for key in carried.keys() & series.keys():
+            series[key].inc(carried.pop(key))
 
     def log_engine_initialized(self) -> None:
         """The worker's start-up message says what is on."""

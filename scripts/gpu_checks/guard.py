@@ -5,32 +5,46 @@ from collections.abc import Callable
 import torch
 
 from attention_backends.guard.checksums import cuda as checksum_kernels
-from attention_backends.guard.checksums.reference import pieces_of
-from attention_backends.guard.tags import cuda, reference
-from attention_backends.guard.tags.reference import CLEAN, TILE, Geometry, Records, Step
+from attention_backends.guard.checksums.layout import Work, pieces_of
+from attention_backends.guard.geometry import Geometry
+from attention_backends.guard.records import PASSED_TILE, Records, Step, stamp_of
+from attention_backends.guard.tags import cuda
+from attention_backends.guard.verdicts import CLEAN, CODE, VERDICT_COLUMNS
 from gpu_checks.plan import Plan
 from gpu_checks.report import Report
 from gpu_checks.timing import copies_past_l2, microseconds
 
-_GEOMETRY, _TARGET = Geometry(16), 30
+_GEOMETRY = Geometry(16)
+_TARGET_MICROSECONDS = 30
 
 
 def _decode_step(batch: int, context: int, verdicts: torch.Tensor) -> Callable[[], None]:
-    size = _GEOMETRY.block_size
+    """Launches a sound step in which each request writes its last position."""
+    block_size = _GEOMETRY.block_size
     host_tokens = torch.randint(50000, (batch, context), dtype=torch.int32).pin_memory()  # Where vLLM keeps them.
     tokens = host_tokens.cuda()
     with torch.device("cuda"):
-        table = 1 + torch.randperm(batch * context // size).view(batch, -1)
+        table = 1 + torch.randperm(batch * context // block_size).view(batch, -1)
         owners = torch.randint(2, 2**62, (1 + table.numel(),))
-        stamps = torch.zeros(len(owners), size, dtype=torch.int32)
-        stamps[table] = reference.stamp_of(
-            owners[table].repeat_interleave(size, 1), torch.arange(context), tokens
-        ).view(batch, -1, size)
-        verified = torch.zeros(batch, context // TILE + 1, dtype=torch.int64)
-        records = Records(owners, stamps, torch.zeros_like(owners), owners[table], verified)
-        lengths = torch.arange(batch + 1).int(), torch.full((batch,), context).int()
-        slots = table[:, -1] * size + size - 1
-        step = Step(torch.arange(batch), *lengths, tokens[:, -1].clone(), host_tokens, table.int(), slots)
+        tags = owners[table].repeat_interleave(block_size, 1)
+        stamps = torch.zeros(len(owners), block_size, dtype=torch.int32)
+        stamps[table] = stamp_of(tags, torch.arange(context), tokens).view(batch, -1, block_size)
+        records = Records(
+            owners=owners,
+            stamps=stamps,
+            checksums=torch.zeros_like(owners),
+            expected=owners[table],
+            passed=torch.zeros(batch, context // PASSED_TILE + 1, dtype=torch.int64),
+        )
+        step = Step(
+            rows=torch.arange(batch),
+            query_start_loc=torch.arange(batch + 1).int(),
+            seq_lens=torch.full((batch,), context).int(),
+            input_ids=tokens[:, -1].clone(),
+            tokens=host_tokens,
+            block_table=table.int(),
+            slots=table[:, -1] * block_size + block_size - 1,
+        )
 
     def launch() -> None:
         cuda.stamp(records, _GEOMETRY, step, verdicts)
@@ -41,27 +55,27 @@ def _decode_step(batch: int, context: int, verdicts: torch.Tensor) -> Callable[[
 
 
 def _seal_or_verify(cache: torch.Tensor) -> Callable[[], None]:
-    blocks = cache.shape[1]
-    pieces, owners, checksums = pieces_of({0: list(cache)}).cuda(), *torch.zeros(2, blocks, dtype=torch.int64).cuda()
-    work = torch.cat([torch.arange(blocks), torch.zeros(3 * blocks, dtype=torch.int64)]).cuda()
-    return lambda: checksum_kernels.seal_or_verify(pieces, owners, checksums, work.clone())
+    """Launches the checksums of every block of a cache, which is [layers, blocks, bytes]."""
+    num_blocks = cache.shape[1]
+    pieces = pieces_of({0: list(cache)}).cuda()
+    owners, checksums = torch.zeros(2, num_blocks, dtype=torch.int64).cuda()
+    zeros = [0] * num_blocks
+    work = torch.tensor([list(range(num_blocks)), zeros, zeros, zeros]).cuda()
+    return lambda: checksum_kernels.seal_or_verify(pieces, owners, checksums, Work(*work.clone()))
 
 
 def measure(report: Report, plan: Plan) -> None:
     batch, context = plan.typical
     with report.attempt("guard, at full size"):
-        verdicts = torch.zeros(batch, 3, dtype=torch.int64, device="cuda")
-        taken = microseconds(
-            [_decode_step(batch, context, verdicts) for _ in range(copies_past_l2(batch * context * 4))]
-        )
-        assert (verdicts[:, 0] == CLEAN).all(), "a sound batch was flagged"
-        outcome = f"{'met' if taken <= _TARGET else 'MISSED'} {_TARGET} µs"
-        report.add("Guard", {"batch": batch, "context": context, "µs": taken, "targets": outcome})
+        verdicts = torch.zeros(batch, VERDICT_COLUMNS, dtype=torch.int64, device="cuda")
+        num_copies = copies_past_l2(batch * context * torch.int32.itemsize)  # Of the stamps.
+        taken = microseconds([_decode_step(batch, context, verdicts) for _ in range(num_copies)])
+        assert (verdicts[:, CODE] == CLEAN).all(), "a sound batch was flagged"
+        outcome = "met" if taken <= _TARGET_MICROSECONDS else "MISSED"
+        targets = f"{outcome} {_TARGET_MICROSECONDS} µs"
+        report.add("Guard", {"batch": batch, "context": context, "µs": taken, "targets": targets})
     with report.attempt("checksums, at full size"):
-        cache = torch.ones(
-            2 if plan.rehearsal else 61, 2 if plan.rehearsal else 256, 64 * 576, dtype=torch.uint8, device="cuda"
-        )
-        report.add(
-            "Checksums",
-            {"MiB": cache.nbytes >> 20, "GB/s": cache.nbytes / microseconds([_seal_or_verify(cache)]) / 1e3},
-        )
+        num_layers, num_blocks = (2, 2) if plan.rehearsal else (61, 256)  # Kimi's layers.
+        cache = torch.ones(num_layers, num_blocks, 64 * 576, dtype=torch.uint8, device="cuda")
+        taken = microseconds([_seal_or_verify(cache)])
+        report.add("Checksums", {"MiB": cache.nbytes >> 20, "GB/s": cache.nbytes / taken / 1e3})

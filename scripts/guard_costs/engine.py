@@ -45,7 +45,8 @@ def _start(model: str, options: dict[str, str] | None) -> Any:
 
 def share(model: str, batches: list[int], context: int, steps: int) -> dict[str, Any]:
     """On the CPU this includes the kernels. The stopwatch's own time is left in."""
-    results, watch = {}, Stopwatch()
+    results = {}
+    watch = Stopwatch()
     with _start(model, None) as llm:
         core = llm.llm_engine.engine_core.engine_core
         watch.attach(core.scheduler, core.model_executor.driver_worker.worker)
@@ -77,17 +78,26 @@ def interleaved(
     results = {}
     with _start(model, {option: "off"}) as off, _start(model, {option: value}) as on:
         for batch in batches:
-            with _decoding(on, batch, context, steps) as first, _decoding(off, batch, context, steps) as second:
-                rounds = []
-                for _ in range(_ROUNDS):
-                    times: dict[Any, list[float]] = {first: [], second: []}
-                    for step in range(steps // _ROUNDS):
-                        for traffic in (first, second)[:: 1 if step % 2 else -1]:
-                            times[traffic].append(_step(traffic))
-                    rounds.append((times[first], times[second]))
-            p95 = [[statistics.quantiles(times, n=20, method="inclusive")[-1] for times in pair] for pair in rounds]
+            with _decoding(on, batch, context, steps) as with_it, _decoding(off, batch, context, steps) as without:
+                rounds = [_round(with_it, without, steps // _ROUNDS) for _ in range(_ROUNDS)]
+            throughputs = [sum(off_times) / sum(on_times) for on_times, off_times in rounds]
+            p95s = [_p95(on_times) / _p95(off_times) for on_times, off_times in rounds]
             results[f"batch {batch}"] = {
-                "throughput, on / off": _spread([sum(without) / sum(guarded) for guarded, without in rounds]),
-                "p95 of a step, on / off": _spread([guarded / without for guarded, without in p95]),
+                "throughput, on / off": _spread(throughputs),
+                "p95 of a step, on / off": _spread(p95s),
             }
     return results
+
+
+def _round(on: Traffic, off: Traffic, steps: int) -> tuple[list[float], list[float]]:
+    """The seconds of each engine's steps. They take turns at going first."""
+    times: dict[Traffic, list[float]] = {on: [], off: []}
+    for step in range(steps):
+        order = (on, off) if step % 2 else (off, on)
+        for traffic in order:
+            times[traffic].append(_step(traffic))
+    return times[on], times[off]
+
+
+def _p95(times: list[float]) -> float:
+    return statistics.quantiles(times, n=20, method="inclusive")[-1]

@@ -8,7 +8,8 @@ import torch
 from vllm.v1.metrics.stats import PrefixCacheStats
 from vllm.v1.outputs import ModelRunnerOutput
 
-from attention_backends.guard.tags.reference import CLEAN
+from attention_backends.guard.records import Operands
+from attention_backends.guard.verdicts import CLEAN
 from guard_costs.stopwatch import Stopwatch
 
 from rig.simulation.engine import Engine, Setting
@@ -22,13 +23,26 @@ class _IdleWorker(SimulatedWorker):
     """Gives the guard a batch to look at, and every request a token."""
 
     def execute_model(self, scheduled: Any) -> None:
-        runner, names = self.model_runner, list(scheduled.num_scheduled_tokens)
+        runner = self.model_runner
+        names = list(scheduled.num_scheduled_tokens)
         for request in scheduled.scheduled_new_reqs:
             runner.req_states.req_id_to_index[request.req_id] = self.free_rows.pop()
         rows = torch.zeros(len(names), dtype=torch.int64)
         batch = SimpleNamespace(req_ids=names, idx_mapping=rows, query_start_loc=rows, seq_lens=rows, input_ids=rows)
         runner.prepare_attn(batch)
         self.output = ModelRunnerOutput(req_ids=names, sampled_token_ids=[[0] for _ in names])
+
+
+def _replace_kernels(worker: Any, watch: Stopwatch) -> None:
+    """The guard's find every step clean, and their time counts apart. vLLM's leave its tables as they are."""
+    idle = watch.timed("kernels", lambda *args: None)
+    stamp = watch.timed(
+        "kernels", lambda records, geometry, step, verdicts: verdicts.copy_(torch.tensor([CLEAN, 0, 0]))
+    )
+    worker.inspector.tag_kernels = SimpleNamespace(operands=Operands, stamp=stamp, check=idle)
+    worker.inspector.checksum_kernels = SimpleNamespace(seal_or_verify=idle)
+    tables = worker.model_runner.block_tables
+    Runner.prepare_attn = lambda *args: (tables.input_block_tables, tables.slot_mappings)
 
 
 def measure(context: int, block_size: int, steps: int) -> dict[str, Any]:
@@ -44,15 +58,11 @@ def measure(context: int, block_size: int, steps: int) -> dict[str, Any]:
         step_tokens=context + _REQUESTS,
     )
     with Engine(setting, _IdleWorker) as engine:
-        watch, inspector, tables = Stopwatch(), engine.worker.inspector, engine.worker.model_runner.block_tables
+        watch = Stopwatch()
         overhead = watch.overhead()
-        kernel = watch.timed("kernels", lambda *args: None)
-        stamp = watch.timed("kernels", lambda *args: args[-1].copy_(torch.tensor([CLEAN, 0, 0])))
-        inspector.tag_kernels = SimpleNamespace(operands=lambda *args: args, stamp=stamp, check=kernel)
-        inspector.checksum_kernels = SimpleNamespace(seal_or_verify=kernel)
-        inputs = tables.input_block_tables, tables.slot_mappings
-        Runner.prepare_attn = lambda *args: inputs
-        engine.scheduler.collect_stats, engine.manager.collect_stats = True, True
+        _replace_kernels(engine.worker, watch)
+        engine.scheduler.collect_stats = True
+        engine.manager.collect_stats = True
         engine.manager.prefix_cache_stats = PrefixCacheStats()
 
         # One is admitted in each step, so as many cross into a new block in every step.
@@ -72,5 +82,8 @@ def measure(context: int, block_size: int, steps: int) -> dict[str, Any]:
         assert len(engine.scheduler.running) == _REQUESTS
         assert not engine.scheduler.reported
     both = [sum(pair) for pair in zip(parts["scheduler"], parts["worker"], strict=True)]
-    means = {f"{part}, µs": round(statistics.mean(times), 1) for part, times in (parts | {"guard": both}).items()}
-    return means | {"guard, quartiles": [round(time, 1) for time in statistics.quantiles(both)[::2]]}
+    parts["guard"] = both
+    result: dict[str, Any] = {f"{part}, µs": round(statistics.mean(times), 1) for part, times in parts.items()}
+    lower, _, upper = statistics.quantiles(both)
+    result["guard, quartiles"] = [round(lower, 1), round(upper, 1)]
+    return result

@@ -1,31 +1,43 @@
 """Times the guard's own code, without the vLLM methods that it extends."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
 from engine_ext.guard.executor import PendingCheckedOutput
 from engine_ext.guard.metrics import GuardMetrics
+from engine_ext.guard.scheduler.allocation import TaggingBlockPool, TaggingManager
+from engine_ext.guard.scheduler.scheduler import GuardedScheduler
+from engine_ext.guard.worker.runner import RecordingRunner
+from engine_ext.guard.worker.worker import GuardedWorker
+
+
+@dataclass(slots=True)
+class _OpenCall:
+    part: str
+    inner_seconds: float = 0.0  # Of the timed calls inside it.
 
 
 class Stopwatch:
     def __init__(self) -> None:
         self.seconds: defaultdict[str, float] = defaultdict(float)
-        self.calls: Counter[str] = Counter()  # Of a timed method, and from one: each leaves some overhead there.
-        self._open: list[list[Any]] = [["", 0.0]]
+        self.calls: Counter[str] = Counter()  # The timed calls that each part makes. Each leaves some overhead there.
+        self._open = [_OpenCall("")]
 
     def timed(self, part: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
-            entry: list[Any] = [part, 0.0]  # With the time of the timed calls inside it.
-            self._open.append(entry)
+            own = _OpenCall(part)
+            self._open.append(own)
             started = perf_counter()
             result = function(*args, **kwargs)
             taken = perf_counter() - started
             self._open.pop()
-            self.seconds[part] += taken - entry[1]
-            self.calls[self._open[-1][0]] += 1
-            self._open[-1][1] += perf_counter() - started
+            caller = self._open[-1]
+            self.seconds[part] += taken - own.inner_seconds
+            self.calls[caller.part] += 1
+            caller.inner_seconds += perf_counter() - started
             return result
 
         return call
@@ -39,19 +51,24 @@ class Stopwatch:
 
     def attach(self, scheduler: Any, worker: Any) -> None:
         manager = scheduler.kv_cache_manager
-        parts = {
-            "scheduler": (scheduler, manager.block_pool, *manager.coordinator.single_type_managers),
-            "worker": (worker, worker.model_runner),
-        }
-        for part, instances in parts.items():
-            for kind in set(map(type, instances)):
-                mixin, stock = kind.__bases__
-                for name in vars(mixin):
-                    if not name.startswith("__") and callable(getattr(stock, name, None)):
-                        setattr(mixin, name, self.timed(part, getattr(mixin, name)))
-                        setattr(stock, name, self.timed("vLLM", getattr(stock, name)))
+        self._time_overrides("scheduler", GuardedScheduler, [scheduler])
+        self._time_overrides("scheduler", TaggingBlockPool, [manager.block_pool])
+        self._time_overrides("scheduler", TaggingManager, manager.coordinator.single_type_managers)
+        self._time_overrides("worker", GuardedWorker, [worker])
+        self._time_overrides("worker", RecordingRunner, [worker.model_runner])
         PendingCheckedOutput.get_output = self.timed("worker", PendingCheckedOutput.get_output)  # type: ignore[method-assign]
         GuardMetrics.record = self.timed("metrics", GuardMetrics.record)  # type: ignore[method-assign]
+
+    def _time_overrides(self, part: str, mixin: type, instances: Iterable[object]) -> None:
+        """Charges each of the mixin's overrides to `part`, and the method that it extends to vLLM."""
+        stocks = {type(instance).__bases__[-1] for instance in instances}  # What snug has extended.
+        for name in vars(mixin):
+            extended = [stock for stock in stocks if callable(getattr(stock, name, None))]
+            if name.startswith("__") or not extended:
+                continue
+            setattr(mixin, name, self.timed(part, getattr(mixin, name)))
+            for stock in extended:
+                setattr(stock, name, self.timed("vLLM", getattr(stock, name)))
 
     def reset(self) -> None:
         self.seconds.clear()

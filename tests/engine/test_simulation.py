@@ -74,7 +74,7 @@ def test_changed_bytes_are_found_within_one_scrub_that_reads_each_block_once(ind
         before = engine.scheduler.guard_counts[CHECKSUMMED]
         engine.step_unchecked(10)
         assert engine.violations == {"checksum": 2}
-        assert engine.scheduler.ledger.seals.last_scrub_seconds == 10
+        assert engine.scheduler.ledger.seals.scrub.last_pass_seconds == 10
         held = sum(block.ref_cnt > 0 for block in engine.pool.blocks[1:])
         assert 6 <= engine.scheduler.guard_counts[CHECKSUMMED] - before <= held + 6  # With those that it sealed.
 
@@ -83,9 +83,9 @@ def test_only_blocks_that_were_read_count_as_checksummed(monkeypatch):
     """A copy-on-write lists its source, which the kernel skips unless it is full."""
     read, stock = [], checksums.seal_or_verify
 
-    def seal_or_verify(pieces, owners, checksums, work):
-        read.extend(label >= 0 for label in work.view(4, -1)[1].tolist())
-        stock(pieces, owners, checksums, work)
+    def seal_or_verify(pieces, owners, sealed, work):
+        read.extend(label >= 0 for label in work.labels.tolist())
+        stock(pieces, owners, sealed, work)
 
     with Engine(Setting("full+state")) as engine:
         monkeypatch.setattr(checksums, "seal_or_verify", seal_or_verify)
@@ -101,7 +101,7 @@ def test_cap_on_the_scrub_wins(monkeypatch):
     with Engine(Setting()) as engine:
         engine.add(prompt(0, 48), 12)
         engine.drain()
-        assert engine.scheduler.ledger.seals.last_scrub_seconds >= 12 / 2
+        assert engine.scheduler.ledger.seals.scrub.last_pass_seconds >= 12 / 2
 
 
 def test_blocks_computed_from_changed_bytes_leave_the_prefix_cache_though_their_writer_has_gone():

@@ -46,7 +46,7 @@ def _assert_handled(llm, log, scenario, rule, rank, noise, aborted):
 
     # The whole line is matched, which leaves no room for prompt text.
     line = (
-        rf"Cache guard \({traffic.scheduler.guard_mode}\): request {traffic.ids['victim']} broke rule '{rule}' "
+        rf"Cache guard \({traffic.scheduler.options.guard}\): request {traffic.ids['victim']} broke rule '{rule}' "
         rf"on rank {rank}, at block \d+ of group \d, position \d+\."
     )
     assert sum(bool(re.fullmatch(line, message)) for message in log.messages) == 1, log.messages

@@ -1,126 +1,231 @@
-"""The guard's rules on the CPU. Tags are compared once for each block, and its stamps in one vector loop."""
+"""The guard's rules on the CPU. reference.py says what each kernel does, and records.py gives the shapes.
 
-from typing import Any
+A tag is compared once for each block, and the block's stamps in one vector loop.
+
+numba is quickest to dispatch on plain tuples. So `Records`, `Geometry` and `Step` arrive as such, and a kernel gives
+their fields their names again.
+"""
 
 import numba
 import numpy as np
 import torch
 
-from attention_backends.guard.tags.reference import CLEAN, CORRUPT, POISON, Geometry, Records, Rule, Step
+from attention_backends.guard.geometry import NULL_BLOCK, Geometry
+from attention_backends.guard.records import (
+    CORRUPT,
+    NO_TAG,
+    POISONED,
+    STAMP_MIX_1,
+    STAMP_MIX_2,
+    UNSEALED,
+    Operands,
+    Records,
+    Step,
+)
+from attention_backends.guard.rules import Rule
+from attention_backends.guard.verdicts import (
+    BLOCK_MASK,
+    BLOCKS_READ,
+    CLEAN,
+    CODE,
+    FIRST_WRITTEN,
+    POSITION_SHIFT,
+    RULE_SHIFT,
+)
 from quant_methods.kernels.simd import vectors as v
 from quant_methods.kernels.simd.vectors import Array
 
-_PREFIX, _POISON, _OWNER, _STAMP, _CHECKSUM = map(int, Rule)
-
 Arrays = tuple[Array, ...]
+Integers = tuple[int, ...]
+
+_NO_RULE = -1
 
 
 @v.inlined
 def _stamp_of(tag: int, position: int, token: int) -> np.int32:
-    mixed = ((position << 32) + token + 1) * 0x2545F4914F6CDD1D
-    return np.int32((mixed ^ mixed >> 32) * 0x5851F42D4C957F2D >> 32 ^ tag)
+    mixed = ((position << 32) + token + 1) * STAMP_MIX_1
+    mixed = (mixed ^ (mixed >> 32)) * STAMP_MIX_2
+    return np.int32((mixed >> 32) ^ tag)
+
+
+@v.inlined
+def _encode(position: int, rule: int, block_id: int) -> int:
+    return (position << POSITION_SHIFT) | (rule << RULE_SHIFT) | (block_id & BLOCK_MASK)
 
 
 @v.inlined
 def _entry(row: Array, index: int) -> int:
+    """0 outside the row, which is both NO_TAG and NULL_BLOCK."""
     return row[index] if 0 <= index < len(row) else 0
 
 
 @v.serial
-def _stamp(records: Arrays, geometry: tuple[int, ...], step: Arrays, verdicts: Array) -> None:
-    (owners, stamps, checksums, expected), (block_size, _, _, cp_size, _, _, _) = records, geometry
-    rows, query_start_loc, seq_lens, input_ids, _, _, slots = step
-    for request, row in enumerate(rows):
-        begin, end = query_start_loc[request], query_start_loc[request + 1]
-        start = seq_lens[request] - (end - begin)
-        verdicts[request, 0], verdicts[request, 1], verdicts[request, 2] = CLEAN, start, 0
-        for at in range(begin, end):
-            position, (block, offset) = start + at - begin, divmod(slots[at], block_size)
-            if 0 < block < len(owners):
-                tag = abs(_entry(expected[row], position // (block_size * cp_size)))
-                stamps[block, offset], checksums[block] = _stamp_of(tag, position, input_ids[at]), 0
-                if owners[block] != tag:
-                    owners[block] = POISON
+def _stamp(record_arrays: Arrays, geometry_fields: Integers, step_arrays: Arrays, verdicts: Array) -> None:
+    """stamps[slot] = stamp_of(expected tag, position, token), for each token of the step."""
+    records = Records(*record_arrays)
+    geometry = Geometry(*geometry_fields)
+    step = Step(*step_arrays)
+    span = geometry.block_size * geometry.cp_size
+
+    for request, row in enumerate(step.rows):
+        begin = step.query_start_loc[request]
+        end = step.query_start_loc[request + 1]
+        first_written = step.seq_lens[request] - (end - begin)
+        verdicts[request, CODE] = CLEAN
+        verdicts[request, FIRST_WRITTEN] = first_written
+        verdicts[request, BLOCKS_READ] = 0
+
+        for token_index in range(begin, end):
+            block_id, offset = divmod(step.slots[token_index], geometry.block_size)
+            if not NULL_BLOCK < block_id < len(records.owners):
+                continue
+            position = first_written + token_index - begin
+            tag = abs(_entry(records.expected[row], position // span))  # The tag itself, even after a false hit.
+            records.stamps[block_id, offset] = _stamp_of(tag, position, step.input_ids[token_index])
+            records.checksums[block_id] = UNSEALED
+            if records.owners[block_id] != tag:
+                records.owners[block_id] = POISONED
+
+
+@v.serial
+def _broken_rule(expected_tag: int, owner: int) -> int:
+    if expected_tag < 0:  # A false hit.
+        return Rule.PREFIX.value
+    if owner == POISONED:
+        return Rule.POISON.value
+    if owner == CORRUPT:
+        return Rule.CHECKSUM.value
+    if owner != expected_tag or expected_tag == NO_TAG:
+        return Rule.OWNER.value
+    return _NO_RULE
 
 
 @v.inlined
-def _intact(stamps: Array, tokens: Array, tag: int, position: int) -> bool:
+def _stamps_match(stamps: Array, tokens: Array, tag: int, first_position: int) -> bool:
+    """The loop has no early exit, so that LLVM makes it a vector loop."""
     differences = np.int32(0)
     for i in range(len(tokens)):
-        differences |= stamps[i] ^ _stamp_of(tag, position + i, tokens[i])
+        differences |= stamps[i] ^ _stamp_of(tag, first_position + i, tokens[i])
     return bool(differences == 0)
 
 
 @v.serial
 def _first_violation(
-    records: Arrays, geometry: tuple[int, ...], row: int, table: Array, tokens: Array, slots: Array, first: int
+    records: Records, geometry: Geometry, row: int, block_ids: Array, first: int, tokens: Array, slots: Array
 ) -> int:
-    """`tokens` belong to the positions from `first` on, and so do `slots` if this step wrote them."""
-    (owners, stamps, expected), (block_size, _, _, cp_size, cp_rank, interleave, _) = records, geometry
-    run_size = block_size if cp_size == 1 else interleave  # Positions that lie side by side in one block.
-    for run in range(first // run_size, (first + len(tokens) - 1) // run_size + 1):
-        low, high = max(run * run_size, first), min((run + 1) * run_size, first + len(tokens))
-        if run % cp_size != cp_rank or low >= high:
+    """The code of the earliest violation among the positions from `first` on, or CLEAN.
+
+    `tokens` has one entry for each of those positions. So has `slots` if this step wrote them, and none otherwise.
+    """
+    block_size = geometry.block_size
+    end = first + len(tokens)
+    is_new = len(slots) > 0
+    # A run is a stretch of positions that lie side by side in one block.
+    run_size = block_size if geometry.cp_size == 1 else geometry.cp_interleave
+
+    for run in range(first // run_size, (end - 1) // run_size + 1):
+        low = max(run * run_size, first)
+        high = min((run + 1) * run_size, end)
+        if run % geometry.cp_size != geometry.cp_rank or low >= high:
             continue
-        index, offset = divmod(run // cp_size * run_size + low % run_size, block_size)
-        tag, block = _entry(expected[row], index), _entry(table, index)
-        owner = _entry(owners, block)
-        if tag <= 0 or owner != tag:
-            rule = _PREFIX if tag < 0 else _POISON if owner == POISON else _CHECKSUM if owner == CORRUPT else _OWNER
-            return low << 35 | rule << 32 | block & 0xFFFFFFFF
-        if len(slots) or not _intact(stamps[block, offset:], tokens[low - first : high - first], tag, low):
-            for position in range(low, high):
-                at = offset + position - low
-                strayed = len(slots) > 0 and 0 <= slots[position - first] != block * block_size + at
-                if strayed or stamps[block, at] != _stamp_of(tag, position, tokens[position - first]):
-                    return position << 35 | _STAMP << 32 | block
+        local_position = run // geometry.cp_size * run_size + low % run_size
+        block_index, first_offset = divmod(local_position, block_size)
+        expected_tag = _entry(records.expected[row], block_index)
+        block_id = _entry(block_ids, block_index)
+
+        rule = _broken_rule(expected_tag, _entry(records.owners, block_id))
+        if rule != _NO_RULE:
+            return _encode(low, rule, block_id)
+
+        stamps = records.stamps[block_id, first_offset:]
+        if not is_new and _stamps_match(stamps, tokens[low - first : high - first], expected_tag, low):
+            continue
+        for position in range(low, high):
+            is_sound = stamps[position - low] == _stamp_of(expected_tag, position, tokens[position - first])
+            if is_new and slots[position - first] >= 0:
+                is_sound &= slots[position - first] == block_id * block_size + first_offset + position - low
+            if not is_sound:
+                return _encode(position, Rule.STAMP.value, block_id)
     return CLEAN
 
 
-@v.threaded
-def _check(
-    records: Arrays,
-    geometry: tuple[int, ...],
-    rows: Array,
-    query_start_loc: Array,
-    input_ids: Array,
-    tokens: Array,
-    block_table: Array,
-    slots: Array,
-    verdicts: Array,
-) -> None:
-    (owners, stamps, _, expected), (block_size, window, chunk, cp_size, _, _, _) = records, geometry
-    for request in numba.prange(len(rows)):
-        row, start, table = rows[request], verdicts[request, 1], block_table[request]
-        first = start - start % chunk if chunk else max(start + 1 - window, 0) if window else 0
-        begin, end = query_start_loc[request], query_start_loc[request + 1]
-        old, fresh = tokens[row, first:start], input_ids[begin:end]
-        verdicts[request, 2] = (start + len(fresh) - 1) // (block_size * cp_size) - first // (block_size * cp_size) + 1
-        verdicts[request, 0] = min(
-            _first_violation((owners, stamps, expected), geometry, row, table, old, slots[:0], first),
-            _first_violation((owners, stamps, expected), geometry, row, table, fresh, slots[begin:end], start),
-        )
+@v.serial
+def _first_read(geometry: Geometry, first_written: int) -> int:
+    if geometry.chunk:
+        return first_written - first_written % geometry.chunk
+    if geometry.window:
+        return max(first_written + 1 - geometry.window, 0)
+    return 0
 
 
 @v.serial
-def _check_states(records: Arrays, block_size: int, states: int, step: Arrays, verdicts: Array) -> None:
-    (owners, _, _, expected), (rows, query_start_loc, seq_lens, _, _, block_table, _) = records, step
-    for request, row in enumerate(rows):
-        start = seq_lens[request] - (query_start_loc[request + 1] - query_start_loc[request])
-        last, code = (seq_lens[request] - 1) // block_size, CLEAN
-        source = (start - 1) // block_size if start else last
-        for i in range(states + 1):
-            index = last + i if i < states else source
-            tag, block = _entry(expected[row], index), _entry(block_table[request], index)
-            if (_entry(owners, block) != tag) if tag else block != 0:
-                code = min(code, start << 35 | _OWNER << 32 | block & 0xFFFFFFFF)
-        verdicts[request, 0], verdicts[request, 1], verdicts[request, 2] = code, start, states + (source != last)
+def _check_request(
+    record_arrays: Arrays, geometry_fields: Integers, step_arrays: Arrays, verdicts: Array, request: int
+) -> None:
+    records = Records(*record_arrays)
+    geometry = Geometry(*geometry_fields)
+    step = Step(*step_arrays)
+
+    row = step.rows[request]
+    block_ids = step.block_table[request]
+    begin = step.query_start_loc[request]
+    end = step.query_start_loc[request + 1]
+    first_written = verdicts[request, FIRST_WRITTEN]
+    first_read = _first_read(geometry, first_written)
+
+    old_tokens = step.tokens[row, first_read:first_written]
+    new_tokens = step.input_ids[begin:end]
+    old_code = _first_violation(records, geometry, row, block_ids, first_read, old_tokens, step.slots[:0])
+    new_code = _first_violation(records, geometry, row, block_ids, first_written, new_tokens, step.slots[begin:end])
+    verdicts[request, CODE] = min(old_code, new_code)
+
+    span = geometry.block_size * geometry.cp_size
+    last_written = first_written + len(new_tokens) - 1
+    verdicts[request, BLOCKS_READ] = last_written // span - first_read // span + 1
 
 
-def operands(records: Records, geometry: Geometry, step: Step, verdicts: torch.Tensor) -> tuple[Any, ...]:
-    """What the calls below take: plain tuples of arrays, which numba dispatches on fastest."""
-    view = torch.Tensor.numpy
-    return tuple(map(view, records[:4])), geometry, tuple(map(view, step)), view(verdicts)
+@v.threaded
+def _check(record_arrays: Arrays, geometry_fields: Integers, step_arrays: Arrays, verdicts: Array) -> None:
+    """verdicts[request, CODE] = the least code over the positions that the request read. A task is one request."""
+    for request in numba.prange(len(verdicts)):
+        _check_request(record_arrays, geometry_fields, step_arrays, verdicts, np.int64(request))
+
+
+@v.serial
+def _check_states(record_arrays: Arrays, geometry_fields: Integers, step_arrays: Arrays, verdicts: Array) -> None:
+    """verdicts[request, CODE] = the least code over the blocks of the request's states."""
+    records = Records(*record_arrays)
+    geometry = Geometry(*geometry_fields)
+    step = Step(*step_arrays)
+
+    for request, row in enumerate(step.rows):
+        seq_len = step.seq_lens[request]
+        first_written = seq_len - (step.query_start_loc[request + 1] - step.query_start_loc[request])
+        first_target = (seq_len - 1) // geometry.block_size
+        source = (first_written - 1) // geometry.block_size if first_written else first_target
+
+        code = CLEAN
+        for i in range(geometry.state_blocks + 1):  # The targets, and then the source.
+            block_index = first_target + i if i < geometry.state_blocks else source
+            expected_tag = _entry(records.expected[row], block_index)
+            block_id = _entry(step.block_table[request], block_index)
+            if expected_tag == NO_TAG:
+                is_sound = block_id == NULL_BLOCK
+            else:
+                is_sound = _entry(records.owners, block_id) == expected_tag
+            if not is_sound:
+                code = min(code, _encode(first_written, Rule.OWNER.value, block_id))
+
+        verdicts[request, CODE] = code
+        verdicts[request, FIRST_WRITTEN] = first_written
+        verdicts[request, BLOCKS_READ] = geometry.state_blocks + (source != first_target)
+
+
+def operands(records: Records, geometry: Geometry, step: Step, verdicts: torch.Tensor) -> Operands:
+    """The same memory, as numpy arrays."""
+    record_arrays = tuple(map(torch.Tensor.numpy, records))
+    step_arrays = tuple(map(torch.Tensor.numpy, step))
+    return Operands(record_arrays, geometry, step_arrays, verdicts.numpy())
 
 
 def stamp(records: Arrays, geometry: Geometry, step: Arrays, verdicts: Array) -> None:
@@ -128,9 +233,8 @@ def stamp(records: Arrays, geometry: Geometry, step: Arrays, verdicts: Array) ->
 
 
 def check(records: Arrays, geometry: Geometry, step: Arrays, verdicts: Array) -> None:
-    rows, query_start_loc, _, input_ids, tokens, block_table, slots = step
-    _check(records, tuple(geometry), rows, query_start_loc, input_ids, tokens, block_table, slots, verdicts)
+    _check(records, tuple(geometry), step, verdicts)
 
 
 def check_states(records: Arrays, geometry: Geometry, step: Arrays, verdicts: Array) -> None:
-    _check_states(records, geometry.block_size, geometry.states, step, verdicts)
+    _check_states(records, tuple(geometry), step, verdicts)

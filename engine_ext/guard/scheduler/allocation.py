@@ -1,4 +1,4 @@
-"""The ledger's view of vLLM's block pool and cache managers: it hears of each grant, hit and publication."""
+"""Mixins for vLLM's `BlockPool` and cache managers, through which the ledger hears of each grant, hit and release."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -15,33 +15,43 @@ from vllm.v1.core.single_type_kv_cache_manager import (
 )
 from vllm.v1.request import Request
 
-from attention_backends.guard.tags.reference import Geometry
+from attention_backends.guard.geometry import Geometry
 from engine_ext.extend.subclasses import extend_instance
-from engine_ext.guard.scheduler.ledger import Holding, Ledger
+from engine_ext.guard.scheduler.holding import Holding
+from engine_ext.guard.scheduler.ledger import Ledger
 from engine_ext.guard.scheduler.races import Races
 
 
 def watch(
-    manager: KVCacheManager, ledger: Ledger, requests: Mapping[str, Request], races: Races | None = None
+    cache_manager: KVCacheManager, ledger: Ledger, requests: Mapping[str, Request], races: Races | None = None
 ) -> list["TaggingManager"]:
-    pool, members = manager.block_pool, []
-    extend_instance(pool, TaggingPool)
-    pool.ledger = ledger
-    pool.stamped_groups = {}
+    """Extends the block pool, and the manager of each of the ledger's groups. Returns those managers."""
+    block_pool = cache_manager.block_pool
+    extend_instance(block_pool, TaggingBlockPool)
+    block_pool.ledger = ledger
+    block_pool.published_groups = {}
+
+    managers = []
     for group, geometry in ledger.groups.items():
-        members.append(member := manager.coordinator.single_type_managers[group])
-        extend_instance(member, TaggingManager)
-        member.ledger, member.geometry, member.requests, member.races = ledger, geometry, requests, races
-        if not geometry.states:  # Mamba moves hashes from block to block, so its states get the owner rule alone.
-            pool.stamped_groups[group] = member.req_to_blocks
-    return members
+        manager = cache_manager.coordinator.single_type_managers[group]
+        extend_instance(manager, TaggingManager)
+        manager.ledger = ledger
+        manager.geometry = geometry
+        manager.requests = requests
+        manager.races = races
+        managers.append(manager)
+        if not geometry.is_recurrent:  # Mamba moves hashes from block to block, so its states get the owner rule alone.
+            block_pool.published_groups[group] = manager.req_to_blocks
+    return managers
 
 
-class TaggingPool(BlockPool):
+class TaggingBlockPool(BlockPool):
     ledger: Ledger
-    stamped_groups: dict[int, Mapping[str, Sequence[KVCacheBlock]]]  # Each with its requests' blocks.
+    # The groups whose hashes the ledger follows, each with its requests' blocks.
+    published_groups: dict[int, Mapping[str, Sequence[KVCacheBlock]]]
 
     def own_hash(self, request: Request, num_tokens: int) -> BlockHash:
+        """Of the request's first tokens. It comes from the request, and not from the block that is to be checked."""
         return request.block_hashes[num_tokens // self.hash_block_size - 1]
 
     def get_new_blocks(self, num_blocks: int) -> list[KVCacheBlock]:
@@ -64,13 +74,14 @@ class TaggingPool(BlockPool):
         block_mask: list[bool] | None = None,
         **kwargs: Any,
     ) -> None:
-        if kv_cache_group_id in self.stamped_groups:
+        if kv_cache_group_id in self.published_groups:
             holding = self.ledger.holding(request.request_id, kv_cache_group_id, blocks)
-            for index in range(num_cached_blocks, num_full_blocks):
-                if not self.ledger.fill(holding, index, self.own_hash(request, (index + 1) * block_size)):
-                    # It is another's now, and vLLM would stop on an assertion before the verdict could come.
+            for block_index in range(num_cached_blocks, num_full_blocks):
+                block_hash = self.own_hash(request, (block_index + 1) * block_size)
+                is_own = self.ledger.fill(holding, block_index, block_hash)
+                if not is_own:  # vLLM must skip it, or would stop on an assertion before the verdict could come.
                     block_mask = list(block_mask or [True] * (num_full_blocks - num_cached_blocks))
-                    block_mask[index - num_cached_blocks] = False
+                    block_mask[block_index - num_cached_blocks] = False
         super().cache_full_blocks(
             request, blocks, num_cached_blocks, num_full_blocks, block_size, kv_cache_group_id, block_mask, **kwargs
         )
@@ -84,19 +95,23 @@ class TaggingPool(BlockPool):
         block_size: int,
         **kwargs: Any,
     ) -> BlockHashWithGroupId | None:
-        if kv_cache_group_id in self.stamped_groups:
-            blocks = self.stamped_groups[kv_cache_group_id][request.request_id]
+        if kv_cache_group_id in self.published_groups:
+            blocks = self.published_groups[kv_cache_group_id][request.request_id]
             holding = self.ledger.holding(request.request_id, kv_cache_group_id, blocks)
-            self.ledger.publish_part(holding, (num_tokens - 1) // block_size, self.own_hash(request, num_tokens))
+            block_index = (num_tokens - 1) // block_size
+            self.ledger.publish_part(holding, block_index, self.own_hash(request, num_tokens))
         return super().cache_partial_block(request, block, num_tokens, kv_cache_group_id, block_size, **kwargs)
 
     def reset_prefix_cache(self) -> bool:
-        if (done := super().reset_prefix_cache()) and self.ledger.seals:
-            self.ledger.seals.forget()
-        return done
+        is_reset = super().reset_prefix_cache()
+        if is_reset and self.ledger.seals:
+            self.ledger.seals.mark_none_full()
+        return is_reset
 
 
 class TaggingManager(SingleTypeKVCacheManager):
+    """For one cache group."""
+
     ledger: Ledger
     geometry: Geometry
     requests: Mapping[str, Request]
@@ -107,20 +122,25 @@ class TaggingManager(SingleTypeKVCacheManager):
 
     def send_expectations(self, request_ids: Iterable[str], admitted: bool) -> None:
         """For the scheduled requests that have new blocks. The workers give an admitted one a fresh row."""
-        ledger, group = self.ledger, self.kv_cache_group_id
-        seals_here = ledger.seals and not (self.enable_caching or self.geometry.states)  # Or as it is published.
+        ledger = self.ledger
+        # With a prefix cache, `cache_full_blocks` tells the ledger that a block is full. Without one, nobody does.
+        must_find_full_blocks = ledger.seals and not self.enable_caching and not self.geometry.is_recurrent
         for request_id in request_ids:
-            holding = ledger.holding(request_id, group, self.req_to_blocks[request_id])
-            first, holding.sent = 0 if admitted else holding.sent, len(holding.tags)
-            ledger.update.expectations.append((request_id, group, first, holding.tags[first:]))
+            holding = ledger.holding(request_id, self.kv_cache_group_id, self.req_to_blocks[request_id])
+            first_index = 0 if admitted else holding.num_sent
+            expectation = (request_id, holding.group, first_index, holding.expected_tags(first_index))
+            ledger.update.expectations.append(expectation)
+            holding.num_sent = len(holding.tags)
             if admitted and ledger.seals:  # Not at the hit itself, which a connector's load may follow.
-                ledger.seals.due += holding.blocks[holding.passed : holding.inherited]
-            if seals_here:
-                request = self.requests[request_id]
-                for index in range(
-                    holding.full, min(request.num_computed_tokens, request.num_tokens) // self.block_size
-                ):
-                    ledger.fill(holding, index, b"")
+                ledger.seals.make_due(holding.block_ids[holding.num_released : holding.num_inherited])
+            if must_find_full_blocks:
+                self._fill_without_hashes(holding)
+
+    def _fill_without_hashes(self, holding: Holding) -> None:
+        request = self.requests[holding.request_id]
+        num_accepted = min(request.num_computed_tokens, request.num_tokens)
+        for block_index in range(holding.num_full, num_accepted // self.block_size):
+            self.ledger.fill(holding, block_index, block_hash=b"")
 
     def add_local_computed_blocks(
         self,
@@ -129,31 +149,38 @@ class TaggingManager(SingleTypeKVCacheManager):
         num_local_computed_tokens: int,
         num_external_computed_tokens: int,
     ) -> None:
+        """A prefix hit."""
         super().add_local_computed_blocks(
             request_id, new_computed_blocks, num_local_computed_tokens, num_external_computed_tokens
         )
-        request, pool, holding = self.requests[request_id], self.block_pool, self._holding(request_id)
+        request = self.requests[request_id]
+        holding = self._holding(request_id)
+        hash_step = self.block_pool.hash_block_size
 
-        def hashes(index: int) -> list[BlockHash]:
+        def own_hashes(block_index: int) -> list[BlockHash]:
             # Another group may cut a hit short inside a block, which was then found under a longer hash.
-            end = min((index + 1) * self.block_size, len(request.block_hashes) * pool.hash_block_size)
-            lengths = range(min(end, num_local_computed_tokens), end + 1, pool.hash_block_size)
-            return [pool.own_hash(request, length) for length in lengths]
+            longest = min((block_index + 1) * self.block_size, len(request.block_hashes) * hash_step)
+            shortest = min(longest, num_local_computed_tokens)
+            return [self.block_pool.own_hash(request, length) for length in range(shortest, longest + 1, hash_step)]
 
-        if not self.geometry.states:
-            self.ledger.inherit(holding, request_id in self._partial_hit_reqs, hashes)
+        if not self.geometry.is_recurrent:
+            self.ledger.inherit(holding, request_id in self._partial_hit_reqs, own_hashes)
 
     def allocate_external_computed_blocks(
         self, request_id: str, num_local_computed_tokens: int, num_external_computed_tokens: int, **kwargs: Any
     ) -> None:
-        start, count = num_local_computed_tokens, num_external_computed_tokens
-        held = len(self._holding(request_id).blocks)
-        super().allocate_external_computed_blocks(request_id, start, count, **kwargs)
+        """Blocks for a connector's load."""
+        num_held_before = len(self._holding(request_id).block_ids)
+        super().allocate_external_computed_blocks(
+            request_id, num_local_computed_tokens, num_external_computed_tokens, **kwargs
+        )
         holding = self._holding(request_id)
         if self.races:
-            self.races.loading(holding, held)
-        if not self.geometry.states:
-            self.ledger.load(holding, start, self.requests[request_id].all_token_ids[start : start + count])
+            self.races.note_load(holding, num_held_before)
+        if not self.geometry.is_recurrent:
+            start = num_local_computed_tokens
+            tokens = self.requests[request_id].all_token_ids[start : start + num_external_computed_tokens]
+            self.ledger.load(holding, start, tokens)
 
     def prepare_prefill_checkpoint(
         self, request: Request, total_computed_tokens: int, **kwargs: Any
@@ -166,40 +193,51 @@ class TaggingManager(SingleTypeKVCacheManager):
         return checkpoint
 
     def _apply_cow(self, request_id: str, block_idx: int, source_block: KVCacheBlock, cow_block: KVCacheBlock) -> None:
+        """A copy-on-write. The holding is taken first, while it still has the source."""
         holding = self._holding(request_id)
         super()._apply_cow(request_id, block_idx, source_block, cow_block)
         self.ledger.copy(holding, block_idx, cow_block.block_id)
 
     def _remove_blocks_in_range(self, request_id: str, first_block: int, last_block: int) -> None:
-        """Frees the blocks that a window has passed, with the care of `pop_blocks_for_free`."""
+        """Frees the blocks that a window has left behind."""
         holding = self.ledger.live[self.kv_cache_group_id].get(request_id)
-        if holding is not None and holding.passed < (end := min(last_block, len(holding.blocks))):
-            blocks = self.req_to_blocks[request_id]
-            for index in range(holding.passed, end):
-                block = blocks[index]
-                if not block.is_null and self.ledger.tags[block.block_id] != abs(holding.tags[index]):
-                    blocks[index] = KVCacheBlock(-1, is_null=True)  # Not the null block itself, where vLLM would stop.
-            self._let_go(holding, end)
+        if holding is not None:
+            end_index = min(last_block, len(holding.block_ids))
+            if holding.num_released < end_index:
+                self._hide_lost_blocks(holding, end_index)
+                self._release(holding, end_index)
         super()._remove_blocks_in_range(request_id, first_block, last_block)
 
-    def pop_blocks_for_free(self, request_id: str) -> list[KVCacheBlock]:
-        """Leaves out a block that is now another's: freeing it would spread the fault."""
-        holding = self._holding(request_id)
-        self._let_go(holding, len(holding.blocks))
-        self.ledger.release(holding)
-        own, blocks = set(map(abs, holding.tags)), []
-        for block in super().pop_blocks_for_free(request_id):
-            if (tag := self.ledger.tags[block.block_id]) in own:
-                own.remove(tag)
-                blocks.append(block)
-        return blocks
+    def _hide_lost_blocks(self, holding: Holding, end_index: int) -> None:
+        """Keeps vLLM from freeing a block that is now another request's, which would spread the fault."""
+        blocks = self.req_to_blocks[holding.request_id]
+        for block_index in range(holding.num_released, end_index):
+            block = blocks[block_index]
+            if not block.is_null and self.ledger.tags[block.block_id] != holding.tags[block_index]:
+                blocks[block_index] = KVCacheBlock(-1, is_null=True)  # At the null block itself, vLLM's loop would end.
 
-    def _let_go(self, holding: Holding, end: int) -> None:
+    def pop_blocks_for_free(self, request_id: str) -> list[KVCacheBlock]:
+        """Leaves out a block that is now another request's, as `_hide_lost_blocks` does, or that is listed twice."""
+        holding = self._holding(request_id)
+        self._release(holding, len(holding.block_ids))
+        self.ledger.retire(holding)
+
+        own_tags = set(holding.tags)
+        own_blocks = []
+        for block in super().pop_blocks_for_free(request_id):
+            tag = self.ledger.tags[block.block_id]
+            if tag in own_tags:
+                own_tags.remove(tag)
+                own_blocks.append(block)
+        return own_blocks
+
+    def _release(self, holding: Holding, end_index: int) -> None:
         request = self.requests.get(holding.request_id)
-        if self.races and request is not None and request.num_in_flight_tokens and not self.geometry.states:
-            settled = max(request.num_computed_tokens - request.num_in_flight_tokens, 0)
-            self.races.freed(holding, max(self.geometry.first_read(settled) // self.block_size, holding.passed), end)
-        self.ledger.let_go(holding, end)
+        if self.races and request is not None and request.num_in_flight_tokens and not self.geometry.is_recurrent:
+            first_in_flight = max(request.num_computed_tokens - request.num_in_flight_tokens, 0)
+            first_read_index = self.geometry.first_read(first_in_flight) // self.block_size
+            self.races.note_free(holding, max(first_read_index, holding.num_released), end_index)
+        self.ledger.release(holding, end_index)
 
 
 class TaggingFullAttentionManager(TaggingManager, FullAttentionManager):

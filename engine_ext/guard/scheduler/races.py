@@ -1,42 +1,76 @@
-"""A connector's load is not ordered with the steps in flight, so it must not land in a block that one of them uses.
+"""The rule `race`. A connector's load is not ordered with the steps in flight, so it must not land in a block that one
+of them uses.
 
 No device sees this in time: it hears of the new grant only after the step that was overwritten.
 """
 
 from collections import deque
 from collections.abc import Container, Mapping
+from typing import NamedTuple
 
-from attention_backends.guard.tags.reference import Geometry
+from attention_backends.guard.geometry import NULL_BLOCK, Geometry
 from engine_ext.guard.messages import RACE, Violation
-from engine_ext.guard.scheduler.ledger import NULL_BLOCK, Holding
+from engine_ext.guard.scheduler.holding import Holding
+
+
+class _StepInFlight(NamedTuple):
+    step: int
+    request_ids: Container[str]
+
+
+class _FreedInUse(NamedTuple):
+    """Blocks that a request has let go, though a step in flight still reads them."""
+
+    last_step: int
+    holding: Holding
+    first_index: int
+    end_index: int
 
 
 class Races:
     def __init__(self, groups: Mapping[int, Geometry]) -> None:
-        self.groups = groups
-        self.in_flight: deque[tuple[int, Container[str]]] = deque()  # Each step, and its requests.
-        self._freed: list[tuple[int, Holding, int, int]] = []  # The last step to use a holding's blocks, and which.
-        self._found: list[Violation] = []
+        self._groups = groups
+        self._in_flight: deque[_StepInFlight] = deque()
+        self._freed: list[_FreedInUse] = []
+        self._violations: list[Violation] = []
 
-    def freed(self, holding: Holding, first: int, end: int) -> None:
-        if steps := [step for step, requests in self.in_flight if holding.request_id in requests]:
-            self._freed.append((steps[-1], holding, first, end))
+    def note_step(self, step: int, request_ids: Container[str]) -> None:
+        self._in_flight.append(_StepInFlight(step, request_ids))
 
-    def loading(self, holding: Holding, first: int) -> None:
-        targets = {block: index for index, block in enumerate(holding.blocks[first:], first) if block != NULL_BLOCK}
-        for _, user, low, high in self._freed:
-            for index, block in enumerate(user.blocks[low:high], low):
-                if block in targets:
-                    self._found += [self._violation(user, index), self._violation(holding, targets[block])]
+    def note_free(self, holding: Holding, first_index: int, end_index: int) -> None:
+        steps = [step for step, request_ids in self._in_flight if holding.request_id in request_ids]
+        if steps:
+            self._freed.append(_FreedInUse(steps[-1], holding, first_index, end_index))
+
+    def note_load(self, loader: Holding, first_index: int) -> None:
+        """A load goes to the request's blocks from this index on. If one is in use, both requests break the rule."""
+        loaded = enumerate(loader.block_ids[first_index:], first_index)
+        targets = {block_id: block_index for block_index, block_id in loaded if block_id != NULL_BLOCK}
+        for freed in self._freed:
+            in_use = freed.holding.block_ids[freed.first_index : freed.end_index]
+            for block_index, block_id in enumerate(in_use, freed.first_index):
+                if block_id in targets:
+                    self._violations.append(self._violation(freed.holding, block_index))
+                    self._violations.append(self._violation(loader, targets[block_id]))
                     break
 
-    def _violation(self, holding: Holding, index: int) -> Violation:
-        position = index * self.groups[holding.group].span
-        return Violation(holding.request_id, 0, RACE, holding.group, holding.blocks[index], position, position)
+    def _violation(self, holding: Holding, block_index: int) -> Violation:
+        position = block_index * self._groups[holding.group].span
+        return Violation(
+            holding.request_id,
+            rank=0,
+            rule=RACE,
+            group=holding.group,
+            block_id=holding.block_ids[block_index],
+            position=position,
+            tainted_from=position,
+        )
 
     def settle(self, step: int) -> list[Violation]:
-        """What has been found since the last verdict, which is in time for the step that it concerns."""
-        while self.in_flight and self.in_flight[0][0] <= step:
-            self.in_flight.popleft()
-        found, self._found, self._freed = self._found, [], [entry for entry in self._freed if entry[0] > step]
-        return found
+        """This step has ended. Returns what has been found since the last one, which is in time for its tokens."""
+        while self._in_flight and self._in_flight[0].step <= step:
+            self._in_flight.popleft()
+        self._freed = [freed for freed in self._freed if freed.last_step > step]
+        violations = self._violations
+        self._violations = []
+        return violations

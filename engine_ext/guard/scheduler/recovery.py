@@ -2,20 +2,23 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
 from vllm.logger import init_logger
 from vllm.v1.core.kv_cache_utils import make_block_hash_with_group_id
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request, RequestStatus
 
-from engine_ext.guard.messages import Violation
+from attention_backends.guard.geometry import NULL_BLOCK
+from attention_backends.guard.rules import Rule
+from engine_ext.guard.messages import Violation, name_of
 from engine_ext.guard.metrics import ABORTED, RECOMPUTED
-from engine_ext.guard.scheduler.ledger import NULL_BLOCK, Ledger
+from engine_ext.guard.scheduler.ledger import Ledger
 from engine_ext.guard.scheduler.stops import StoppingScheduler
+from engine_ext.guard.scheduler.taint import Taints, earliest, readers_of, spread, tainted_blocks
 from quant_methods.options import NAME
 
 logger = init_logger(f"vllm.{NAME}")
@@ -24,79 +27,113 @@ logger = init_logger(f"vllm.{NAME}")
 _OFFLOADING_CONNECTORS = ("OffloadingConnector", "SimpleCPUOffloadConnector")
 
 
-def _connectors(connector: Any) -> list[Any]:
-    if children := getattr(connector, "_connectors", None):
-        return [leaf for child in children for leaf in _connectors(child)]
-    return [] if connector is None else [connector]
+def _leaf_connectors(connector: Any) -> list[Any]:
+    if connector is None:
+        return []
+    if isinstance(connector, MultiConnector):
+        return [leaf for child in connector._connectors for leaf in _leaf_connectors(child)]
+    return [connector]
 
 
-def _is_own_store(connector: Any) -> bool:
+def _has_own_store(connector: Any) -> bool:
     return any(base.__name__ in _OFFLOADING_CONNECTORS for base in type(connector).__mro__)
-
-
-def _earliest(positions: Iterable[tuple[str, int]]) -> dict[str, int]:
-    return dict(sorted(positions, reverse=True))
 
 
 class RecoveringScheduler(StoppingScheduler):
     ledger: Ledger
-    guard_mode: str
-    guard_counts: Counter[str]
-    _store_is_suspect = False
-    _rebuilt_after: WeakKeyDictionary[Request, int]  # The last step that ran on a recomputed request's old blocks.
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.guard_counts: Counter[str] = Counter()
+        # For each request that has been recomputed, the last step that ran on its old blocks.
+        self._recomputed_after: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
+        self._store_is_suspect = False
 
     def _is_outdated(self, request_id: str, step: int) -> bool:
+        """Whether this step ran on blocks that the request has given up since."""
         request = self.requests.get(request_id)
-        return request is not None and step <= self._rebuilt_after.get(request, -1)
+        return request is not None and step <= self._recomputed_after.get(request, -1)
 
     def _recover(self, step: int, violations: list[Violation]) -> list[Request]:
         """Returns the requests that it has aborted."""
-        # A block computed from a bad read passes every rule, so those who hold one are stopped from here.
-        # The holders of a block that itself breaks a rule each get their own verdict.
-        starts = _earliest((violation.request_id, violation.tainted_from) for violation in violations)
-        overwritten = self._overwritten_by_states(violations)
-        readers = [reader for block_id in overwritten for reader in self.ledger.readers_of(block_id)]
-        tainted = self.ledger.spread(_earliest([*starts.items(), *readers]))
-        # Nobody knows when a block's bytes changed, so its holders may have returned tokens from them already.
-        changed = _earliest((found.request_id, found.position) for found in violations if found.rule == "checksum")
-        late = self.ledger.spread(changed)
-        tainted = _earliest([*tainted.items(), *((found.request_id, found.position) for found in violations)])
-        suspects = self._suspect_blocks(tainted) | overwritten
+        ledger = self.ledger
 
-        doomed = []
-        for request_id in tainted:
-            request = self.requests.get(request_id)
-            if request is None or request.is_finished() or self._is_outdated(request_id, step):
-                continue
-            if request_id not in starts:
-                logger.error(
-                    "Cache guard (%s): request %s holds a block that a stopped request wrote.",
-                    self.guard_mode,
-                    request_id,
-                )
-            if (request_id in late and request.num_output_tokens) or not self._recompute(request):
-                doomed.append(request_id)
-        # One by one: given several, vLLM frees them in an order that differs between processes.
-        stopped = [request for one in doomed for request in self.finish_requests(one, RequestStatus.FINISHED_ERROR)]
-        self.guard_counts[ABORTED] += len(stopped)
+        # The holders of a block that itself breaks a rule each get their own verdict. A block that was computed from a
+        # bad read breaks none, so its holders are found here.
+        violators = earliest((violation.request_id, violation.tainted_from) for violation in violations)
+        overwritten = self._overwritten_by_states(violations)
+        readers = [reader for block_id in overwritten for reader in readers_of(ledger, block_id)]
+        taints = spread(ledger, earliest([*violators.items(), *readers]))
+        bad_reads = [(violation.request_id, violation.position) for violation in violations]
+        taints = earliest([*taints.items(), *bad_reads])
+
+        # Nobody knows when a block's bytes changed, so its holders may have returned tokens from them already.
+        changed_bytes = earliest(
+            (violation.request_id, violation.position)
+            for violation in violations
+            if violation.rule == name_of(Rule.CHECKSUM)
+        )
+        found_late = spread(ledger, changed_bytes)
+
+        suspects = tainted_blocks(ledger, taints) | self._blocks_in_other_groups(taints) | overwritten
+        aborted = self._recompute_or_abort(step, taints, violators, found_late)
 
         # The ledger has forgotten who read changed bytes and finished, and does not follow a cached state's hash.
-        has_states = any(geometry.states for geometry in self.ledger.groups.values())
-        if untraced := tainted if has_states else changed:
-            depth, blocks = min(untraced.values()), self.kv_cache_manager.block_pool.blocks
-            suspects.update(block.block_id for block in blocks if (block.block_hash_num_tokens or 0) > depth)
-        self._evict(suspects, tainted)
-        return stopped
+        has_states = any(geometry.is_recurrent for geometry in ledger.groups.values())
+        untraceable = taints if has_states else changed_bytes
+        if untraceable:
+            suspects |= self._cached_blocks_past(min(untraceable.values()))
+        self._evict(suspects, taints)
+        return aborted
 
     def _overwritten_by_states(self, violations: list[Violation]) -> set[int]:
         """A Mamba state has no slot mapping, so a write to the wrong block leaves no mark for that block's holders."""
-        states = [group for group, geometry in self.ledger.groups.items() if geometry.states]
-        blocks = {found.block for found in violations if found.group in states}
-        return {block for block in blocks if NULL_BLOCK < block < len(self.ledger.tags)}
+        recurrent_groups = [group for group, geometry in self.ledger.groups.items() if geometry.is_recurrent]
+        block_ids = {violation.block_id for violation in violations if violation.group in recurrent_groups}
+        return {block_id for block_id in block_ids if NULL_BLOCK < block_id < len(self.ledger.tags)}
+
+    def _blocks_in_other_groups(self, taints: Taints) -> set[int]:
+        """All that these requests hold in the groups that the guard does not cover."""
+        block_ids: set[int] = set()
+        for group, manager in enumerate(self.kv_cache_manager.coordinator.single_type_managers):
+            if group in self.ledger.groups:
+                continue
+            for request_id in taints:
+                block_ids.update(block.block_id for block in manager.req_to_blocks.get(request_id, ()))
+        return block_ids
+
+    def _cached_blocks_past(self, position: int) -> set[int]:
+        blocks = self.kv_cache_manager.block_pool.blocks
+        return {block.block_id for block in blocks if (block.block_hash_num_tokens or 0) > position}
+
+    def _recompute_or_abort(self, step: int, taints: Taints, violators: Taints, found_late: Taints) -> list[Request]:
+        to_abort = []
+        for request_id in taints:
+            request = self.requests.get(request_id)
+            if request is None or request.is_finished() or self._is_outdated(request_id, step):
+                continue
+            if request_id not in violators:
+                logger.error(
+                    "Cache guard (%s): request %s holds a block that a stopped request wrote.",
+                    self.options.guard,
+                    request_id,
+                )
+            may_have_returned_wrong_tokens = request_id in found_late and request.num_output_tokens > 0
+            if may_have_returned_wrong_tokens or not self._recompute(request):
+                to_abort.append(request_id)
+
+        aborted = []
+        for request_id in to_abort:  # Given several at once, vLLM frees them in an order that differs between ranks.
+            aborted += self.finish_requests(request_id, RequestStatus.FINISHED_ERROR)
+        self.guard_counts[ABORTED] += len(aborted)
+        return aborted
 
     def _recompute(self, request: Request) -> bool:
-        """Once for each request: a fault that outlives new blocks will not go away."""
-        if self.guard_mode != "recompute" or request in self._rebuilt_after:
+        """Makes the request build its cache again, without the prefix cache. Returns False if it may not or cannot.
+
+        A request gets one such try: a fault that outlives new blocks will not go away.
+        """
+        if self.options.guard != "recompute" or request in self._recomputed_after:
             return False
         if request.status == RequestStatus.RUNNING:
             self.running.remove(request)
@@ -107,51 +144,44 @@ class RecoveringScheduler(StoppingScheduler):
             self.failed_recving_kv_req_ids.add(request.request_id)
         elif self._holds_kv_blocks(request):  # vLLM can take blocks only from a request that runs.
             return False
-        else:  # Preempted already, perhaps with the bad step's token still to come.
+        else:  # It has been preempted already, perhaps with the bad step's token still to come.
             request.drop_stale_output = True
         request.prefix_cache_hit_limit = 0
-        self._rebuilt_after[request] = self.ledger.update.step - 1
+        self._recomputed_after[request] = self.ledger.update.step - 1
         self.guard_counts[RECOMPUTED] += 1
         return True
 
-    def _suspect_blocks(self, first_positions: Mapping[str, int]) -> set[int]:
-        """These requests' blocks from a position on, and all that they hold in groups that the guard does not cover."""
-        ledger, blocks = self.ledger, set[int]()
-        for holding in ledger.holdings():
-            if holding.request_id in first_positions:
-                first = first_positions[holding.request_id] // ledger.groups[holding.group].span
-                blocks.update(
-                    holding.blocks[i] for i in range(first, len(holding.blocks)) if ledger.still_holds(holding, i)
-                )
-        for group, manager in enumerate(self.kv_cache_manager.coordinator.single_type_managers):
-            for request_id in () if group in ledger.groups else first_positions:
-                blocks.update(block.block_id for block in manager.req_to_blocks.get(request_id, ()))
-        return blocks
-
-    def _evict(self, blocks: set[int], tainted: Mapping[str, int]) -> None:
-        self.kv_cache_manager.evict_blocks(blocks)
-        cached = self.kv_cache_manager.block_pool.cached_block_hash_to_block
-        for holding in self.ledger.holdings():
-            while holding.request_id in tainted and holding.false_hits:  # Or each retry would hit the same block.
-                block_hash, block = holding.false_hits.pop()
-                cached.pop(make_block_hash_with_group_id(block_hash, holding.group), block)
-        self._reset_stores()  # At once: a store in flight must not end on a block that has lost its hash.
-        is_pool = self.options.role != "both"
-        if not is_pool and not all(map(_is_own_store, _connectors(self.connector))):
+    def _evict(self, block_ids: set[int], taints: Taints) -> None:
+        self.kv_cache_manager.evict_blocks(block_ids)
+        self._evict_false_hashes(taints)
+        self._reset_own_stores()  # At once: a store in flight must not end on a block that has lost its hash.
+        has_other_store = not all(map(_has_own_store, _leaf_connectors(self.connector)))
+        if has_other_store and self.options.role == "both":  # A pool's connector stores nothing.
             logger.error(
-                "Cache guard (%s): if a KV connector stores blocks, it may hold bad ones; clear it.", self.guard_mode
+                "Cache guard (%s): if a KV connector stores blocks, it may hold bad ones; clear it.", self.options.guard
             )
 
-    def _reset_stores(self) -> None:
-        results = [store.reset_cache() for store in _connectors(self.connector) if _is_own_store(store)]
+    def _evict_false_hashes(self, taints: Taints) -> None:
+        """Or each retry of the request would hit the same wrong block."""
+        prefix_cache = self.kv_cache_manager.block_pool.cached_block_hash_to_block
+        for holding in self.ledger.holdings():
+            if holding.request_id not in taints:
+                continue
+            for block_hash, block_id in holding.false_hashes:
+                prefix_cache.pop(make_block_hash_with_group_id(block_hash, holding.group), block_id)
+            holding.false_hashes.clear()
+
+    def _reset_own_stores(self) -> None:
+        stores = filter(_has_own_store, _leaf_connectors(self.connector))
+        results = [store.reset_cache() for store in stores]  # False for one that still has transfers in flight.
         self._store_is_suspect = False in results
 
     def _schedule_beside_a_suspect_store(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         """A store cannot be reset until its transfers have ended. Meanwhile nobody is admitted, who might read it."""
-        self._reset_stores()
-        state = self.pause_state
-        if self._store_is_suspect and state == PauseState.UNPAUSED:
+        self._reset_own_stores()
+        pause_state = self.pause_state
+        if self._store_is_suspect and pause_state == PauseState.UNPAUSED:
             self._pause_state = PauseState.PAUSED_NEW
         output = super().schedule(*args, **kwargs)
-        self._pause_state = state
+        self._pause_state = pause_state
         return output

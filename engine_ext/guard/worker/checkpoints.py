@@ -1,42 +1,44 @@
 """The owner rule for Mamba states that a step of prefill writes outside its block tables, for later prefix hits.
 
-Such a block is granted in the step that writes it, and its number is on the host, so this rule needs no kernel.
+Such a block is granted in the step that writes it, and its id is on the host, so this rule needs no kernel.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from engine_ext.guard.messages import Update
-from engine_ext.guard.scheduler.ledger import NULL_BLOCK
+from attention_backends.guard.geometry import NULL_BLOCK
+from engine_ext.guard.messages import Checkpoint, Update
+
+Write = tuple[int, int]  # What vLLM tells the layers: an offset in the step's tokens, and a block id.
 
 
 class Stray(NamedTuple):
     """A checkpoint that did not go where the ledger says."""
 
-    row: int
+    request: int  # Its place in the batch.
     group: int
-    block: int  # Where it went instead. The null block if it was left out.
+    block_id: int  # Where it went instead. The null block if it was left out.
 
 
 def stray_checkpoints(
-    update: Update,
-    request_ids: Sequence[str],
-    given: Mapping[int, Mapping[int, tuple[int, int]]],
-    groups: Iterable[int],
+    update: Update, request_ids: Sequence[str], writes: Mapping[int, Mapping[int, Write]], groups: Iterable[int]
 ) -> list[Stray]:
-    """`given` is what the layers are told, by group and row: an offset in the step's tokens, and a block."""
-    if not (given or update.checkpoints):
+    """`writes` is by cache group, and by the request's place in the batch."""
+    if not (writes or update.checkpoints):
         return []
     strays = []
     for group in groups:
-        for row, request_id in enumerate(request_ids):
-            written = given.get(group, {}).get(row)
+        for request, request_id in enumerate(request_ids):
+            write = writes.get(group, {}).get(request)
             granted = update.checkpoints.get((request_id, group))
-            if granted is None:
-                is_sound = written is None
-            else:
-                is_still_its_own = update.grants[granted.block] == granted.tag
-                is_sound = is_still_its_own and written == (granted.offset, granted.block)
-            if not is_sound:
-                strays.append(Stray(row, group, NULL_BLOCK if written is None else written[1]))
+            if not _is_as_granted(write, granted, update):
+                _, block_id = write or (0, NULL_BLOCK)
+                strays.append(Stray(request, group, block_id))
     return strays
+
+
+def _is_as_granted(write: Write | None, granted: Checkpoint | None, update: Update) -> bool:
+    if granted is None:
+        return write is None
+    is_still_its_own = update.grants[granted.block_id] == granted.tag
+    return is_still_its_own and write == (granted.offset, granted.block_id)

@@ -4,37 +4,70 @@ from array import array
 
 import torch
 
-from attention_backends.guard.tags import reference
-from attention_backends.guard.tags.reference import CLEAN, Geometry, Step
+from attention_backends.guard.checksums.layout import label_of
+from attention_backends.guard.geometry import Geometry
+from attention_backends.guard.records import Step
+from attention_backends.guard.verdicts import CLEAN, CODE
 from engine_ext.guard.messages import Update
 from engine_ext.guard.worker.inspector import Inspector
 from quant_methods.options import GUARD_OFF
 
+# One request, in one cache group, with two blocks.
+_REQUEST_ID = "test"
+_GROUP = 0
+_BLOCK_IDS = [1, 2]
+_TAGS = [11, 12]
+
 
 def self_test(geometry: Geometry, device: torch.device, checksums: bool) -> None:
-    """Prefills two blocks. It also compiles every kernel that serving will launch."""
+    """It also compiles every kernel that serving will launch."""
     cache = torch.ones(3, 64, dtype=torch.uint8, device=device)
-    inspector = Inspector({0: geometry}, {0: 2}, blocks=3, rows=1, device=device, layers={0: [cache]})
-    tokens = torch.arange(2 * geometry.span, dtype=torch.int32) if not geometry.states else torch.zeros(1).int()
-    index, offset, held = reference.locate(geometry, torch.arange(len(tokens)))
-    slots = torch.where(held, (index + 1) * geometry.block_size + offset, -1)
+    inspector = Inspector({_GROUP: geometry}, {_GROUP: 2}, 3, num_rows=1, device=device, layers={_GROUP: [cache]})
+    prefill = _prefill(geometry, device)
 
-    def require(sound: bool, subject: str, update: Update, table: list[int], slots: torch.Tensor) -> None:
-        bounds = torch.tensor([0, len(tokens)], dtype=torch.int32)
-        step = (torch.tensor([0]), bounds, bounds[1:], tokens, tokens[None], torch.tensor([table]).int(), slots)
-        verdicts = inspector.prepare(update, {"test": 0}, {0: Step(*(tensor.to(device) for tensor in step))})()
-        if verdicts is None or (int(verdicts[0, 0]) == CLEAN) != sound:
-            raise RuntimeError(
-                f"The cache guard failed its self-test on {device}: it "
-                f"{'flagged a sound' if sound else 'passed a wrong'} {subject}. Check the device and reinstall "
-                f"vllm-snug; to serve unguarded, pass {GUARD_OFF}."
-            )
+    admission = Update(
+        step=0,
+        grants=dict(zip(_BLOCK_IDS, _TAGS, strict=True)),
+        expectations=[(_REQUEST_ID, _GROUP, 0, array("q", _TAGS))],
+    )
+    _require(inspector, admission, prefill, is_sound=True, subject="block table")
+    swapped = prefill._replace(block_table=torch.tensor([_BLOCK_IDS[::-1]], dtype=torch.int32).to(device))
+    _require(inspector, Update(step=1), swapped, is_sound=False, subject="block table")
 
-    require(True, "block table", Update(0, {1: 11, 2: 12}, [("test", 0, 0, array("q", [11, 12]))]), [1, 2], slots)
-    require(False, "block table", Update(1), [2, 1], slots)
-    if checksums and not geometry.states:
-        verify, unwritten = Update(2, full_blocks=[1, 0]), torch.full_like(slots, -1)
-        require(True, "block", verify, [1, 2], slots)
-        require(True, "block", verify, [1, 2], unwritten)
+    if checksums and not geometry.is_recurrent:
+        first_is_due = Update(step=2, due_blocks=array("q", [1]), due_labels=array("q", [label_of(b"", _GROUP)]))
+        read_only = prefill._replace(slots=torch.full_like(prefill.slots, -1))
+        _require(inspector, first_is_due, prefill, is_sound=True, subject="block")  # Seals.
+        _require(inspector, first_is_due, read_only, is_sound=True, subject="block")  # Verifies.
         cache[1, 37:38] ^= 4
-        require(False, "block", verify, [1, 2], unwritten)
+        _require(inspector, first_is_due, read_only, is_sound=False, subject="block")
+
+
+def _prefill(geometry: Geometry, device: torch.device) -> Step:
+    """Fills both blocks, or in a recurrent group makes the first state."""
+    num_tokens = 1 if geometry.is_recurrent else 2 * geometry.span
+    tokens = torch.arange(num_tokens, dtype=torch.int32)
+    block_indices, offsets, is_on_rank = geometry.locate(torch.arange(num_tokens))
+    slots = torch.tensor(_BLOCK_IDS)[block_indices] * geometry.block_size + offsets
+    step = Step(
+        rows=torch.tensor([0]),
+        query_start_loc=torch.tensor([0, num_tokens], dtype=torch.int32),
+        seq_lens=torch.tensor([num_tokens], dtype=torch.int32),
+        input_ids=tokens,
+        tokens=tokens[None],
+        block_table=torch.tensor([_BLOCK_IDS], dtype=torch.int32),
+        slots=torch.where(is_on_rank, slots, -1),
+    )
+    return Step(*(tensor.to(device) for tensor in step))
+
+
+def _require(inspector: Inspector, update: Update, step: Step, is_sound: bool, subject: str) -> None:
+    verdicts = inspector.run(inspector.prepare(update, {_REQUEST_ID: 0}, {_GROUP: step}))
+    assert verdicts is not None
+    is_clean = int(verdicts[0, CODE]) == CLEAN
+    if is_clean != is_sound:
+        mistake = "flagged a sound" if is_sound else "passed a wrong"
+        raise RuntimeError(
+            f"The cache guard failed its self-test on {inspector.device}: it {mistake} {subject}. "
+            f"Check the device and reinstall vllm-snug; to serve unguarded, pass {GUARD_OFF}."
+        )

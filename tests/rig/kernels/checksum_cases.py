@@ -6,7 +6,7 @@ import random
 import torch
 
 from attention_backends.guard.checksums import cuda, reference
-from attention_backends.guard.checksums.reference import pieces_of
+from attention_backends.guard.checksums.layout import Work, pieces_of
 
 BLOCKS = 6
 # Layer, block, head, slot and content, outermost first.
@@ -19,12 +19,13 @@ def random_layers(order, heads, content, device="cpu"):
     return list(cache.permute([order.index(axis) for axis in range(5)]))
 
 
-def work_for(blocks, labels):
-    return torch.tensor([*blocks, *labels, *[0] * 2 * len(blocks)])
+def work_for(block_ids, labels):
+    zeros = [0] * len(block_ids)
+    return Work(*torch.tensor([list(block_ids), labels, zeros, zeros]))
 
 
 class ChecksumsCase:
-    """Blocks 1 to 3 are sealed, and one has changed since. Block 4 is new and listed twice; block 5 is to be skipped."""
+    """Blocks 1 to 3 are sealed, and one has changed since. Block 4 is new and listed twice, and 5 is not full."""
 
     def __init__(self, seed, device, kernels=cuda):
         self.rng, self.kernels = random.Random(seed), kernels
@@ -40,9 +41,8 @@ class ChecksumsCase:
         )
         self.pieces, self.host_pieces = pieces_of(self.layers).to(device), pieces_of(self.host)
         self.planned = work_for([1, 2, 3, 4, 4, 5], [0, 2, 2**63 - 256, 0x502, 0x502, -1])
-        self.state = [
-            torch.zeros(size, dtype=torch.int64, device=device) for size in (BLOCKS, BLOCKS, len(self.planned))
-        ]
+        self.owners, self.checksums = torch.zeros(2, BLOCKS, dtype=torch.int64, device=device)
+        self.work = Work(*(torch.zeros_like(part, device=device) for part in self.planned))
 
     def fill(self):
         owners, checksums = torch.arange(10, 10 + BLOCKS), torch.zeros(BLOCKS, dtype=torch.int64)
@@ -53,20 +53,22 @@ class ChecksumsCase:
         for group, layers in self.layers.items():
             for ours, theirs in zip(layers, self.host[group], strict=True):
                 ours.copy_(theirs)
-        for ours, theirs in zip(self.state, (owners, checksums, self.planned), strict=True):
+        for ours, theirs in zip(
+            (self.owners, self.checksums, *self.work), (owners, checksums, *self.planned), strict=True
+        ):
             ours.copy_(theirs)
         reference.seal_or_verify(self.host_pieces, owners, checksums, self.planned)
         self.expected = owners, checksums
 
     def launch(self):
-        self.kernels.seal_or_verify(self.pieces, *self.state)
+        self.kernels.seal_or_verify(self.pieces, self.owners, self.checksums, self.work)
 
     def check(self):
         owners, checksums = self.expected
         assert (owners < 0).nonzero().tolist() == [[self.changed]]
         assert checksums.nonzero().flatten().tolist() == [1, 2, 3, 4]
-        assert torch.equal(self.state[0].cpu(), owners)
-        assert torch.equal(self.state[1].cpu(), checksums)
+        assert torch.equal(self.owners.cpu(), owners)
+        assert torch.equal(self.checksums.cpu(), checksums)
 
 
 def assert_matches_reference(kernels):

@@ -4,8 +4,11 @@ import random
 
 import torch
 
+from attention_backends.guard.geometry import Geometry
+from attention_backends.guard.records import CORRUPT, POISONED, Records, Step, as_false_hit, stamp_of
+from attention_backends.guard.rules import Rule
 from attention_backends.guard.tags import cuda, reference
-from attention_backends.guard.tags.reference import CLEAN, CORRUPT, POISON, Geometry, Records, Rule, Step, decode
+from attention_backends.guard.verdicts import CLEAN, CODE, decode
 
 GEOMETRIES = [
     Geometry(16),
@@ -13,42 +16,59 @@ GEOMETRIES = [
     Geometry(8, chunk=24),
     Geometry(8, cp_size=2, cp_rank=1, cp_interleave=4),
     Geometry(4, cp_size=3, cp_rank=0, cp_interleave=1),
-    Geometry(8, states=3),
+    Geometry(8, state_blocks=3),
 ]
+ROWS = 6
+
+# Between them these must break every rule. `inject` has a case for each.
 FAULTS = ("none", "table", "wild_table", "owner", "false_hit", "short_grant", "stamp", "token", "slot", "poison")
 FAULTS += ("corrupt", "slot_over_a_draft")
 
 
 def sound_batch(rng, geometry, longest):
     """Records as the earlier steps left them, with shuffled blocks and rows, and a step that has yet to stamp."""
-    requests, span = rng.randint(2, 4), geometry.block_size * geometry.cp_size
-    width = -(-longest // span)
-    blocks = 1 + requests * width
-    table = torch.tensor(rng.sample(range(1, blocks), blocks - 1), dtype=torch.int32).view(requests, width)
-    rows = torch.tensor(rng.sample(range(6), requests))
-    owners = torch.tensor([0, *(rng.randrange(2, 2**62) for _ in range(1, blocks))])
-    tables = (torch.zeros(6, columns, dtype=torch.int64) for columns in (width + 1, 3))
-    records = Records(owners, torch.zeros(blocks, 16, dtype=torch.int32), torch.ones(blocks).long(), *tables)
-    records.expected[rows, :width] = owners[table]
-    tokens = torch.randint(50000, (6, longest), generator=torch.Generator().manual_seed(rng.getrandbits(32))).int()
-    lengths, fed, slots = [rng.randint(longest // 2, longest) for _ in rows], [], []
-    for row, blocks_of, length in zip(rows, table, lengths, strict=True):
-        start, positions = length - rng.choice((1, 1, 3, length // 2, length)), torch.arange(length)
-        index, offset, held = reference.locate(geometry, positions)
-        block, old = blocks_of[index].long(), held & (positions < start)
-        records.stamps[block[old], offset[old]] = reference.stamp_of(owners[block], positions, tokens[row, :length])[
-            old
-        ]
-        fed.append(tokens[row, start:length].clone())
-        tokens[row, start:] = -1  # As with drafts, which are in the step's inputs only.
-        slots.append(torch.where(held, block * geometry.block_size + offset, -1)[start:])
-    bounds = torch.tensor([0, *map(len, fed)]).cumsum(0).int()
-    return records, Step(rows, bounds, torch.tensor(lengths).int(), torch.cat(fed), tokens, table, torch.cat(slots))
+    num_requests = rng.randint(2, 4)
+    width = -(-longest // geometry.span)
+    num_blocks = 1 + num_requests * width
+    table = torch.tensor(rng.sample(range(1, num_blocks), num_blocks - 1), dtype=torch.int32).view(num_requests, width)
+    rows = torch.tensor(rng.sample(range(ROWS), num_requests))
+    records = Records(
+        owners=torch.tensor([0, *(rng.randrange(2, 2**62) for _ in range(1, num_blocks))]),
+        stamps=torch.zeros(num_blocks, 16, dtype=torch.int32),
+        checksums=torch.ones(num_blocks, dtype=torch.int64),
+        expected=torch.zeros(ROWS, width + 1, dtype=torch.int64),
+        passed=torch.zeros(ROWS, 3, dtype=torch.int64),
+    )
+    records.expected[rows, :width] = records.owners[table]
+    tokens = torch.randint(50000, (ROWS, longest), generator=torch.Generator().manual_seed(rng.getrandbits(32))).int()
+    seq_lens = [rng.randint(longest // 2, longest) for _ in rows]
+
+    input_ids = []
+    slots = []
+    for row, table_row, seq_len in zip(rows, table, seq_lens, strict=True):
+        first_written = seq_len - rng.choice((1, 1, 3, seq_len // 2, seq_len))
+        positions = torch.arange(seq_len)
+        block_indices, offsets, is_on_rank = geometry.locate(positions)
+        block_ids = table_row[block_indices].long()
+        is_old = is_on_rank & (positions < first_written)
+        stamps = stamp_of(records.owners[block_ids], positions, tokens[row, :seq_len])
+        records.stamps[block_ids[is_old], offsets[is_old]] = stamps[is_old]
+        input_ids.append(tokens[row, first_written:seq_len].clone())
+        tokens[row, first_written:] = -1  # As with drafts, which are in the step's inputs only.
+        slots.append(torch.where(is_on_rank, block_ids * geometry.block_size + offsets, -1)[first_written:])
+
+    query_start_loc = torch.tensor([0, *map(len, input_ids)]).cumsum(0).int()
+    step = Step(
+        rows, query_start_loc, torch.tensor(seq_lens).int(), torch.cat(input_ids), tokens, table, torch.cat(slots)
+    )
+    return records, step
 
 
 def inject(fault, rng, geometry, records, step):
-    position = rng.randrange(int(step.seq_lens[0])) if not geometry.states else int(step.seq_lens[0]) - 1
-    (index, offset, _), row = reference.locate(geometry, position), step.rows[0]
+    """Breaks one position of the batch's first request."""
+    position = rng.randrange(int(step.seq_lens[0])) if not geometry.is_recurrent else int(step.seq_lens[0]) - 1
+    index, offset, _ = geometry.locate(position)
+    row = step.rows[0]
     block = int(step.block_table[0, index])
     match fault:
         case "table":
@@ -60,7 +80,7 @@ def inject(fault, rng, geometry, records, step):
         case "owner":
             records.owners[block] += 1
         case "false_hit":
-            records.expected[row, index] *= -1
+            records.expected[row, index] = as_false_hit(records.expected[row, index])
         case "short_grant":
             records.expected[row, index] = 0
         case "stamp":
@@ -71,7 +91,7 @@ def inject(fault, rng, geometry, records, step):
             free = set(range(geometry.block_size, len(records.owners) * geometry.block_size)) - set(step.slots.tolist())
             step.slots[0] = rng.choice([-1, 2**40, rng.choice(sorted(free))])
         case "poison":
-            records.owners[block] = POISON
+            records.owners[block] = POISONED
         case "corrupt":
             records.owners[block] = CORRUPT
         case "slot_over_a_draft":  # Which left the right stamp.
@@ -81,7 +101,7 @@ def inject(fault, rng, geometry, records, step):
 
 def launch(kernels, records, geometry, step, verdicts):
     arguments = records, geometry, step, verdicts
-    for kernel in (kernels.check_states,) if geometry.states else (kernels.stamp, kernels.check):
+    for kernel in (kernels.check_states,) if geometry.is_recurrent else (kernels.stamp, kernels.check):
         kernel(*(arguments if kernels is reference else kernels.operands(*arguments)))
 
 
@@ -128,10 +148,10 @@ def assert_matches_reference(kernels):
         inject(fault, rng, geometry, records, step)
         ours, expected = (inspect(k, records, geometry, step) for k in (kernels, reference))
         assert all(map(torch.equal, ours, expected)), (seed, geometry, fault, ours[0], expected[0])
-        found = {decode(code)[1] for code in expected[0][:, 0].tolist() if code != CLEAN}
+        found = {decode(code).rule for code in expected[0][:, CODE].tolist() if code != CLEAN}
         assert fault != "none" or not found
-        assert fault != "slot_over_a_draft" or found or geometry.states or geometry.cp_size > 1
-        assert fault != "owner" or found or not geometry.states
+        assert fault != "slot_over_a_draft" or found or geometry.is_recurrent or geometry.cp_size > 1
+        assert fault != "owner" or found or not geometry.is_recurrent
         rules |= found
     assert rules == set(Rule)
 
@@ -161,5 +181,5 @@ def assert_sees_changes_after_a_pass(kernels):
     assert verdict() is None
     records.owners[block] += 1
     assert verdict() == (32, Rule.OWNER)
-    records.verified.zero_()
+    records.passed.zero_()
     assert verdict() == (5, Rule.STAMP)

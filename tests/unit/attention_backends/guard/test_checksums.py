@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from attention_backends.guard.checksums import cpu
-from attention_backends.guard.checksums.reference import pieces_of
+from attention_backends.guard.checksums.layout import pieces_of
 
 from rig.kernels.checksum_cases import BLOCKS, ORDERS, assert_matches_reference, random_layers, work_for
 from rig.processes import run_python

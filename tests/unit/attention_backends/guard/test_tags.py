@@ -3,8 +3,11 @@ import random
 import pytest
 import torch
 
+from attention_backends.guard.geometry import Geometry
+from attention_backends.guard.records import stamp_of
+from attention_backends.guard.rules import Rule
 from attention_backends.guard.tags import cpu, reference
-from attention_backends.guard.tags.reference import CLEAN, Geometry, Rule, decode
+from attention_backends.guard.verdicts import CLEAN, decode
 
 from rig.kernels.tag_cases import assert_matches_reference, inspect, sound_batch
 from rig.processes import run_python
@@ -47,4 +50,4 @@ def test_exactly_the_readable_positions_are_checked(geometry, first_read):
 
 def test_stamp_depends_on_tag_position_and_token():
     grid = torch.cartesian_prod(torch.arange(2, 22), torch.arange(20), torch.arange(20))
-    assert len(reference.stamp_of(*grid.T).unique()) == len(grid)
+    assert len(stamp_of(*grid.T).unique()) == len(grid)

@@ -10,9 +10,13 @@ from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, Mamb
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroup, MambaSpec
 from vllm.v1.request import Request
 
-from attention_backends.guard.tags.reference import CLEAN, Geometry, Rule, Step, decode
+from attention_backends.guard.geometry import Geometry
+from attention_backends.guard.records import Step
+from attention_backends.guard.rules import Rule
+from attention_backends.guard.verdicts import CLEAN, CODE, decode
 from engine_ext.guard.scheduler.allocation import watch
 from engine_ext.guard.scheduler.ledger import Ledger
+from engine_ext.guard.scheduler.taint import spread
 from engine_ext.guard.worker.inspector import Inspector
 
 BLOCK, HASHED, BLOCKS = 32, 8, 24
@@ -30,7 +34,7 @@ class Cache:
         config = KVCacheConfig(BLOCKS, [], [KVCacheGroup.from_layers({str(i): c}) for i, c in enumerate(layers)])
         self.manager = KVCacheManager(config, max_model_len=128, scheduler_block_size=BLOCK, hash_block_size=HASHED)
         self.ledger, self.requests = Ledger(BLOCKS, {0: Geometry(BLOCK)}), {}
-        self.inspector = Inspector({0: Geometry(BLOCK)}, {0: 4}, BLOCKS, rows=1, device=torch.device("cpu"))
+        self.inspector = Inspector({0: Geometry(BLOCK)}, {0: 4}, BLOCKS, num_rows=1, device=torch.device("cpu"))
         (self.tagging,) = watch(self.manager, self.ledger, self.requests)
 
     def prefill(self, name, tokens, ends):
@@ -48,7 +52,8 @@ class Cache:
             positions, bounds = torch.arange(start, end), torch.tensor([0, end - start]).int()
             slots = table[0, positions // BLOCK] * BLOCK + positions % BLOCK
             step = Step(torch.tensor([0]), bounds, torch.tensor([end]).int(), ids[0, start:end], ids, table, slots)
-            code = int(self.inspector.prepare(self.ledger.close_step(), {name: 0}, {0: step})()[0, 0])
+            inspection = self.inspector.prepare(self.ledger.close_step(), {name: 0}, {0: step})
+            code = int(self.inspector.run(inspection)[0, CODE])
             request.num_computed_tokens = start = end
             hit = {}
         return cached, code
@@ -75,7 +80,7 @@ def test_hit_that_the_state_cuts_short_inside_a_full_block_raises_no_alarm(cache
 
 
 def test_copy_of_an_unwritten_slot_is_still_unwritten(cache):
-    cache.inspector.stamps[cache.manager.get_block_ids("first")[0][1], 3] = 0
+    cache.inspector.store.stamps[cache.manager.get_block_ids("first")[0][1], 3] = 0
     _, code = cache.prefill("second", [*range(41), 7, 7, 7], (44,))
     assert decode(code)[:2] == (BLOCK + 3, Rule.STAMP)
 
@@ -83,7 +88,7 @@ def test_copy_of_an_unwritten_slot_is_still_unwritten(cache):
 def test_taint_reaches_a_copy_of_a_tainted_block(cache):
     cache.prefill("second", [*range(41), 7, 7, 7], (44,))
     cache.prefill("unrelated", list(range(50, 70)), (20,))
-    assert cache.ledger.spread({"first": 36}) == {"first": 36, "second": BLOCK}
+    assert spread(cache.ledger, {"first": 36}) == {"first": 36, "second": BLOCK}
 
 
 def test_block_granted_twice_in_a_step_belongs_to_the_later_request(cache):

@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from attention_backends.guard.checksums import cpu as checksums
+from attention_backends.guard.geometry import Geometry
 from attention_backends.guard.tags import cpu
-from attention_backends.guard.tags.reference import CLEAN, Geometry
+from attention_backends.guard.verdicts import CLEAN
 from engine_ext.guard.messages import Load, Update
 from engine_ext.guard.worker.inspector import Inspector
 from engine_ext.guard.worker.self_test import self_test
@@ -38,19 +39,20 @@ def test_self_test_stops_a_guard_that_cries_wolf(monkeypatch):
 
 
 def test_rows_previous_request_is_hidden_from_the_next():
-    inspector = Inspector({3: Geometry(16)}, {3: 4}, blocks=5, rows=2, device=CPU)
+    inspector = Inspector({3: Geometry(16)}, {3: 4}, num_blocks=5, num_rows=2, device=CPU)
     for tags in ([7, 8, 9, 10], [11]):
-        inspector.records[3].verified.fill_(5)
-        inspector.prepare(Update(0, expectations=[("r", 3, 0, array("q", tags))]), {"r": 1}, {})()
-    assert inspector.records[3].expected[:, :2].tolist() == [[0, 0], [11, 0]]
-    assert inspector.records[3].verified.tolist() == [[5], [0]]
+        inspector.store.records[3].passed.fill_(5)
+        inspector.prepare(Update(0, expectations=[("r", 3, 0, array("q", tags))]), {"r": 1}, {})
+    assert inspector.store.records[3].expected[:, :2].tolist() == [[0, 0], [11, 0]]
+    assert inspector.store.records[3].passed.tolist() == [[5], [0]]
 
 
 def test_checksum_of_the_same_bytes_survives_a_new_owner_but_not_an_unwritten_slot():
     """An offloaded block takes its checksum along, and its stamps are then made on the connector's word."""
     cache = torch.ones(4, 8)
-    inspector = Inspector({0: Geometry(4)}, {0: 1}, blocks=4, rows=1, device=CPU, layers={0: [cache]})
+    inspector = Inspector({0: Geometry(4)}, {0: 1}, num_blocks=4, num_rows=1, device=CPU, layers={0: [cache]})
     tags, tokens = {1: 11, 2: 12, 3: 13}, np.arange(4, dtype=np.int32)
     loads = [Load(0, 0, tokens[: 4 - (block == 3)], np.array([block]), np.array([tag])) for block, tag in tags.items()]
-    inspector.prepare(Update(0, tags, loads=loads, full_blocks=[1, 2, 3, 0, 0, 0]), {}, {})()
-    assert inspector.checksums[1] == inspector.checksums[2] != inspector.checksums[3]
+    update = Update(0, tags, loads=loads, due_blocks=array("q", [1, 2, 3]), due_labels=array("q", [0, 0, 0]))
+    inspector.run(inspector.prepare(update, {}, {}))
+    assert inspector.store.checksums[1] == inspector.store.checksums[2] != inspector.store.checksums[3]
