@@ -2,6 +2,8 @@ from pathlib import Path
 
 from setuptools import find_packages, setup
 
+TESTS = ["pytest>=9", "hypothesis", "flashinfer-python", "httpx", "pillow", "psutil", "pyyaml", "tokenizers"]
+
 setup(
     name="vllm-snug",
     version="0.2.0",
@@ -12,8 +14,34 @@ setup(
     python_requires=">=3.11,<3.14",
     packages=find_packages(include=["quant_methods*", "attention_backends*", "engine_ext*"]),
     package_data={"quant_methods.kernels.tuning": ["tables/*.json"]},
-    install_requires=["vllm>=0.35,<0.37", "blake3", "filelock", "pyarrow>=20"],
-    extras_require={"pools": ["nixl>=1.5", "vllm-router>=0.1.17"]},
+    install_requires=[
+        "vllm>=0.35,<0.37",
+        "pyarrow>=20",
+        # vLLM brings these too, and chooses their versions.
+        "blake3",
+        "compressed-tensors",
+        "filelock",
+        "huggingface_hub",
+        "llvmlite",
+        "msgspec",
+        "numba",
+        "numpy",
+        "openai",
+        "prometheus_client",
+        "pyzmq",
+        "safetensors",
+        "starlette",
+        "torch",
+        "tqdm",
+        "transformers",
+        "triton",
+    ],
+    extras_require={
+        "pools": ["nixl>=1.5", "vllm-router>=0.1.17"],
+        "test": TESTS,
+        "slow-test": [*TESTS, "boto3", "flask", "flask-cors", "moto[s3]", "ray", "runai-model-streamer[s3]", "uv"],
+        "benchmark": [*TESTS, "gguf", "llama-cpp-python", "lm_eval[api]", "matplotlib"],  # For scripts/.
+    },
     entry_points={
         "console_scripts": ["snug = engine_ext.cli.main:main"],
         "vllm.general_plugins": ["snug = engine_ext.plugin:register"],

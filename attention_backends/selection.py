@@ -10,7 +10,7 @@ import torch
 from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.platforms import current_platform
 
-from quant_methods.options import given_options, read_options
+from quant_methods.options import Options, given_options, read_options
 
 
 def choose_backend(stock: Callable[..., Any], backend: Any, attn_selector_config: Any, **others: Any) -> Any:
@@ -26,12 +26,13 @@ def choose_backend(stock: Callable[..., Any], backend: Any, attn_selector_config
 
     ours, shape = _our_backend_and_shape(config, attn_selector_config, others["num_heads"])
     obstacle = _obstacle(config, ours, backend, attn_selector_config)
-    if takes_snugs_kernel("attention_kernels", shape, obstacle, lambda: stock_backend().__name__):
+    choice = read_options(config.additional_config).attention_kernels
+    if takes_snugs_kernel("attention_kernels", choice, shape, obstacle, lambda: stock_backend().__name__):
         return ours
     return stock_backend()
 
 
-def require_honoured(config: VllmConfig, model: torch.nn.Module) -> None:
+def require_honoured(options: Options, model: torch.nn.Module) -> None:
     """Refuses a model that was to have snug's kernels and has none.
 
     Some models name their own backend, or have no attention, and so never come to `choose_backend`.
@@ -41,7 +42,7 @@ def require_honoured(config: VllmConfig, model: torch.nn.Module) -> None:
     from attention_backends.triton_base import TritonFp8Backend
     from quant_methods.kernel_choice import refusal
 
-    if read_options(config.additional_config).attention_kernels != "snug" or not current_platform.is_cuda():
+    if options.attention_kernels != "snug" or not current_platform.is_cuda():
         return
     layers = [layer for layer in model.modules() if isinstance(layer, AttentionLayerBase)]
     if not any(issubclass(layer.get_attn_backend(), TritonFp8Backend) for layer in layers):

@@ -1,10 +1,15 @@
 """Everything that joins snug to vLLM's engine. vLLM enters at `plugin.py`.
 
-extend/   wraps vLLM's configuration, and puts snug's mixins over vLLM's classes
-loading/  checks a model as a worker loads it, applies its calibration, and logs the start-up message
-hashing/  makes block hashes depend on the weights, the calibration and LoRA adapters
-guard/    the cache guard's parts in the scheduler, the executor, the workers and the front ends
-handoff/  the prefill pool and the decode pool
-cpu/      the platform for a machine without a GPU
-cli/      the `snug` command
+A folder imports only from those below it:
+
+    cli/             the `snug` command
+    configuration/   hooks vLLM in every process, and applies the flag and the options to its configuration
+    cpu/             the platform for a machine without a GPU
+    cuda/            snug's mixins over vLLM's CUDA worker and runner
+    handoff/         the prefill pool and the decode pool
+    guard/           the cache guard's parts in the scheduler, the executor, the workers and the front ends
+    hashing/         makes block hashes depend on the weights, the calibration and LoRA adapters
+    loading/         checks a model as a worker loads it, applies its calibration, and logs the start-up message
+    cache_format/    what `--kv-cache-dtype auto` means under the flag
+    extend/          the means of extending vLLM, and the list of all that snug relies on
 """

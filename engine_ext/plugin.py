@@ -11,8 +11,8 @@ def register() -> None:
     """Adds `--quantization snug` and `--quantization snug_guard`."""
     from vllm.model_executor.layers.quantization import register_quantization_config
 
-    from engine_ext.extend import wrappers
-    from engine_ext.extend.guard_alone import GuardAloneConfig
+    from engine_ext.configuration import wrappers
+    from engine_ext.configuration.guard_alone import GuardAloneConfig
     from quant_methods.config import SnugConfig
     from quant_methods.cpu_methods import register_cpu_method
     from quant_methods.options import GUARD_ALONE, NAME

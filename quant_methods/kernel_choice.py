@@ -2,25 +2,23 @@
 
 from collections.abc import Callable
 
-from vllm.config import get_current_vllm_config
 from vllm.platforms import current_platform
 
 from quant_methods.kernels.tuning.tiles import read_table
-from quant_methods.options import read_options
 
 
 def refusal(option: str, obstacle: str) -> str:
     return f"""snug's Triton kernel cannot serve here: {obstacle}. To use vLLM's, set "{option}" to "stock"."""
 
 
-def takes_snugs_kernel(option: str, shape: str, obstacle: str | None, stock_name: Callable[[], str]) -> bool:
+def takes_snugs_kernel(
+    option: str, choice: str, shape: str, obstacle: str | None, stock_name: Callable[[], str]
+) -> bool:
     """Whether a layer runs on snug's Triton kernel.
 
-    `option` is the name of the option that decides, and `shape` is the layer's name in the tables. `obstacle` says why
-    snug's kernel cannot serve the layer, if it cannot. `stock_name` gives the kernel that vLLM would take.
+    `option` is the name of the option that decides, and `choice` is its value. `shape` names the layer in the tables.
+    `obstacle` says why snug's kernel cannot serve the layer, if it cannot. `stock_name` gives vLLM's kernel for it.
     """
-    options = read_options(get_current_vllm_config().additional_config)
-    choice = getattr(options, option)
     if choice == "stock":
         return False
     if choice == "snug":

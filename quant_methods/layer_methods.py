@@ -49,14 +49,14 @@ def _experts_method(
     source = _source_method(make_stock_method)
 
     if isinstance(source, wna16.CompressedTensorsWNA16MoEMethod) and source.num_bits == 4:
-        method = _int4_method(moe, source.group_size, is_int4_checkpoint=True)
+        method = _int4_method(moe, options, source.group_size, is_int4_checkpoint=True)
         if method.is_same_as_stock():
             return make_stock_method()
         method.set_packed_source(source)
         return method
 
     if _should_round(options, source_kind, is_layer_quantized=source is not None):
-        method = _int4_method(moe, options.group_size, is_int4_checkpoint=False)
+        method = _int4_method(moe, options, options.group_size, is_int4_checkpoint=False)
         if source is not None:
             method.set_requantization_source(source)
         return method
@@ -76,14 +76,14 @@ def _should_round(options: Options, source_kind: SourceKind, is_layer_quantized:
     return source_kind == "unquantized" or is_layer_quantized
 
 
-def _int4_method(moe: FusedMoEConfig, group_size: int, is_int4_checkpoint: bool) -> Int4Experts:
+def _int4_method(moe: FusedMoEConfig, options: Options, group_size: int, is_int4_checkpoint: bool) -> Int4Experts:
     intermediate_size = moe.intermediate_size_per_partition
     require_whole_groups(group_size, moe.hidden_dim, intermediate_size, moe.tp_size, is_int4_checkpoint)
     if current_platform.device_type == "cpu":
         return cpu_method_class("int4_experts")(moe, group_size)
     from quant_methods.experts.cuda import int4_on_cuda  # The CPU has no need of Triton and vLLM's GPU kernels.
 
-    return int4_on_cuda(moe, group_size)
+    return int4_on_cuda(moe, options, group_size)
 
 
 def _attention_method(

@@ -262,6 +262,9 @@ ATTRIBUTES: dict[str, str] = {
     "vllm.v1.attention.backend:AttentionMetadataBuilder": "_cudagraph_support supports_draft_decode_metadata_update",
     "vllm.model_executor.model_loader.reload.layerwise": "_already_called_process_weights_after_loading loaded_weights",
     "vllm.model_executor.layers.quantization.online.int4": "weight_format wna16_backend experts_cls supports_eplb",
+    "vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe_wna16": (
+        "num_bits group_size"
+    ),
     "vllm.model_executor.layers.linear": "quant_method weight_loader",
     "vllm.model_executor.layers.fused_moe.fused_moe_modular_method:FusedMoEModularMethod": "old_quant_method",
     "vllm.model_executor.layers.utils:cpu_unquantized_gemm": "cpu_linear",
@@ -289,7 +292,7 @@ ATTRIBUTES: dict[str, str] = {
         "req_to_blocks _partial_hit_reqs sliding_window attention_chunk_size num_speculative_blocks"
     ),
     "vllm.v1.worker.gpu.model_runner:GPUModelRunner": (
-        "dcp_rank block_tables req_states kv_cache_config kv_caches max_num_reqs"
+        "block_tables req_states kv_cache_config kv_caches max_num_reqs"
     ),
     f"{_NIXL}.base_scheduler": (
         "_handshake_data _kv_lease_duration _kv_cache_manager side_channel_host side_channel_port"

@@ -22,10 +22,10 @@ TAGGING_MANAGER = "engine_ext.guard.scheduler.allocation.TaggingManager"
 # For each class that vLLM may choose, the plain subclass of each mixin.
 PLAIN_SUBCLASSES = {
     "vllm.v1.worker.gpu_worker.Worker": {
-        REPORTING_WORKER: "engine_ext.extend.cuda_workers.ReportingCudaWorker",
-        GUARDED_WORKER: "engine_ext.extend.cuda_workers.GuardedCudaWorker",
-        PREFILL_WORKER: "engine_ext.extend.cuda_workers.PrefillCudaWorker",
-        GUARDED_PREFILL_WORKER: "engine_ext.extend.cuda_workers.GuardedPrefillCudaWorker",
+        REPORTING_WORKER: "engine_ext.cuda.extended_workers.ReportingCudaWorker",
+        GUARDED_WORKER: "engine_ext.cuda.extended_workers.GuardedCudaWorker",
+        PREFILL_WORKER: "engine_ext.cuda.extended_workers.PrefillCudaWorker",
+        GUARDED_PREFILL_WORKER: "engine_ext.cuda.extended_workers.GuardedPrefillCudaWorker",
     },
     "engine_ext.cpu.worker.SnugCpuWorker": {
         REPORTING_WORKER: "engine_ext.cpu.extended_workers.ReportingCpuWorker",
@@ -50,7 +50,7 @@ PLAIN_SUBCLASSES = {
         GATHERING_EXECUTOR: "engine_ext.guard.ray_executor.GatheringRayExecutor",
     },
     "vllm.v1.worker.gpu.model_runner.GPUModelRunner": {
-        RECORDING_RUNNER: "engine_ext.extend.cuda_runner.RecordingCudaRunner",
+        RECORDING_RUNNER: "engine_ext.cuda.extended_runner.RecordingCudaRunner",
     },
     "vllm.v1.worker.cpu.standalone_model_runner.StandaloneCPUModelRunner": {
         RECORDING_RUNNER: "engine_ext.cpu.extended_runner.RecordingCpuRunner",

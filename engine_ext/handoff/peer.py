@@ -16,7 +16,7 @@ from vllm.v1.request import Request
 from engine_ext.handoff.checksums import Checksummer
 from engine_ext.handoff.layers import TransferLayer
 from engine_ext.handoff.terms import Terms, terms_of, with_layers
-from engine_ext.hashing.identity import hashed
+from engine_ext.loading.identity import hashed
 
 
 class Refusal(NamedTuple):

@@ -8,7 +8,7 @@ from vllm.config import VllmConfig
 from vllm.v1.request import Request
 
 from engine_ext.hashing.adapters import ADAPTER_DIGESTS
-from engine_ext.hashing.identity import hashed
+from engine_ext.loading.identity import hashed
 
 _NO_MEDIA = ""
 _UNHASHED_MEDIA = "unhashed"

@@ -8,8 +8,8 @@ import msgspec
 from vllm.config import VllmConfig
 
 from engine_ext.handoff.layers import TransferLayer
-from engine_ext.hashing.identity import hashed, name_of_weights, settings_of, source_of_weights
 from engine_ext.loading.calibration import digest_of
+from engine_ext.loading.identity import hashed, name_of_weights, settings_of, source_of_weights
 from quant_methods.offline.checkpoint.identity import Identity
 
 PROTOCOL = 2  # Raise this with any change to the checksums or to the transfer parameters.

@@ -3,5 +3,4 @@
 block_hashes.py  salts vLLM's block hashes, in the engine core
 adapters.py      the salt for a LoRA adapter: the version of it that the workers hold
 stores.py        the salt for a KV store that outlives the engine, and the stores that no salt can reach
-identity.py      which weights and settings an engine serves; the pools and the calibration compare these too
 """

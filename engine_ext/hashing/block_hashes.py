@@ -21,7 +21,7 @@ from engine_ext.extend.replacing import Stock
 from engine_ext.extend.requested import has_flag, is_requested
 from engine_ext.hashing import stores
 from engine_ext.hashing.adapters import ADAPTER_DIGESTS, Adapters
-from engine_ext.hashing.identity import hashed
+from engine_ext.loading.identity import hashed
 
 
 @dataclass

@@ -4,8 +4,8 @@ from typing import Any
 
 from vllm.config import VllmConfig
 
-from engine_ext.hashing.identity import hashed, served_weights, settings_of
 from engine_ext.loading.calibration import digest_of
+from engine_ext.loading.identity import hashed, served_weights, settings_of
 from quant_methods.options import CALIBRATION_OFF, NAME
 
 # These connectors of vLLM's keep nothing, or keep it only as long as the engine runs. Any other may be a store.

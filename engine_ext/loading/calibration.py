@@ -11,13 +11,13 @@ from vllm.logger import init_logger
 from vllm.transformers_utils.repo_utils import file_or_path_exists, get_hf_file_to_dict, hf_api
 from vllm.transformers_utils.runai_utils import is_runai_obj_uri, runai_pull_files
 
-from engine_ext.extend.cache_format import is_default_format
+from engine_ext.cache_format.choice import is_default_format
 from engine_ext.extend.requested import has_flag
-from engine_ext.hashing.identity import compression_record, source_of_weights
+from engine_ext.loading.identity import compression_record, source_of_weights
 from quant_methods.formats import FP8_CACHES
 from quant_methods.offline.calibration.file import IN_CHECKPOINT, Calibration, read_calibration
 from quant_methods.offline.checkpoint.shards import INDEX
-from quant_methods.options import CALIBRATION_OFF, NAME, Options, read_options
+from quant_methods.options import CALIBRATION_OFF, NAME, Options
 
 logger = init_logger("vllm.snug")
 
@@ -43,12 +43,12 @@ def digest_of(config: VllmConfig) -> str:
     return config.additional_config.get(_DIGEST_KEY, "")
 
 
-def own_calibration(config: VllmConfig) -> Calibration | None:
+def own_calibration(config: VllmConfig, options: Options) -> Calibration | None:
     """Reads the engine's calibration on a rank, before any weight loads. None if the engine has none."""
     digest = digest_of(config)
     if not digest:
         return None
-    path = _find_file(config, read_options(config.additional_config))
+    path = _find_file(config, options)
     calibration = None if path is None else read_calibration(path)
     if calibration is None or calibration.digest() != digest:
         raise ValueError(f"The calibration {path or IN_CHECKPOINT} differs on this node; give every node one file.")

@@ -12,7 +12,7 @@ from vllm.model_executor.layers.fused_moe.fused_moe_modular_method import FusedM
 from vllm.platforms import current_platform
 from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
 
-from engine_ext.extend.cache_format import obstacle_to_fp8
+from engine_ext.cache_format.choice import obstacle_to_fp8
 from engine_ext.loading.calibration import digest_of
 from engine_ext.loading.worker import LoadingWorker
 from quant_methods.experts.int4 import Int4Experts

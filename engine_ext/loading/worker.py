@@ -25,14 +25,14 @@ class LoadingWorker(WorkerBase):
 
     def load_model(self, **kwargs: Any) -> None:
         config = self.vllm_config
-        calibration = own_calibration(config)
+        calibration = own_calibration(config, self.options)
         with folding_latent_scales(config, self.options, calibration):
             super().load_model(**kwargs)
 
         model = self.get_model()
         if calibration is not None:
             calibrate(model, calibration)
-        require_honoured(config, model)
+        require_honoured(self.options, model)
         if has_flag(config) and current_platform.is_cuda():
             from quant_methods.experts.cuda import require_routed_scale
 

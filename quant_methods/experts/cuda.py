@@ -23,6 +23,7 @@ from quant_methods.experts.int4 import KEEP_EXPERTS, Int4Experts, features_beyon
 from quant_methods.experts.triton_kernel import TritonInt4Experts, obstacle_to_triton, shape_of
 from quant_methods.kernel_choice import takes_snugs_kernel
 from quant_methods.kernels.int4 import Int4
+from quant_methods.options import Options
 
 _MARLIN_BACKENDS = (WNA16MoEBackend.MARLIN, WNA16MoEBackend.BATCHED_MARLIN)
 # These keep each expert as one slice of every tensor, which is all that expert load balancing (EPLB) moves.
@@ -39,13 +40,14 @@ class _Kernel(NamedTuple):
     experts_cls: type
 
 
-def int4_on_cuda(moe: FusedMoEConfig, group_size: int) -> Int4Experts:
+def int4_on_cuda(moe: FusedMoEConfig, options: Options, group_size: int) -> Int4Experts:
     """The method for one layer: on snug's Triton kernels, or on one of vLLM's."""
 
     def stock_kernel_name() -> str:
         return CudaInt4Experts(moe, group_size).kernel_name
 
-    if takes_snugs_kernel("expert_kernels", shape_of(moe, group_size), obstacle_to_triton(moe), stock_kernel_name):
+    shape = shape_of(moe, group_size)
+    if takes_snugs_kernel("expert_kernels", options.expert_kernels, shape, obstacle_to_triton(moe), stock_kernel_name):
         return TritonInt4Experts(moe, group_size)
     return CudaInt4Experts(moe, group_size)
 

@@ -34,7 +34,7 @@ class AttentionBench:
         self.plan = plan
         self.shape = shape
         self.token_bytes = shape.kv_heads * shape.row
-        num_blocks = plan.pool_bytes // (shape.block_size * self.token_bytes)
+        num_blocks = plan.cache_bytes // (shape.block_size * self.token_bytes)
         self.cache = empty_cache(shape, num_blocks, "cuda", token_major=True, num_layers=1)
         for part in self.cache.chunk(16):
             part.view(FP8).copy_(torch.randn(part.shape, device="cuda"))

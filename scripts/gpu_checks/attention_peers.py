@@ -28,7 +28,7 @@ def _keys_and_values(case: Any, cache: torch.Tensor) -> tuple[torch.Tensor, torc
 def _sdpa(bench: Any, case: Any) -> Launch:
     """It reads a contiguous copy of each context, which favours it. The heads that share a key are its queries."""
     copy_bytes = len(case.query_lens) * case.max_seq_len * bench.token_bytes
-    if case.query_lens[0] > 1 or copy_bytes > bench.plan.pool_bytes:
+    if case.query_lens[0] > 1 or copy_bytes > bench.plan.cache_bytes:
         raise NotImplementedError("This peer serves decode only, and needs a copy of every request's cache.")
     contexts = bench.bf16_cache[case.batch.block_table].transpose(1, 2).flatten(2, 3)
     keys, values = _keys_and_values(case, contexts)

@@ -83,7 +83,7 @@ def _time_engine(plan: Plan, checkpoint: str, setting: Setting) -> Times:
         "max_num_seqs": largest_batch,
         "max_num_batched_tokens": context,
         "max_model_len": context + max_tokens,
-        "kv_cache_memory_bytes": plan.pool_bytes,
+        "kv_cache_memory_bytes": plan.cache_bytes,
         "enable_prefix_caching": False,
     }
     params = SamplingParams(max_tokens=max_tokens, ignore_eos=True, detokenize=False)

@@ -30,7 +30,7 @@ class Plan(NamedTuple):
     batches: tuple[int, ...]  # In ascending order.
     contexts: tuple[int, ...]  # Likewise.
     typical: Load
-    pool_bytes: int  # The size of the KV cache.
+    cache_bytes: int  # The size of the KV cache.
     repeats: int  # How many random cases check each tile.
     steps: int  # How many steps one measurement of an engine takes.
 
@@ -70,7 +70,7 @@ FULL = Plan(
     batches=(1, 8, 32, 64, 256, 4096),
     contexts=(1 << 10, 8 << 10, 128 << 10),
     typical=Load(batch=64, context=8 << 10),
-    pool_bytes=3 << 30,
+    cache_bytes=3 << 30,
     repeats=4,
     steps=24,
 )
@@ -90,7 +90,7 @@ REHEARSAL = Plan(
     batches=(1, 2, 6),
     contexts=(32,),
     typical=Load(batch=2, context=32),
-    pool_bytes=1 << 20,
+    cache_bytes=1 << 20,
     repeats=1,
     steps=2,
 )

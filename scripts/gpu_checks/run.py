@@ -80,7 +80,7 @@ def _work(report: Report, plan: Plan, has_vllm: bool) -> None:
 
 
 def _work_on_kernels(report: Report, plan: Plan, has_vllm: bool) -> None:
-    report.bandwidth = copy_bandwidth(plan.pool_bytes)
+    report.bandwidth = copy_bandwidth(plan.cache_bytes)
     with Compiler(report.gpu, plan) as compiler:
         if report.mode == "check":
             correctness.check(report, plan, compiler)

@@ -4,6 +4,7 @@ import os
 
 import pytest
 import torch
+from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
 
 from rig.logs import listening
@@ -15,6 +16,9 @@ from rig.pools import Prefiller
 def pytest_configure():
     if os.environ.get("SNUG_TEST_DEVICE") == "cuda" and not current_platform.is_cuda():
         pytest.exit("These tests were asked to run on CUDA, but vLLM found no GPU.", returncode=1)
+    if current_platform.is_cpu():
+        # vLLM would otherwise start a process, and import itself again, for each architecture that it has not seen.
+        registry._run_in_subprocess = lambda function: function()
     if os.environ.get("TRITON_INTERPRET") and current_platform.is_cpu():
         # vLLM's GPU runner and snug's Triton guard, interpreted, around the CPU's model kernels.
         from attention_backends.kernels.devices import KERNELS

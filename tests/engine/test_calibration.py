@@ -14,6 +14,7 @@ from vllm.platforms import current_platform
 
 from engine_ext.loading.calibration import digest_of, own_calibration
 from quant_methods.offline.calibration.file import IN_CHECKPOINT, read_calibration
+from quant_methods.options import read_options
 
 from rig.commands import snug
 from rig.engines import chosen_logprobs, score, start
@@ -114,10 +115,14 @@ def configured(model, options=None, **arguments):
     return EngineArgs(model, skip_tokenizer_init=True, **arguments).create_engine_config()
 
 
+def calibration_on_a_rank(config):
+    return own_calibration(config, read_options(config.additional_config))
+
+
 def test_checkpoints_own_file_is_found_wherever_it_can_apply(skewed):
     model, option, out = skewed
     assert digest_of(configured(out)) == read_calibration(Path(out) / IN_CHECKPOINT).digest()
-    assert own_calibration(configured(out, option)).digest() == read_calibration(option["calibration"]).digest()
+    assert calibration_on_a_rank(configured(out, option)).digest() == read_calibration(option["calibration"]).digest()
     assert not digest_of(configured(model))
     assert not digest_of(configured(out, {"calibration": "off"}))
     assert not digest_of(configured(out, kv_cache_dtype="bfloat16"))
@@ -134,7 +139,7 @@ def test_calibration_that_cannot_apply_is_refused(skewed, tiny):
     }
     for message, (checkpoint, options, arguments) in refusals.items():
         with pytest.raises(ValueError, match=message):
-            own_calibration(configured(checkpoint, options, **arguments))
+            calibration_on_a_rank(configured(checkpoint, options, **arguments))
 
 
 @pytest.mark.parametrize("mode", ["layerwise", "direct"])
@@ -160,21 +165,21 @@ def test_fine_tune_of_any_part_is_another_model(tmp_path):
 
     base = save_tiny(tmp_path / "base", num_hidden_layers=6)
     option = calibrated(base, tmp_path)
-    assert own_calibration(configured(base, option))
+    assert calibration_on_a_rank(configured(base, option))
     for edit in (fine_tune, change_one_weight):
         other = save_tiny(tmp_path / edit.__name__, num_hidden_layers=6, edit=edit)
         with pytest.raises(ValueError, match="made for another model, 'base'"):
-            own_calibration(configured(other, option))
+            calibration_on_a_rank(configured(other, option))
 
 
 def test_compressed_checkpoint_that_was_changed_is_no_longer_its_source(skewed, tmp_path):
     changed = shutil.copytree(skewed.compressed, tmp_path / "changed")
-    assert own_calibration(configured(str(changed)))
+    assert calibration_on_a_rank(configured(str(changed)))
     tensors = load_file(Path(skewed.compressed, "experts-00001.safetensors"))
     next(tensor for name, tensor in tensors.items() if name.endswith("_scale")).mul_(2)
     save_file(tensors, changed / "experts-00001.safetensors")
     with pytest.raises(ValueError, match="made for another model"):
-        own_calibration(configured(str(changed)))
+        calibration_on_a_rank(configured(str(changed)))
 
 
 def test_checkpoint_records_that_it_has_a_calibration(skewed, tmp_path):
@@ -185,7 +190,7 @@ def test_checkpoint_records_that_it_has_a_calibration(skewed, tmp_path):
     shutil.copy(option["calibration"], source / IN_CHECKPOINT)
     out = tmp_path / "out"
     snug("compress", source, out)
-    assert own_calibration(configured(str(out)))
+    assert calibration_on_a_rank(configured(str(out)))
     shutil.rmtree(out / "snug")
     with pytest.raises(ValueError, match=r"was compressed with a calibration, but lacks snug/calibration\.safetensors"):
         configured(str(out))

@@ -9,7 +9,7 @@ import pytest
 
 from engine_ext.cli.configs import Config, read_config
 from engine_ext.cli.plan.architectures import describe, text_config
-from engine_ext.cli.plan.sizes import Weights
+from engine_ext.cli.plan.sizes import WeightSizes
 from quant_methods.offline.calibration.file import Calibration
 from quant_methods.offline.compression.job import compress
 
@@ -192,7 +192,7 @@ def test_flag_gets_tuned_kernels_and_keeps_vllms_fast_paths(on, gpu, attention, 
     expected = {
         "platform": "NvmlCudaPlatform",
         "quantization": "snug",
-        "worker": "engine_ext.extend.cuda_workers.GuardedCudaWorker",
+        "worker": "engine_ext.cuda.extended_workers.GuardedCudaWorker",
         "scheduler": "engine_ext.guard.scheduler.scheduler.GuardedAsyncScheduler",
         "graphs": on(gpu)["stock"]["graphs"],
         "extensible": True,
@@ -352,7 +352,7 @@ def test_start_up_says_what_the_other_sparse_format_would_hold(chosen):
 @pytest.mark.parametrize("name", CONFIGS)
 def test_plan_counts_the_bytes_that_vllm_sets_aside_for_a_ranks_weights(chosen, name):
     config = Config(CONFIGS[name])
-    weights = Weights(describe(config, with_vision=True), text_config(config).get("quantization_config"))
+    weights = WeightSizes(describe(config, with_vision=True), text_config(config).get("quantization_config"))
     assert weights.on_a_rank(4 if name == "qwen" else 8) == pytest.approx(chosen[f"whole_{name}"]["bytes"], rel=0.02)
 
 

@@ -122,7 +122,7 @@ def test_block_freed_early_is_not_freed_again_when_the_window_passes_it(tiny):
         traffic = Traffic(llm)
         traffic.add("victim", PROMPTS["victim"][:30], greedy(40))
         traffic.step()
-        traffic.pool.free_blocks(traffic.blocks("victim")[:1])
+        traffic.block_pool.free_blocks(traffic.blocks("victim")[:1])
         assert traffic.finish()["victim"].finish_reason == "length"  # Nobody else was given the block.
         assert not traffic.has_leaked()
 

@@ -195,7 +195,7 @@ def test_staging_buffer_comes_out_of_the_caches_memory_and_holds_the_longest_pro
     cached_token_bytes = 1024
     for options, num_tokens in (({}, 2048), ({"staging_tokens": 512}, 512)):
         with start_pool("prefill", tiny(), options, kv_cache_memory_bytes=memory_bytes) as traffic:
-            cache_bytes = len(traffic.pool.blocks) * BLOCK_SIZE * cached_token_bytes
+            cache_bytes = len(traffic.block_pool.blocks) * BLOCK_SIZE * cached_token_bytes
             assert staging_buffer().memory.nbytes + cache_bytes == memory_bytes
             assert f"from a staging buffer of {num_tokens:,} tokens" in log.text
 

@@ -75,7 +75,7 @@ def test_changed_bytes_are_found_within_one_scrub_that_reads_each_block_once(ind
         engine.step_unchecked(10)
         assert engine.violations == {"checksum": 2}
         assert engine.scheduler.ledger.seals.scrub.last_pass_seconds == 10
-        held = sum(block.ref_cnt > 0 for block in engine.pool.blocks[1:])
+        held = sum(block.ref_cnt > 0 for block in engine.block_pool.blocks[1:])
         assert 6 <= engine.scheduler.guard_counts[CHECKSUMMED] - before <= held + 6  # With those that it sealed.
 
 
@@ -123,7 +123,7 @@ def test_block_freed_early_and_filled_by_two_requests_does_not_stop_the_engine()
     with Engine(Setting(asynchronous=True)) as engine:
         victim = engine.add(prompt(0, 3), 8)
         engine.step()
-        engine.pool.free_blocks(engine.manager.get_blocks(victim.request_id).blocks[0], evict_first=True)
+        engine.block_pool.free_blocks(engine.manager.get_blocks(victim.request_id).blocks[0], evict_first=True)
         engine.add(prompt(1, 9), 2)
         engine.drain()
         assert endings(engine) == [FinishReason.ERROR] * 2

@@ -13,6 +13,7 @@ from engine_ext.cli.configs import read_config
 from quant_methods.offline.calibration.job import Calibrator
 from quant_methods.offline.checkpoint.shards import Shards
 from quant_methods.offline.checkpoint.weights import Weights
+from quant_methods.options import Options
 
 from rig.engines import TINY, score, slow, start
 from rig.models.checkpoints import Reference, add_mtp_layer, random_tokens, save_tiny, skew_keys
@@ -60,7 +61,7 @@ def test_window_and_soft_cap_agree_with_transformers(tiny):
     with start(tiny("hybrid"), {"attention_kernels": "snug"}, LIMITS) as llm:
         assert_agrees(tiny("hybrid"), *score(llm, random_tokens(0, 100), 4), scales=UNIT_SCALES)
         with pytest.raises(ValueError, match="no layer of this model lets vLLM choose"):
-            require_honoured(llm.llm_engine.vllm_config, torch.nn.Identity())
+            require_honoured(Options(attention_kernels="snug"), torch.nn.Identity())
 
 
 def test_mla_agrees_with_transformers_under_speculation(tiny, log):

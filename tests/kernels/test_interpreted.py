@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from attention_backends.kernels import fp8
+from attention_backends.kernels import e4m3_triton
 from attention_backends.kernels.triton_attention import launch
 from attention_backends.kernels.triton_attention.write import write
 from quant_methods.kernels.experts import cuda as experts
@@ -54,7 +54,7 @@ def test_one_long_context_is_split_among_a_whole_gpu(shape, monkeypatch):
 @triton.jit
 def _decode(codes_ptr, out_ptr):
     offsets = tl.arange(0, 256)
-    tl.store(out_ptr + offsets, fp8.decode(tl.load(codes_ptr + offsets)))
+    tl.store(out_ptr + offsets, e4m3_triton.decode(tl.load(codes_ptr + offsets)))
 
 
 @pytest.mark.parametrize("has_fp8_type", [False, True])

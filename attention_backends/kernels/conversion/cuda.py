@@ -17,7 +17,7 @@ from attention_backends.kernels.conversion.rows import (
     RowParts,
 )
 from attention_backends.kernels.e4m3 import FP8_MAX
-from attention_backends.kernels.fp8 import encode
+from attention_backends.kernels.e4m3_triton import encode
 
 _ROWS_PER_PROGRAM = tl.constexpr(16)  # A pool's block size is a multiple of this, so no row needs a mask.
 _COLUMNS_PER_LOAD = tl.constexpr(128)

@@ -11,7 +11,7 @@ that lie side by side in shared memory.
 import triton
 import triton.language as tl
 
-from attention_backends.kernels.fp8 import decode
+from attention_backends.kernels.e4m3_triton import decode
 from attention_backends.kernels.triton_attention.arguments import Config
 
 _STRIP = tl.constexpr(64)  # Bytes of a slot that are fetched together. Wider rows would share shared memory's banks.

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from attention_backends.kernels.fp8 import encode
+from attention_backends.kernels.e4m3_triton import encode
 from attention_backends.kernels.triton_attention.arguments import Cache, Heads, cache_of, heads_of
 
 

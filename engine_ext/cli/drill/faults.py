@@ -121,7 +121,7 @@ def block_freed_early(traffic: Traffic) -> Iterator[None]:
     _start_decoding(traffic)
     add(traffic, "newcomer")
     yield
-    traffic.pool.free_blocks([traffic.blocks("victim")[_TARGET]], evict_first=True)
+    traffic.block_pool.free_blocks([traffic.blocks("victim")[_TARGET]], evict_first=True)
 
 
 def write_lands_in_victims_block(traffic: Traffic) -> Iterator[None]:
@@ -136,10 +136,10 @@ def write_lands_in_victims_block(traffic: Traffic) -> Iterator[None]:
 def hash_maps_to(whose: Literal["neighbour", "nobody"], traffic: Traffic) -> Iterator[None]:
     """The prefix cache answers one of the victim's block hashes with the wrong block."""
     _, hit_block_ids = about_to_hit(traffic)
-    right = traffic.pool.blocks[hit_block_ids[_TARGET]]
+    right = traffic.block_pool.blocks[hit_block_ids[_TARGET]]
     yield
-    wrong = traffic.blocks("neighbour")[_TARGET] if whose == "neighbour" else traffic.pool.blocks[-1]
-    prefix_cache = traffic.pool.cached_block_hash_to_block
+    wrong = traffic.blocks("neighbour")[_TARGET] if whose == "neighbour" else traffic.block_pool.blocks[-1]
+    prefix_cache = traffic.block_pool.cached_block_hash_to_block
     prefix_cache.pop(right.block_hash, right.block_id)
     prefix_cache.insert(right.block_hash, wrong)
 

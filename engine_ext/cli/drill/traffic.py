@@ -18,13 +18,13 @@ class Traffic:
         self.engine = engine
         self.scheduler = engine.engine_core.engine_core.scheduler
         self.manager = self.scheduler.kv_cache_manager
-        self.pool = self.manager.block_pool
+        self.block_pool = self.manager.block_pool
         self.outputs: dict[str, Any] = {}  # The latest output, by name.
         self.ids: dict[str, str] = {}  # The engine's request id, by name.
         self.cached_tokens = 0  # The prefix hits, summed over all outputs.
         # The geometry of each guarded group of attention layers. Mamba's groups are left out.
         groups = guarded_groups(engine.vllm_config, self.scheduler.kv_cache_config)
-        self.groups = {group: geometry for group, geometry in groups.items() if not geometry.states}
+        self.groups = {group: geometry for group, geometry in groups.items() if not geometry.is_recurrent}
         self.group = self._group_for_faults()
         self.block_size = self._common_block_size()
 
@@ -69,4 +69,6 @@ class Traffic:
 
     def has_leaked(self) -> bool:
         """Whether any block is still held. Call it after `finish`."""
-        return self.pool.get_usage() > 0 or any(block.ref_cnt for block in self.pool.blocks if not block.is_null)
+        return self.block_pool.get_usage() > 0 or any(
+            block.ref_cnt for block in self.block_pool.blocks if not block.is_null
+        )

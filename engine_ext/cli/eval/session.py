@@ -15,10 +15,10 @@ from vllm.inputs import tokens_input
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.llm_engine import LLMEngine
 
+from engine_ext.cache_format.choice import obstacle_to_fp8
 from engine_ext.cli.eval.measures import Predictions
 from engine_ext.cli.eval.settings import Setting, Skipped
 from engine_ext.cli.flags import parse_flags
-from engine_ext.extend.cache_format import obstacle_to_fp8
 from quant_methods.options import NAME, given_options
 
 _NUM_TOP_TOKENS = 256  # The engine lists this many tokens at each position.

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from engine_ext.cli.plan.architectures import Model
-from engine_ext.cli.plan.sizes import Weights
+from engine_ext.cli.plan.sizes import WeightSizes
 from quant_methods.formats import DS_MLA_ROW_BYTES
 
 _GUARD_BYTES_PER_TOKEN = 5
@@ -35,7 +35,7 @@ def _cache_bytes_per_token(model: Model, cache: str, num_ranks: int) -> int:
     return model.num_layers * heads_per_rank * model.cached_values * bytes_per_value + model.indexer_bytes
 
 
-def _capacity(deployment: Deployment, weights: Weights, cache: str, guard_bytes_per_token: int) -> Capacity:
+def _capacity(deployment: Deployment, weights: WeightSizes, cache: str, guard_bytes_per_token: int) -> Capacity:
     weight_bytes = weights.on_a_rank(deployment.num_ranks)
     cache_bytes_per_token = _cache_bytes_per_token(weights.model, cache, deployment.num_ranks)
     free_bytes = max(deployment.usable_bytes - weight_bytes, 0)
@@ -50,7 +50,7 @@ def _capacity(deployment: Deployment, weights: Weights, cache: str, guard_bytes_
     )
 
 
-def capacities(deployment: Deployment, weights: Weights) -> dict[str, Capacity]:
+def capacities(deployment: Deployment, weights: WeightSizes) -> dict[str, Capacity]:
     """It has "stock" and "snug", and for sparse MLA "snug_ds_mla". `weights` has the experts as snug rounds them."""
     stock_weights = weights._replace(group_size=None)
     # Stock vLLM takes FP8 by itself where a GQA checkpoint brings scales for it.

@@ -10,7 +10,7 @@ from typing import Any
 from engine_ext.cli.configs import Config, read_config
 from engine_ext.cli.plan.architectures import Model, describe, text_config
 from engine_ext.cli.plan.capacity import Capacity, Deployment, capacities
-from engine_ext.cli.plan.sizes import Weights, checked_quantization
+from engine_ext.cli.plan.sizes import WeightSizes, checked_quantization
 from quant_methods.formats import source_of
 from quant_methods.options import CHOICES, NAME, Options
 
@@ -53,7 +53,7 @@ def _usable_bytes(arguments: argparse.Namespace) -> int:
     return int((memory_gib * arguments.utilization - arguments.reserve) * _GIB)
 
 
-def _weights_with_snug(arguments: argparse.Namespace, config: Config) -> Weights:
+def _weights_with_snug(arguments: argparse.Namespace, config: Config) -> WeightSizes:
     model = describe(config, with_vision=not arguments.language_model_only)
     quantization = checked_quantization(text_config(config), model)
     stored_group_size = source_of(quantization).group_size
@@ -62,10 +62,10 @@ def _weights_with_snug(arguments: argparse.Namespace, config: Config) -> Weights
             raise ValueError("The checkpoint has no routed experts; remove --group-size.")
         if stored_group_size not in (None, arguments.group_size):
             raise ValueError(f"The checkpoint is INT4 already, in groups of {stored_group_size}; remove --group-size.")
-    return Weights(model, quantization, arguments.group_size or stored_group_size or Options().group_size)
+    return WeightSizes(model, quantization, arguments.group_size or stored_group_size or Options().group_size)
 
 
-def _valid_sizes(weights: Weights) -> _ValidSizes:
+def _valid_sizes(weights: WeightSizes) -> _ValidSizes:
     stored_group_size = source_of(weights.quantization).group_size
     candidates = [stored_group_size] if stored_group_size else CHOICES["group_size"]
     valid_sizes = {}

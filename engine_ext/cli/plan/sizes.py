@@ -127,7 +127,7 @@ def _shard_shape(matrix: Matrix, num_ranks: int) -> tuple[int, int]:
     return matrix.rows, matrix.columns // num_shards
 
 
-class Weights(NamedTuple):
+class WeightSizes(NamedTuple):
     """The sizes of a model's weights."""
 
     model: Model

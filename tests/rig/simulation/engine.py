@@ -190,7 +190,7 @@ class Engine:
         with mock.patch.multiple(core, freeze_gc_heap=list, enable_envs_cache=list):  # They outlast an engine.
             self.core = core.EngineCore(config, functools.partial(_Executor, setting, worker), collect_stats=False)
         self.scheduler, self.worker = self.core.scheduler, self.core.model_executor.worker
-        self.manager, self.pool = self.scheduler.kv_cache_manager, self.scheduler.kv_cache_manager.block_pool
+        self.manager, self.block_pool = self.scheduler.kv_cache_manager, self.scheduler.kv_cache_manager.block_pool
         if setting.offload and setting.guard != "off":
             self.worker._offloaded = OffloadedChecksums(self.worker.inspector, _OFFLOADED_BLOCKS)
 
@@ -255,11 +255,11 @@ class Engine:
         self.step(2000)
         assert not self.is_busy
         assert all(client.ending is not None for client in self.clients.values())
-        assert self.pool.get_num_free_blocks() == len(self.pool.blocks) - 1
-        assert not any(block.ref_cnt for block in self.pool.blocks[1:])
+        assert self.block_pool.get_num_free_blocks() == len(self.block_pool.blocks) - 1
+        assert not any(block.ref_cnt for block in self.block_pool.blocks[1:])
         assert (
-            len({block.block_id for block in self.pool.free_block_queue.get_all_free_blocks()})
-            == len(self.pool.blocks) - 1
+            len({block.block_id for block in self.block_pool.free_block_queue.get_all_free_blocks()})
+            == len(self.block_pool.blocks) - 1
         )
         if self.setting.guard != "off":
             assert not list(self.scheduler.ledger.holdings())

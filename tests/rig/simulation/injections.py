@@ -22,7 +22,9 @@ def _held(engine, states=False):
 
 
 def _any_block(engine, rng):
-    return rng.choice([0, rng.randrange(len(engine.pool.blocks)), *(block.block_id for *_, block in _held(engine))])
+    return rng.choice(
+        [0, rng.randrange(len(engine.block_pool.blocks)), *(block.block_id for *_, block in _held(engine))]
+    )
 
 
 def wrong_table_entry(engine, rng):
@@ -46,7 +48,7 @@ def wrong_state(engine, rng):
 def page_freed_early(engine, rng):
     """Not beside the offloading connector, whose own assertions then stop the engine."""
     if held := [block for *_, block in _held(engine) if block.ref_cnt == 1 and not engine.setting.offload]:
-        engine.pool.free_blocks([rng.choice(held)], evict_first=True)
+        engine.block_pool.free_blocks([rng.choice(held)], evict_first=True)
 
 
 def write_goes_astray(engine, rng):
@@ -65,7 +67,7 @@ def write_goes_astray(engine, rng):
 def hash_names_another_block(engine, rng):
     """Best of all, one that holds the same tokens at the same place, from another prompt or salt."""
     group, _ = rng.choice(_groups(engine))
-    cached = [b for b in engine.pool.blocks if b.block_hash and int.from_bytes(b.block_hash[-4:]) == group]
+    cached = [b for b in engine.block_pool.blocks if b.block_hash and int.from_bytes(b.block_hash[-4:]) == group]
     if engine.setting.offload:  # vLLM asserts that a block keeps its hash while it is being stored.
         cached = [block for block in cached if not block.ref_cnt]
     if len(cached) > 1:
@@ -76,7 +78,7 @@ def hash_names_another_block(engine, rng):
         block_hash, tokens = right.block_hash, right.block_hash_num_tokens
         if wrong.ref_cnt == 0 or all(block is not wrong for *_, block in _held(engine)):
             engine.manager.evict_blocks({right.block_id, wrong.block_id})
-            engine.pool._insert_block_hash(block_hash, wrong, tokens)
+            engine.block_pool._insert_block_hash(block_hash, wrong, tokens)
 
 
 def _unstarted(engine):
@@ -111,7 +113,7 @@ def _full_block(engine, rng):
             }
         return {
             (group, block.block_id, block.block_hash, engine.scheduler.ledger.tags[block.block_id])
-            for block in engine.pool.blocks
+            for block in engine.block_pool.blocks
             if block.block_hash and (group := int.from_bytes(block.block_hash[-4:])) in sizes
             if block.block_hash_num_tokens % sizes[group] == 0
         }

@@ -26,6 +26,7 @@ from vllm.platforms import current_platform
 from attention_backends.selection import require_honoured
 from engine_ext.loading.report import describe_other_format
 from quant_methods.kernels.tuning import tiles
+from quant_methods.options import read_options
 
 from rig.stub.meta_models import build_model, prepare_process
 
@@ -91,7 +92,7 @@ def choices(arguments, scratch):
     # This says something only in the first case, since building any model imports the backends.
     backends_imported = "vllm.v1.attention.backends.flashinfer" in sys.modules
     model = build_model(config, scratch)
-    require_honoured(config, model)
+    require_honoured(read_options(config.additional_config), model)
     layers = [layer for layer in model.modules() if isinstance(layer, AttentionLayerBase)]
     attention = next(layer for layer in layers if hasattr(layer, "kv_cache_dtype"))
     experts = _experts(model)

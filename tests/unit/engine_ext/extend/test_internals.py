@@ -17,7 +17,7 @@ from engine_ext.extend.internals import ATTRIBUTES, CALLABLES, FIELDS
 from engine_ext.extend.subclasses import subclass_of
 from engine_ext.guard.executor import GatheringExecutor
 from engine_ext.guard.front_end.responses import FailingResponses
-from engine_ext.guard.scheduler.allocation import TaggingManager, TaggingPool
+from engine_ext.guard.scheduler.allocation import TaggingBlockPool, TaggingManager
 from engine_ext.guard.scheduler.scheduler import GuardedScheduler
 from engine_ext.guard.worker.runner import RecordingRunner
 from engine_ext.guard.worker.worker import GuardedWorker
@@ -61,7 +61,7 @@ def test_vllm_keeps_its_attributes(name):
         (PoolScheduler, "vllm.v1.core.sched.scheduler:Scheduler"),
         (PrefillWorker, "vllm.v1.worker.gpu_worker:Worker"),
         (FailingResponses, "vllm.entrypoints.openai.responses.serving:OpenAIServingResponses"),
-        (TaggingPool, "vllm.v1.core.block_pool:BlockPool"),
+        (TaggingBlockPool, "vllm.v1.core.block_pool:BlockPool"),
         (TaggingManager, "vllm.v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager"),
     ],
 )

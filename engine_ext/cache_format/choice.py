@@ -3,7 +3,7 @@
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 
-from engine_ext.extend.fp8_trial import (
+from engine_ext.cache_format.fp8_trial import (
     ANY_FP8,
     PACKED_FP8,
     PLAIN_FP8,
@@ -11,7 +11,7 @@ from engine_ext.extend.fp8_trial import (
     try_fp8_backends,
     with_models_rules,
 )
-from engine_ext.extend.off_the_gpu import ask_off_the_gpu
+from engine_ext.cache_format.off_the_gpu import ask_off_the_gpu
 from quant_methods.formats import HANDOFF_FORMATS
 from quant_methods.options import NAME, Options
 

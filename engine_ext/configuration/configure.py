@@ -6,14 +6,14 @@ vLLM copies and rebuilds a configuration as it goes, so `choose_formats` is safe
 from vllm.config import ModelConfig, VllmConfig
 from vllm.platforms import current_platform
 
-from engine_ext.extend.cache_format import choose_cache_format
-from engine_ext.extend.idle_options import refuse_idle_options
+from engine_ext.cache_format.choice import choose_cache_format
+from engine_ext.configuration.idle_options import refuse_idle_options
 from engine_ext.extend.requested import QUANTIZATION_KEY, has_flag
 from engine_ext.extend.subclasses import is_extended
 from engine_ext.handoff.configure import join_pool
-from engine_ext.hashing.identity import note_settings
 from engine_ext.hashing.stores import refuse_calibration_by_tokens
 from engine_ext.loading.calibration import choose_calibration
+from engine_ext.loading.identity import note_settings
 from quant_methods.formats import source_of
 from quant_methods.kernels.tuning.tiles import all_wins
 from quant_methods.options import GUARD_ALONE, NAME, Options, given_options

@@ -14,8 +14,8 @@ from vllm.model_executor.models import registry
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.executor.abstract import Executor
 
-from engine_ext.extend.class_choice import choose_classes
-from engine_ext.hashing.identity import settings_of
+from engine_ext.configuration.class_choice import choose_classes
+from engine_ext.loading.identity import settings_of
 from quant_methods.options import Options, read_options
 
 from rig.engines import on_the_cpu

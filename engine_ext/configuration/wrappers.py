@@ -15,9 +15,9 @@ from vllm.v1.executor.abstract import Executor
 from vllm.v1.metrics.loggers import StatLoggerManager
 
 from attention_backends.selection import choose_backend
-from engine_ext.extend.class_choice import choose_classes, choose_executor
-from engine_ext.extend.configure import choose_formats
-from engine_ext.extend.method_names import under_vllms_names
+from engine_ext.configuration.class_choice import choose_classes, choose_executor
+from engine_ext.configuration.configure import choose_formats
+from engine_ext.configuration.method_names import under_vllms_names
 from engine_ext.extend.releases import require_supported_vllm
 from engine_ext.extend.replacing import Stock, wrap
 from engine_ext.extend.requested import can_stop_requests, is_guarded, is_requested, requested_options
