@@ -59,7 +59,7 @@ def _decode(codes_ptr, out_ptr):
 
 @pytest.mark.parametrize("has_fp8_type", [False, True])
 def test_every_code_is_read_exactly(has_fp8_type, monkeypatch):
-    monkeypatch.setattr(fp8, "cuda_capability_geq", lambda *version: has_fp8_type)
+    monkeypatch.setattr(e4m3_triton, "cuda_capability_geq", lambda *version: has_fp8_type)
     codes = torch.arange(256).to(torch.int8)
     out = torch.empty(256, dtype=torch.float16)
     _decode[(1,)](codes, out)
