@@ -1,0 +1,1 @@
+"""The measurements of scripts/guard_cost.py."""

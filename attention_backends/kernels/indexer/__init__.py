@@ -1,0 +1,1 @@
+"""The indexer of sparse MLA. A GPU runs vLLM's own."""

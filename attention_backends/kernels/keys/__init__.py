@@ -1,0 +1,1 @@
+"""A calibration's transform of queries and keys. Start at reference.py."""

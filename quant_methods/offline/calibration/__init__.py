@@ -1,0 +1,1 @@
+"""Fits a calibration. Start at job.py; file.py has the format that users store."""

@@ -1,0 +1,1 @@
+"""Writes a checkpoint with INT4 experts. Start at job.py."""

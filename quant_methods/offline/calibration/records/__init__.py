@@ -1,0 +1,1 @@
+"""The formats that a `--data` file may have. Start at reader.py."""
