@@ -46,7 +46,7 @@ def method_for(
 def _experts_method(
     moe: FusedMoEConfig, options: Options, source_kind: SourceKind, make_stock_method: MakeMethod
 ) -> QuantizeMethodBase | None:
-    source = _source_method(make_stock_method)
+    source = _loader_only_method(make_stock_method)
 
     if isinstance(source, wna16.CompressedTensorsWNA16MoEMethod) and source.num_bits == 4:
         method = _int4_method(moe, options, source.group_size, is_int4_checkpoint=True)
@@ -100,13 +100,13 @@ def _attention_method(
 
 def _linear_method(make_stock_method: MakeMethod) -> QuantizeMethodBase:
     if current_platform.is_cpu():
-        source = _source_method(make_stock_method)
+        source = _loader_only_method(make_stock_method)
         if source is not None:
             return cpu_method_class("fp8_linear")(source)
     return make_stock_method() or UnquantizedLinearMethod()
 
 
-def _source_method(make_stock_method: MakeMethod) -> QuantizeMethodBase | None:
+def _loader_only_method(make_stock_method: MakeMethod) -> QuantizeMethodBase | None:
     """The stock method without a kernel, which serves only to load. It is None if the layer is not quantized."""
     with skip_checkpoint_backend_selection():
         method = make_stock_method()

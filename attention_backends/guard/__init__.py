@@ -3,10 +3,10 @@
     rules.py      what can be wrong with a block that a request reads
     geometry.py   where a cache group keeps each position, and which positions a step reads
     records.py    the tensors that the rules compare
-    verdicts.py   how a kernel reports a broken rule
+    findings.py   how a kernel reports a broken rule
     tags/         the kernels that stamp what a step wrote, and check what it read
     checksums/    the kernel that seals and verifies the bytes of full blocks
 
-Each kernel is written three times: reference.py in plain torch, cpu.py in numba and cuda.py in Triton. Read the
-reference first. engine_ext/guard fills the records, launches the kernels and acts on their verdicts.
+Each kernel is written three times: reference.py in plain torch, cpu.py in numba, and cuda.py in Triton (for tags,
+with cuda_kernels.py). Read the reference first. engine_ext/guard fills the records, and launches the kernels.
 """

@@ -23,7 +23,7 @@ POISONED = -1
 CORRUPT = -2
 UNSEALED = 0  # In `checksums`.
 
-PASSED_TILE = 512  # The positions that one entry of `Records.passed` covers.
+CHECK_TILE = 512  # The positions that one entry of `Records.tile_sums` covers.
 
 # Odd multipliers, which spread each bit of a position and a token over the whole stamp.
 STAMP_MIX_1 = 0x2545F4914F6CDD1D
@@ -37,10 +37,10 @@ class Records(NamedTuple):
     stamps: torch.Tensor  # int32 [blocks, at least block size]: for what each slot was last written
     checksums: torch.Tensor  # int64 [blocks]: UNSEALED from a grant or a write until the block is sealed
     expected: torch.Tensor  # int64 [rows, block indices]: the tag that each of a request's blocks must have
-    passed: torch.Tensor  # int64 [rows, tiles]: the Triton kernel's notes on stamps that it has checked; 0 for none
+    tile_sums: torch.Tensor  # int64 [rows, tiles]: for Triton, the sum of a tile's stamps once it has passed; else 0
 
 
-class Step(NamedTuple):
+class GroupInputs(NamedTuple):
     """One cache group's inputs to attention. A request keeps its row for life, but not its place in the batch."""
 
     rows: torch.Tensor  # int64 [requests]: each request's row in `Records` and in `tokens`
@@ -57,8 +57,8 @@ class Operands(NamedTuple):
 
     records: Any
     geometry: Geometry
-    step: Any
-    verdicts: Any
+    inputs: Any
+    findings: Any
 
 
 def as_false_hit(tag: int) -> int:

@@ -4,7 +4,7 @@ from enum import IntEnum
 
 
 class Rule(IntEnum):
-    """The name, in lower case, is what the log and the metrics show. The number is the rule's field in a verdict.
+    """The name, in lower case, is what the log and the metrics show. The number is the rule's field in a code.
 
     Of several rules that one position breaks, `broken_rule` in tags/reference.py decides which is reported.
     """

@@ -4,7 +4,7 @@ scheduler/    keeps the ledger, sends each step's `Update`, and acts on the `Ver
 worker/       keeps the records on its device, and launches the kernels of attention_backends/guard
 front_end/    tells the caller of a stopped request
 messages.py   `Update` and `Verdict`
-executor.py   carries every rank's verdict back
+executor.py   carries every rank's verdict back; ray_executor.py does so under Ray
 groups.py     which cache groups are covered
 metrics.py    the counts, on their way to Prometheus
 """

@@ -13,7 +13,7 @@ from quant_methods.experts.int4 import Int4Experts, features_beyond_silu
 from quant_methods.experts.modular import SummingExperts
 from quant_methods.kernels.experts import cuda
 from quant_methods.kernels.int4 import Int4
-from quant_methods.kernels.linear.cuda_int4 import GATES_PER_PANEL, Panels, to_panels
+from quant_methods.kernels.linear.cuda_int4 import GATES_PER_PANEL, CudaPanels, to_panels
 from quant_methods.kernels.tuning.tiles import gpu_of
 
 
@@ -47,7 +47,7 @@ class TritonInt4Experts(Int4Experts):
 
 
 class SnugExperts(SummingExperts):
-    """The modular kernel. Its `w1` and `w2` are the packed words of `Panels`, with a row for each panel."""
+    """The modular kernel. Its `w1` and `w2` are the packed words of `CudaPanels`, with a row for each panel."""
 
     def __init__(self, moe_config: FusedMoEConfig, quant_config: FusedMoEQuantConfig) -> None:
         super().__init__(moe_config, quant_config)
@@ -95,8 +95,8 @@ class SnugExperts(SummingExperts):
             return
         if apply_router_weight_on_input:  # vLLM has applied them already.
             topk_weights = torch.ones_like(topk_weights)
-        w13_panels = Panels(w1, self.w1_scale)
-        w2_panels = Panels(w2, self.w2_scale)
+        w13_panels = CudaPanels(w1, self.w1_scale)
+        w2_panels = CudaPanels(w2, self.w2_scale)
         num_assignments = topk_ids.numel()
         intermediate_size = w1.shape[1] * GATES_PER_PANEL.value
         activated, expert_outputs = workspace2.tensor_split([num_assignments * intermediate_size])

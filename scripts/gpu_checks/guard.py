@@ -6,10 +6,10 @@ import torch
 
 from attention_backends.guard.checksums import cuda as checksum_kernels
 from attention_backends.guard.checksums.layout import Work, pieces_of
+from attention_backends.guard.findings import CLEAN, CODE, FINDING_COLUMNS
 from attention_backends.guard.geometry import Geometry
-from attention_backends.guard.records import PASSED_TILE, Records, Step, stamp_of
+from attention_backends.guard.records import CHECK_TILE, GroupInputs, Records, stamp_of
 from attention_backends.guard.tags import cuda
-from attention_backends.guard.verdicts import CLEAN, CODE, VERDICT_COLUMNS
 from gpu_checks.plan import Plan
 from gpu_checks.report import Report
 from gpu_checks.timing import copies_past_l2, microseconds
@@ -18,7 +18,7 @@ _GEOMETRY = Geometry(16)
 _TARGET_MICROSECONDS = 30
 
 
-def _decode_step(batch: int, context: int, verdicts: torch.Tensor) -> Callable[[], None]:
+def _decode_step(batch: int, context: int, findings: torch.Tensor) -> Callable[[], None]:
     """Launches a sound step in which each request writes its last position."""
     block_size = _GEOMETRY.block_size
     host_tokens = torch.randint(50000, (batch, context), dtype=torch.int32).pin_memory()  # Where vLLM keeps them.
@@ -34,9 +34,9 @@ def _decode_step(batch: int, context: int, verdicts: torch.Tensor) -> Callable[[
             stamps=stamps,
             checksums=torch.zeros_like(owners),
             expected=owners[table],
-            passed=torch.zeros(batch, context // PASSED_TILE + 1, dtype=torch.int64),
+            tile_sums=torch.zeros(batch, context // CHECK_TILE + 1, dtype=torch.int64),
         )
-        step = Step(
+        inputs = GroupInputs(
             rows=torch.arange(batch),
             query_start_loc=torch.arange(batch + 1).int(),
             seq_lens=torch.full((batch,), context).int(),
@@ -47,8 +47,8 @@ def _decode_step(batch: int, context: int, verdicts: torch.Tensor) -> Callable[[
         )
 
     def launch() -> None:
-        cuda.stamp(records, _GEOMETRY, step, verdicts)
-        cuda.check(records, _GEOMETRY, step, verdicts)
+        cuda.stamp(records, _GEOMETRY, inputs, findings)
+        cuda.check(records, _GEOMETRY, inputs, findings)
 
     launch()  # A request's first step reads all its tokens.
     return launch
@@ -67,10 +67,10 @@ def _seal_or_verify(cache: torch.Tensor) -> Callable[[], None]:
 def measure(report: Report, plan: Plan) -> None:
     batch, context = plan.typical
     with report.attempt("guard, at full size"):
-        verdicts = torch.zeros(batch, VERDICT_COLUMNS, dtype=torch.int64, device="cuda")
+        findings = torch.zeros(batch, FINDING_COLUMNS, dtype=torch.int64, device="cuda")
         num_copies = copies_past_l2(batch * context * torch.int32.itemsize)  # Of the stamps.
-        taken = microseconds([_decode_step(batch, context, verdicts) for _ in range(num_copies)])
-        assert (verdicts[:, CODE] == CLEAN).all(), "a sound batch was flagged"
+        taken = microseconds([_decode_step(batch, context, findings) for _ in range(num_copies)])
+        assert (findings[:, CODE] == CLEAN).all(), "a sound batch was flagged"
         outcome = "met" if taken <= _TARGET_MICROSECONDS else "MISSED"
         targets = f"{outcome} {_TARGET_MICROSECONDS} µs"
         report.add("Guard", {"batch": batch, "context": context, "µs": taken, "targets": targets})

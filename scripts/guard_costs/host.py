@@ -8,8 +8,8 @@ import torch
 from vllm.v1.metrics.stats import PrefixCacheStats
 from vllm.v1.outputs import ModelRunnerOutput
 
+from attention_backends.guard.findings import CLEAN
 from attention_backends.guard.records import Operands
-from attention_backends.guard.verdicts import CLEAN
 from guard_costs.stopwatch import Stopwatch
 
 from rig.simulation.engine import Engine, Setting
@@ -37,7 +37,7 @@ def _replace_kernels(worker: Any, watch: Stopwatch) -> None:
     """The guard's find every step clean, and their time counts apart. vLLM's leave its tables as they are."""
     idle = watch.timed("kernels", lambda *args: None)
     stamp = watch.timed(
-        "kernels", lambda records, geometry, step, verdicts: verdicts.copy_(torch.tensor([CLEAN, 0, 0]))
+        "kernels", lambda records, geometry, step, findings: findings.copy_(torch.tensor([CLEAN, 0, 0]))
     )
     worker.inspector.tag_kernels = SimpleNamespace(operands=Operands, stamp=stamp, check=idle)
     worker.inspector.checksum_kernels = SimpleNamespace(seal_or_verify=idle)

@@ -2,28 +2,15 @@
 
 A tag is compared once for each block, and the block's stamps in one vector loop.
 
-numba is quickest to dispatch on plain tuples. So `Records`, `Geometry` and `Step` arrive as such, and a kernel gives
-their fields their names again.
+numba is quickest to dispatch on plain tuples. So `Records`, `Geometry` and `GroupInputs` arrive as such, and a kernel
+gives their fields their names again.
 """
 
 import numba
 import numpy as np
 import torch
 
-from attention_backends.guard.geometry import NULL_BLOCK, Geometry
-from attention_backends.guard.records import (
-    CORRUPT,
-    NO_TAG,
-    POISONED,
-    STAMP_MIX_1,
-    STAMP_MIX_2,
-    UNSEALED,
-    Operands,
-    Records,
-    Step,
-)
-from attention_backends.guard.rules import Rule
-from attention_backends.guard.verdicts import (
+from attention_backends.guard.findings import (
     BLOCK_MASK,
     BLOCKS_READ,
     CLEAN,
@@ -32,6 +19,19 @@ from attention_backends.guard.verdicts import (
     POSITION_SHIFT,
     RULE_SHIFT,
 )
+from attention_backends.guard.geometry import NULL_BLOCK, Geometry
+from attention_backends.guard.records import (
+    CORRUPT,
+    NO_TAG,
+    POISONED,
+    STAMP_MIX_1,
+    STAMP_MIX_2,
+    UNSEALED,
+    GroupInputs,
+    Operands,
+    Records,
+)
+from attention_backends.guard.rules import Rule
 from quant_methods.kernels.simd import vectors as v
 from quant_methods.kernels.simd.vectors import Array
 
@@ -60,28 +60,28 @@ def _entry(row: Array, index: int) -> int:
 
 
 @v.serial
-def _stamp(record_arrays: Arrays, geometry_fields: Integers, step_arrays: Arrays, verdicts: Array) -> None:
+def _stamp(record_arrays: Arrays, geometry_fields: Integers, input_arrays: Arrays, findings: Array) -> None:
     """stamps[slot] = stamp_of(expected tag, position, token), for each token of the step."""
     records = Records(*record_arrays)
     geometry = Geometry(*geometry_fields)
-    step = Step(*step_arrays)
+    inputs = GroupInputs(*input_arrays)
     span = geometry.block_size * geometry.cp_size
 
-    for request, row in enumerate(step.rows):
-        begin = step.query_start_loc[request]
-        end = step.query_start_loc[request + 1]
-        first_written = step.seq_lens[request] - (end - begin)
-        verdicts[request, CODE] = CLEAN
-        verdicts[request, FIRST_WRITTEN] = first_written
-        verdicts[request, BLOCKS_READ] = 0
+    for request, row in enumerate(inputs.rows):
+        begin = inputs.query_start_loc[request]
+        end = inputs.query_start_loc[request + 1]
+        first_written = inputs.seq_lens[request] - (end - begin)
+        findings[request, CODE] = CLEAN
+        findings[request, FIRST_WRITTEN] = first_written
+        findings[request, BLOCKS_READ] = 0
 
         for token_index in range(begin, end):
-            block_id, offset = divmod(step.slots[token_index], geometry.block_size)
+            block_id, offset = divmod(inputs.slots[token_index], geometry.block_size)
             if not NULL_BLOCK < block_id < len(records.owners):
                 continue
             position = first_written + token_index - begin
             tag = abs(_entry(records.expected[row], position // span))  # The tag itself, even after a false hit.
-            records.stamps[block_id, offset] = _stamp_of(tag, position, step.input_ids[token_index])
+            records.stamps[block_id, offset] = _stamp_of(tag, position, inputs.input_ids[token_index])
             records.checksums[block_id] = UNSEALED
             if records.owners[block_id] != tag:
                 records.owners[block_id] = POISONED
@@ -160,47 +160,47 @@ def _first_read(geometry: Geometry, first_written: int) -> int:
 
 @v.serial
 def _check_request(
-    record_arrays: Arrays, geometry_fields: Integers, step_arrays: Arrays, verdicts: Array, request: int
+    record_arrays: Arrays, geometry_fields: Integers, input_arrays: Arrays, findings: Array, request: int
 ) -> None:
     records = Records(*record_arrays)
     geometry = Geometry(*geometry_fields)
-    step = Step(*step_arrays)
+    inputs = GroupInputs(*input_arrays)
 
-    row = step.rows[request]
-    block_ids = step.block_table[request]
-    begin = step.query_start_loc[request]
-    end = step.query_start_loc[request + 1]
-    first_written = verdicts[request, FIRST_WRITTEN]
+    row = inputs.rows[request]
+    block_ids = inputs.block_table[request]
+    begin = inputs.query_start_loc[request]
+    end = inputs.query_start_loc[request + 1]
+    first_written = findings[request, FIRST_WRITTEN]
     first_read = _first_read(geometry, first_written)
 
-    old_tokens = step.tokens[row, first_read:first_written]
-    new_tokens = step.input_ids[begin:end]
-    old_code = _first_violation(records, geometry, row, block_ids, first_read, old_tokens, step.slots[:0])
-    new_code = _first_violation(records, geometry, row, block_ids, first_written, new_tokens, step.slots[begin:end])
-    verdicts[request, CODE] = min(old_code, new_code)
+    old_tokens = inputs.tokens[row, first_read:first_written]
+    new_tokens = inputs.input_ids[begin:end]
+    old_code = _first_violation(records, geometry, row, block_ids, first_read, old_tokens, inputs.slots[:0])
+    new_code = _first_violation(records, geometry, row, block_ids, first_written, new_tokens, inputs.slots[begin:end])
+    findings[request, CODE] = min(old_code, new_code)
 
     span = geometry.block_size * geometry.cp_size
     last_written = first_written + len(new_tokens) - 1
-    verdicts[request, BLOCKS_READ] = last_written // span - first_read // span + 1
+    findings[request, BLOCKS_READ] = last_written // span - first_read // span + 1
 
 
 @v.threaded
-def _check(record_arrays: Arrays, geometry_fields: Integers, step_arrays: Arrays, verdicts: Array) -> None:
-    """verdicts[request, CODE] = the least code over the positions that the request read. A task is one request."""
-    for request in numba.prange(len(verdicts)):
-        _check_request(record_arrays, geometry_fields, step_arrays, verdicts, np.int64(request))
+def _check(record_arrays: Arrays, geometry_fields: Integers, input_arrays: Arrays, findings: Array) -> None:
+    """findings[request, CODE] = the least code over the positions that the request read. A task is one request."""
+    for request in numba.prange(len(findings)):
+        _check_request(record_arrays, geometry_fields, input_arrays, findings, np.int64(request))
 
 
 @v.serial
-def _check_states(record_arrays: Arrays, geometry_fields: Integers, step_arrays: Arrays, verdicts: Array) -> None:
-    """verdicts[request, CODE] = the least code over the blocks of the request's states."""
+def _check_states(record_arrays: Arrays, geometry_fields: Integers, input_arrays: Arrays, findings: Array) -> None:
+    """findings[request, CODE] = the least code over the blocks of the request's states."""
     records = Records(*record_arrays)
     geometry = Geometry(*geometry_fields)
-    step = Step(*step_arrays)
+    inputs = GroupInputs(*input_arrays)
 
-    for request, row in enumerate(step.rows):
-        seq_len = step.seq_lens[request]
-        first_written = seq_len - (step.query_start_loc[request + 1] - step.query_start_loc[request])
+    for request, row in enumerate(inputs.rows):
+        seq_len = inputs.seq_lens[request]
+        first_written = seq_len - (inputs.query_start_loc[request + 1] - inputs.query_start_loc[request])
         first_target = (seq_len - 1) // geometry.block_size
         source = (first_written - 1) // geometry.block_size if first_written else first_target
 
@@ -208,7 +208,7 @@ def _check_states(record_arrays: Arrays, geometry_fields: Integers, step_arrays:
         for i in range(geometry.state_blocks + 1):  # The targets, and then the source.
             block_index = first_target + i if i < geometry.state_blocks else source
             expected_tag = _entry(records.expected[row], block_index)
-            block_id = _entry(step.block_table[request], block_index)
+            block_id = _entry(inputs.block_table[request], block_index)
             if expected_tag == NO_TAG:
                 is_sound = block_id == NULL_BLOCK
             else:
@@ -216,25 +216,25 @@ def _check_states(record_arrays: Arrays, geometry_fields: Integers, step_arrays:
             if not is_sound:
                 code = min(code, _encode(first_written, Rule.OWNER.value, block_id))
 
-        verdicts[request, CODE] = code
-        verdicts[request, FIRST_WRITTEN] = first_written
-        verdicts[request, BLOCKS_READ] = geometry.state_blocks + (source != first_target)
+        findings[request, CODE] = code
+        findings[request, FIRST_WRITTEN] = first_written
+        findings[request, BLOCKS_READ] = geometry.state_blocks + (source != first_target)
 
 
-def operands(records: Records, geometry: Geometry, step: Step, verdicts: torch.Tensor) -> Operands:
+def operands(records: Records, geometry: Geometry, inputs: GroupInputs, findings: torch.Tensor) -> Operands:
     """The same memory, as numpy arrays."""
     record_arrays = tuple(map(torch.Tensor.numpy, records))
-    step_arrays = tuple(map(torch.Tensor.numpy, step))
-    return Operands(record_arrays, geometry, step_arrays, verdicts.numpy())
+    input_arrays = tuple(map(torch.Tensor.numpy, inputs))
+    return Operands(record_arrays, geometry, input_arrays, findings.numpy())
 
 
-def stamp(records: Arrays, geometry: Geometry, step: Arrays, verdicts: Array) -> None:
-    _stamp(records, tuple(geometry), step, verdicts)
+def stamp(records: Arrays, geometry: Geometry, inputs: Arrays, findings: Array) -> None:
+    _stamp(records, tuple(geometry), inputs, findings)
 
 
-def check(records: Arrays, geometry: Geometry, step: Arrays, verdicts: Array) -> None:
-    _check(records, tuple(geometry), step, verdicts)
+def check(records: Arrays, geometry: Geometry, inputs: Arrays, findings: Array) -> None:
+    _check(records, tuple(geometry), inputs, findings)
 
 
-def check_states(records: Arrays, geometry: Geometry, step: Arrays, verdicts: Array) -> None:
-    _check_states(records, tuple(geometry), step, verdicts)
+def check_states(records: Arrays, geometry: Geometry, inputs: Arrays, findings: Array) -> None:
+    _check_states(records, tuple(geometry), inputs, findings)

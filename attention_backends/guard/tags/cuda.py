@@ -4,20 +4,20 @@ import torch
 import triton
 
 from attention_backends.guard.geometry import Geometry
-from attention_backends.guard.records import PASSED_TILE, Operands, Records, Step
+from attention_backends.guard.records import CHECK_TILE, GroupInputs, Operands, Records
 from attention_backends.guard.tags.cuda_kernels import check_kernel, check_states_kernel, stamp_kernel
 
 _PROGRAMS = 1024  # Enough to fill the GPU. A request's positions are split among its share of them.
 _MAX_SPLITS = 64
 
 
-def operands(records: Records, geometry: Geometry, step: Step, verdicts: torch.Tensor) -> Operands:
+def operands(records: Records, geometry: Geometry, inputs: GroupInputs, findings: torch.Tensor) -> Operands:
     """These kernels take tensors as they are."""
-    return Operands(records, geometry, step, verdicts)
+    return Operands(records, geometry, inputs, findings)
 
 
-def stamp(records: Records, geometry: Geometry, step: Step, verdicts: torch.Tensor) -> None:
-    stamp_kernel[(len(step.rows),)](
+def stamp(records: Records, geometry: Geometry, inputs: GroupInputs, findings: torch.Tensor) -> None:
+    stamp_kernel[(len(inputs.rows),)](
         records.owners,
         len(records.owners),
         records.stamps,
@@ -25,20 +25,20 @@ def stamp(records: Records, geometry: Geometry, step: Step, verdicts: torch.Tens
         records.checksums,
         records.expected,
         records.expected.shape[1],
-        step.rows,
-        step.query_start_loc,
-        step.seq_lens,
-        step.input_ids,
-        step.slots,
-        verdicts,
+        inputs.rows,
+        inputs.query_start_loc,
+        inputs.seq_lens,
+        inputs.input_ids,
+        inputs.slots,
+        findings,
         BLOCK_SIZE=geometry.block_size,
         CP_SIZE=geometry.cp_size,
-        TILE=PASSED_TILE,
+        TILE=CHECK_TILE,
     )
 
 
-def check(records: Records, geometry: Geometry, step: Step, verdicts: torch.Tensor) -> None:
-    num_requests = len(step.rows)
+def check(records: Records, geometry: Geometry, inputs: GroupInputs, findings: torch.Tensor) -> None:
+    num_requests = len(inputs.rows)
     num_splits = min(triton.cdiv(_PROGRAMS, num_requests), _MAX_SPLITS)
     check_kernel[num_requests, num_splits](
         records.owners,
@@ -47,42 +47,42 @@ def check(records: Records, geometry: Geometry, step: Step, verdicts: torch.Tens
         records.stamps.stride(0),
         records.expected,
         records.expected.shape[1],
-        records.passed,
-        records.passed.shape[1],
-        step.rows,
-        step.query_start_loc,
-        step.input_ids,
-        step.tokens,
-        step.tokens.stride(0),
-        step.block_table,
-        step.block_table.stride(0),
-        step.block_table.shape[1],
-        step.slots,
-        verdicts,
+        records.tile_sums,
+        records.tile_sums.shape[1],
+        inputs.rows,
+        inputs.query_start_loc,
+        inputs.input_ids,
+        inputs.tokens,
+        inputs.tokens.stride(0),
+        inputs.block_table,
+        inputs.block_table.stride(0),
+        inputs.block_table.shape[1],
+        inputs.slots,
+        findings,
         BLOCK_SIZE=geometry.block_size,
         WINDOW=geometry.window,
         CHUNK=geometry.chunk,
         CP_SIZE=geometry.cp_size,
         CP_RANK=geometry.cp_rank,
         CP_INTERLEAVE=geometry.cp_interleave,
-        TILE=PASSED_TILE,
+        TILE=CHECK_TILE,
         maxnreg=96,  # Left to guess, the assembler spills a little.
     )
 
 
-def check_states(records: Records, geometry: Geometry, step: Step, verdicts: torch.Tensor) -> None:
-    check_states_kernel[(len(step.rows),)](
+def check_states(records: Records, geometry: Geometry, inputs: GroupInputs, findings: torch.Tensor) -> None:
+    check_states_kernel[(len(inputs.rows),)](
         records.owners,
         len(records.owners),
         records.expected,
         records.expected.shape[1],
-        step.rows,
-        step.query_start_loc,
-        step.seq_lens,
-        step.block_table,
-        step.block_table.stride(0),
-        step.block_table.shape[1],
-        verdicts,
+        inputs.rows,
+        inputs.query_start_loc,
+        inputs.seq_lens,
+        inputs.block_table,
+        inputs.block_table.stride(0),
+        inputs.block_table.shape[1],
+        findings,
         BLOCK_SIZE=geometry.block_size,
         STATE_BLOCKS=geometry.state_blocks,
         LANES=triton.next_power_of_2(geometry.state_blocks + 1),

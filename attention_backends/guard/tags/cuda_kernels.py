@@ -7,7 +7,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from attention_backends.guard import geometry, records, verdicts
+from attention_backends.guard import findings, geometry, records
 from attention_backends.guard.rules import Rule
 
 # A Triton kernel can read a global only if it is a constexpr.
@@ -19,14 +19,14 @@ UNSEALED = tl.constexpr(records.UNSEALED)
 STAMP_MIX_1 = tl.constexpr(records.STAMP_MIX_1)
 STAMP_MIX_2 = tl.constexpr(records.STAMP_MIX_2)
 
-CODE = tl.constexpr(verdicts.CODE)
-FIRST_WRITTEN = tl.constexpr(verdicts.FIRST_WRITTEN)
-BLOCKS_READ = tl.constexpr(verdicts.BLOCKS_READ)
-VERDICT_COLUMNS = tl.constexpr(verdicts.VERDICT_COLUMNS)
-CLEAN = tl.constexpr(verdicts.CLEAN)
-BLOCK_MASK = tl.constexpr(verdicts.BLOCK_MASK)
-RULE_SHIFT = tl.constexpr(verdicts.RULE_SHIFT)
-POSITION_SHIFT = tl.constexpr(verdicts.POSITION_SHIFT)
+CODE = tl.constexpr(findings.CODE)
+FIRST_WRITTEN = tl.constexpr(findings.FIRST_WRITTEN)
+BLOCKS_READ = tl.constexpr(findings.BLOCKS_READ)
+FINDING_COLUMNS = tl.constexpr(findings.FINDING_COLUMNS)
+CLEAN = tl.constexpr(findings.CLEAN)
+BLOCK_MASK = tl.constexpr(findings.BLOCK_MASK)
+RULE_SHIFT = tl.constexpr(findings.RULE_SHIFT)
+POSITION_SHIFT = tl.constexpr(findings.POSITION_SHIFT)
 
 NO_RULE = tl.constexpr(-1)
 PREFIX_RULE = tl.constexpr(Rule.PREFIX.value)
@@ -60,10 +60,10 @@ def _encode(position: tl.tensor, rule: tl.tensor, block_id: tl.tensor) -> tl.ten
 
 
 @triton.jit
-def _store_verdict(verdict_ptr: tl.tensor, code: tl.tensor, first_written: tl.tensor, blocks_read: tl.tensor) -> None:
-    tl.store(verdict_ptr + CODE, code)
-    tl.store(verdict_ptr + FIRST_WRITTEN, first_written)
-    tl.store(verdict_ptr + BLOCKS_READ, blocks_read)
+def _store_finding(finding_ptr: tl.tensor, code: tl.tensor, first_written: tl.tensor, blocks_read: tl.tensor) -> None:
+    tl.store(finding_ptr + CODE, code)
+    tl.store(finding_ptr + FIRST_WRITTEN, first_written)
+    tl.store(finding_ptr + BLOCKS_READ, blocks_read)
 
 
 @_jit_for_any_size
@@ -80,7 +80,7 @@ def stamp_kernel(
     seq_lens_ptr: tl.tensor,
     input_ids_ptr: tl.tensor,
     slots_ptr: tl.tensor,
-    verdicts_ptr: tl.tensor,
+    findings_ptr: tl.tensor,
     BLOCK_SIZE: tl.constexpr,
     CP_SIZE: tl.constexpr,
     TILE: tl.constexpr,
@@ -91,7 +91,7 @@ def stamp_kernel(
     begin = tl.load(query_start_loc_ptr + request)
     end = tl.load(query_start_loc_ptr + request + 1)
     first_written = tl.load(seq_lens_ptr + request) - (end - begin)
-    _store_verdict(verdicts_ptr + request * VERDICT_COLUMNS, CLEAN, first_written, 0)
+    _store_finding(findings_ptr + request * FINDING_COLUMNS, CLEAN, first_written, 0)
 
     for tile_begin in range(begin, end, TILE):
         token_index = tile_begin + tl.arange(0, TILE)
@@ -124,8 +124,8 @@ def _broken_rule(expected_tag: tl.tensor, owner: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _note_of(stamp: tl.tensor, is_read: tl.tensor, lane: tl.tensor) -> tl.tensor:
-    """A sum that changes when one of a tile's stamps does. Every term is positive, so it differs from no note."""
+def _tile_sum(stamp: tl.tensor, is_read: tl.tensor, lane: tl.tensor) -> tl.tensor:
+    """A sum that changes when one of a tile's stamps does. Every term is positive, so it is never 0."""
     term = (stamp.to(tl.int64) + (1 << 32)) * (2 * lane + 1)
     return tl.sum(tl.where(is_read, term, 0), 0)
 
@@ -138,8 +138,8 @@ def check_kernel(
     stamps_stride: tl.tensor,
     expected_ptr: tl.tensor,
     expected_width: tl.tensor,
-    passed_ptr: tl.tensor,
-    passed_width: tl.tensor,
+    tile_sums_ptr: tl.tensor,
+    tile_sums_width: tl.tensor,
     rows_ptr: tl.tensor,
     query_start_loc_ptr: tl.tensor,
     input_ids_ptr: tl.tensor,
@@ -149,7 +149,7 @@ def check_kernel(
     table_stride: tl.tensor,
     table_width: tl.tensor,
     slots_ptr: tl.tensor,
-    verdicts_ptr: tl.tensor,
+    findings_ptr: tl.tensor,
     BLOCK_SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
     CHUNK: tl.constexpr,
@@ -158,16 +158,16 @@ def check_kernel(
     CP_INTERLEAVE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """verdicts[request, CODE] = the least code over the positions that the request read.
+    """findings[request, CODE] = the least code over the positions that the request read.
 
     The grid is [requests, splits]. A request's tiles of TILE positions are dealt to its splits in turn.
     """
     request = tl.program_id(0).to(tl.int64)
     split = tl.program_id(1)
-    verdict_ptr = verdicts_ptr + request * VERDICT_COLUMNS
+    finding_ptr = findings_ptr + request * FINDING_COLUMNS
     row = tl.load(rows_ptr + request)
     begin = tl.load(query_start_loc_ptr + request)
-    first_written = tl.load(verdict_ptr + FIRST_WRITTEN).to(tl.int32)
+    first_written = tl.load(finding_ptr + FIRST_WRITTEN).to(tl.int32)
     seq_len = first_written + tl.load(query_start_loc_ptr + request + 1) - begin
     first_read = 0
     if CHUNK > 0:
@@ -176,7 +176,7 @@ def check_kernel(
         first_read = tl.maximum(first_written + 1 - WINDOW, 0)
     if split == 0:
         span = BLOCK_SIZE * CP_SIZE
-        tl.store(verdict_ptr + BLOCKS_READ, (seq_len - 1) // span - first_read // span + 1)
+        tl.store(finding_ptr + BLOCKS_READ, (seq_len - 1) // span - first_read // span + 1)
 
     codes = tl.full([TILE], CLEAN, tl.int64)
     lane = tl.arange(0, TILE)
@@ -199,17 +199,18 @@ def check_kernel(
         owner = tl.load(owners_ptr + block_id, mask=exists, other=NO_TAG)
         stamp = tl.load(stamps_ptr + block_id * stamps_stride + offset, mask=exists, other=0)
 
-        # vLLM keeps `tokens` in host memory. Once a tile of accepted tokens has passed, its stamps are compared with
-        # a note of them instead, so a step reads across the bus only the tiles that are new or have changed.
-        note_ptr = passed_ptr + row * passed_width + tile
-        is_accepted = ((tile + 1) * TILE <= first_written) & (tile < passed_width)
-        note = _note_of(stamp, is_read, lane)
-        needs_token = is_read & (note != tl.load(note_ptr, mask=is_accepted, other=0))
+        # vLLM keeps `tokens` in host memory. Once a tile of accepted tokens has tile_sums, its stamps are compared with
+        # their sum instead, so a step reads across the bus only the tiles that are new or have changed.
+        tile_sum_ptr = tile_sums_ptr + row * tile_sums_width + tile
+        is_accepted = ((tile + 1) * TILE <= first_written) & (tile < tile_sums_width)
+        tile_sum = _tile_sum(stamp, is_read, lane)
+        needs_token = is_read & (tile_sum != tl.load(tile_sum_ptr, mask=is_accepted, other=0))
         is_new = position >= first_written
         token_index = begin + position - first_written
         old_token = tl.load(tokens_ptr + row * tokens_stride + position, mask=needs_token & ~is_new, other=0)
         new_token = tl.load(input_ids_ptr + token_index, mask=needs_token & is_new, other=0)
-        has_wrong_stamp = needs_token & (stamp != _stamp_of(expected_tag, position, old_token + new_token))
+        token = old_token + new_token  # At most one of the two was loaded, and the other is 0.
+        has_wrong_stamp = needs_token & (stamp != _stamp_of(expected_tag, position, token))
         if (tile + 1) * TILE > first_written:
             # A write that went astray may find the right stamp here all the same, left by a rejected draft.
             slot = tl.load(slots_ptr + token_index, mask=is_read & is_new, other=-1)
@@ -219,11 +220,11 @@ def check_kernel(
         is_broken = is_read & ((rule != NO_RULE) | has_wrong_stamp)
         rule = tl.where(rule == NO_RULE, STAMP_RULE, rule)
         codes = tl.minimum(codes, tl.where(is_broken, _encode(position, rule, block_id), CLEAN))
-        tl.store(note_ptr, note, mask=is_accepted & (tl.max(is_broken.to(tl.int32), 0) == 0))
+        tl.store(tile_sum_ptr, tile_sum, mask=is_accepted & (tl.max(is_broken.to(tl.int32), 0) == 0))
 
     earliest = tl.min(codes, 0)
     if earliest != CLEAN:
-        tl.atomic_min(verdict_ptr + CODE, earliest)
+        tl.atomic_min(finding_ptr + CODE, earliest)
 
 
 @_jit_for_any_size
@@ -238,12 +239,12 @@ def check_states_kernel(
     table_ptr: tl.tensor,
     table_stride: tl.tensor,
     table_width: tl.tensor,
-    verdicts_ptr: tl.tensor,
+    findings_ptr: tl.tensor,
     BLOCK_SIZE: tl.constexpr,
     STATE_BLOCKS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    """verdicts[request, CODE] = the least code over the blocks of the request's states. The grid is [requests]."""
+    """findings[request, CODE] = the least code over the blocks of the request's states. The grid is [requests]."""
     request = tl.program_id(0)
     row = tl.load(rows_ptr + request)
     seq_len = tl.load(seq_lens_ptr + request)
@@ -265,4 +266,4 @@ def check_states_kernel(
     code = _encode(first_written, tl.full([], OWNER_RULE, tl.int64), block_id)
     earliest = tl.min(tl.where(is_sound, CLEAN, code), 0)
     blocks_read = STATE_BLOCKS + (source != first_target).to(tl.int32)
-    _store_verdict(verdicts_ptr + request * VERDICT_COLUMNS, earliest, first_written, blocks_read)
+    _store_finding(findings_ptr + request * FINDING_COLUMNS, earliest, first_written, blocks_read)

@@ -2,14 +2,17 @@
 
 `stamp` marks the slots that a step wrote. Once every group has stamped, `check` walks the positions that it read.
 A recurrent group has no slots, and gets `check_states` instead.
+
+The Triton kernel differs in one thing. Once a tile of positions has passed, it does not read their tokens again unless
+their stamps change. An accepted token never changes, and a wrong block or slot changes the stamps.
 """
 
 import torch
 
+from attention_backends.guard.findings import BLOCKS_READ, CLEAN, CODE, FIRST_WRITTEN, encode
 from attention_backends.guard.geometry import NULL_BLOCK, Geometry
-from attention_backends.guard.records import CORRUPT, NO_TAG, POISONED, UNSEALED, Records, Step, stamp_of
+from attention_backends.guard.records import CORRUPT, NO_TAG, POISONED, UNSEALED, GroupInputs, Records, stamp_of
 from attention_backends.guard.rules import Rule
-from attention_backends.guard.verdicts import BLOCKS_READ, CLEAN, CODE, FIRST_WRITTEN, encode
 
 
 def _entry(row: torch.Tensor, index: int) -> int:
@@ -21,26 +24,26 @@ def _stamp_of(tag: int, position: int, token: torch.Tensor) -> torch.Tensor:
     return stamp_of(torch.tensor(tag), torch.tensor(position), token)
 
 
-def stamp(records: Records, geometry: Geometry, step: Step, verdicts: torch.Tensor) -> None:
+def stamp(records: Records, geometry: Geometry, inputs: GroupInputs, findings: torch.Tensor) -> None:
     """Stamps each slot that the step wrote, unseals its block, and poisons the block if it is not the writer's own.
 
-    It also starts each request's verdict.
+    It also starts each request's finding.
     """
-    for request, row in enumerate(step.rows.tolist()):
-        begin, end = step.query_start_loc[request : request + 2].tolist()
-        first_written = int(step.seq_lens[request]) - (end - begin)
-        verdicts[request, CODE] = CLEAN
-        verdicts[request, FIRST_WRITTEN] = first_written
-        verdicts[request, BLOCKS_READ] = 0
+    for request, row in enumerate(inputs.rows.tolist()):
+        begin, end = inputs.query_start_loc[request : request + 2].tolist()
+        first_written = int(inputs.seq_lens[request]) - (end - begin)
+        findings[request, CODE] = CLEAN
+        findings[request, FIRST_WRITTEN] = first_written
+        findings[request, BLOCKS_READ] = 0
 
         for token_index in range(begin, end):
-            block_id, offset = divmod(int(step.slots[token_index]), geometry.block_size)
+            block_id, offset = divmod(int(inputs.slots[token_index]), geometry.block_size)
             if not NULL_BLOCK < block_id < len(records.owners):
                 continue
             position = first_written + token_index - begin
             block_index = geometry.locate(position).block_index
             tag = abs(_entry(records.expected[row], block_index))  # The tag itself, even after a false hit.
-            records.stamps[block_id, offset] = _stamp_of(tag, position, step.input_ids[token_index])
+            records.stamps[block_id, offset] = _stamp_of(tag, position, inputs.input_ids[token_index])
             records.checksums[block_id] = UNSEALED
             if records.owners[block_id] != tag:
                 records.owners[block_id] = POISONED
@@ -59,42 +62,42 @@ def broken_rule(expected_tag: int, owner: int) -> Rule | None:
     return None
 
 
-def check(records: Records, geometry: Geometry, step: Step, verdicts: torch.Tensor) -> None:
-    """Finishes each request's verdict, with its earliest violation and the number of blocks that it read."""
-    for request, row in enumerate(step.rows.tolist()):
-        begin, end = step.query_start_loc[request : request + 2].tolist()
-        seq_len = int(step.seq_lens[request])
+def check(records: Records, geometry: Geometry, inputs: GroupInputs, findings: torch.Tensor) -> None:
+    """Finishes each request's finding, with its earliest violation and the number of blocks that it read."""
+    for request, row in enumerate(inputs.rows.tolist()):
+        begin, end = inputs.query_start_loc[request : request + 2].tolist()
+        seq_len = int(inputs.seq_lens[request])
         first_written = seq_len - (end - begin)
         first_read = geometry.first_read(first_written)
-        tokens = torch.cat([step.tokens[row, :first_written], step.input_ids[begin:end]])
-        verdicts[request, BLOCKS_READ] = (seq_len - 1) // geometry.span - first_read // geometry.span + 1
+        tokens = torch.cat([inputs.tokens[row, :first_written], inputs.input_ids[begin:end]])
+        findings[request, BLOCKS_READ] = (seq_len - 1) // geometry.span - first_read // geometry.span + 1
 
         for position in range(first_read, seq_len):
             block_index, offset, is_on_rank = geometry.locate(position)
             if not is_on_rank:
                 continue
             expected_tag = _entry(records.expected[row], block_index)
-            block_id = _entry(step.block_table[request], block_index)
+            block_id = _entry(inputs.block_table[request], block_index)
             rule = broken_rule(expected_tag, _entry(records.owners, block_id))
 
             if rule is None and records.stamps[block_id, offset] != _stamp_of(expected_tag, position, tokens[position]):
                 rule = Rule.STAMP
             if rule is None and position >= first_written:
                 # A write that went astray may find the right stamp here all the same, left by a rejected draft.
-                slot = int(step.slots[begin + position - first_written])
+                slot = int(inputs.slots[begin + position - first_written])
                 if slot >= 0 and slot != block_id * geometry.block_size + offset:
                     rule = Rule.STAMP
 
             if rule is not None:
-                verdicts[request, CODE] = encode(position, rule, block_id)
+                findings[request, CODE] = encode(position, rule, block_id)
                 break
 
 
-def check_states(records: Records, geometry: Geometry, step: Step, verdicts: torch.Tensor) -> None:
+def check_states(records: Records, geometry: Geometry, inputs: GroupInputs, findings: torch.Tensor) -> None:
     """The owner rule, for the block that a step's state comes from and those that it goes to."""
-    for request, row in enumerate(step.rows.tolist()):
-        begin, end = step.query_start_loc[request : request + 2].tolist()
-        seq_len = int(step.seq_lens[request])
+    for request, row in enumerate(inputs.rows.tolist()):
+        begin, end = inputs.query_start_loc[request : request + 2].tolist()
+        seq_len = int(inputs.seq_lens[request])
         first_written = seq_len - (end - begin)
         first_target = (seq_len - 1) // geometry.block_size
         source = (first_written - 1) // geometry.block_size if first_written else first_target
@@ -103,7 +106,7 @@ def check_states(records: Records, geometry: Geometry, step: Step, verdicts: tor
         code = CLEAN
         for block_index in block_indices:
             expected_tag = _entry(records.expected[row], block_index)
-            block_id = _entry(step.block_table[request], block_index)
+            block_id = _entry(inputs.block_table[request], block_index)
             if expected_tag == NO_TAG:
                 is_sound = block_id == NULL_BLOCK
             else:
@@ -111,6 +114,6 @@ def check_states(records: Records, geometry: Geometry, step: Step, verdicts: tor
             if not is_sound:
                 code = min(code, encode(first_written, Rule.OWNER, block_id))
 
-        verdicts[request, CODE] = code
-        verdicts[request, FIRST_WRITTEN] = first_written
-        verdicts[request, BLOCKS_READ] = len(block_indices)
+        findings[request, CODE] = code
+        findings[request, FIRST_WRITTEN] = first_written
+        findings[request, BLOCKS_READ] = len(block_indices)

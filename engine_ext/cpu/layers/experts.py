@@ -15,7 +15,7 @@ from engine_ext.cpu.layers.lora import CpuLoraExperts
 from quant_methods.experts.int4 import Int4Experts, features_beyond_silu
 from quant_methods.kernels.experts.cpu import Weights, experts
 from quant_methods.kernels.int4 import Int4
-from quant_methods.kernels.linear.cpu_int4 import Panels, to_panels
+from quant_methods.kernels.linear.cpu_int4 import CpuPanels, to_panels
 from quant_methods.kernels.simd.vectors import LANES
 
 
@@ -72,8 +72,8 @@ class CpuInt4Experts(OnCpuKernel, Int4Experts):
         self.replace_weights(layer, to_panels(w13), to_panels(w2))
         self.prepare(layer)
 
-    def weights(self, layer: RoutedExperts) -> tuple[Panels, Panels]:
-        return Panels(layer.w13_weight, layer.w13_weight_scale), Panels(layer.w2_weight, layer.w2_weight_scale)
+    def weights(self, layer: RoutedExperts) -> tuple[CpuPanels, CpuPanels]:
+        return CpuPanels(layer.w13_weight, layer.w13_weight_scale), CpuPanels(layer.w2_weight, layer.w2_weight_scale)
 
 
 class CpuKeptExperts(OnCpuKernel, UnquantizedFusedMoEMethod):

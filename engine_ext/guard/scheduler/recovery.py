@@ -56,35 +56,33 @@ class RecoveringScheduler(StoppingScheduler):
 
     def _recover(self, step: int, violations: list[Violation]) -> list[Request]:
         """Returns the requests that it has aborted."""
-        ledger = self.ledger
-
-        # The holders of a block that itself breaks a rule each get their own verdict. A block that was computed from a
-        # bad read breaks none, so its holders are found here.
-        violators = earliest((violation.request_id, violation.tainted_from) for violation in violations)
         overwritten = self._overwritten_by_states(violations)
-        readers = [reader for block_id in overwritten for reader in readers_of(ledger, block_id)]
-        taints = spread(ledger, earliest([*violators.items(), *readers]))
-        bad_reads = [(violation.request_id, violation.position) for violation in violations]
-        taints = earliest([*taints.items(), *bad_reads])
-
-        # Nobody knows when a block's bytes changed, so its holders may have returned tokens from them already.
+        taints = self._taints_of(violations, overwritten)
         changed_bytes = earliest(
             (violation.request_id, violation.position)
             for violation in violations
             if violation.rule == name_of(Rule.CHECKSUM)
         )
-        found_late = spread(ledger, changed_bytes)
+        # Nobody knows when a block's bytes changed, so these requests may have returned wrong tokens already.
+        found_late = spread(self.ledger, changed_bytes)
+        violators = {violation.request_id for violation in violations}
 
-        suspects = tainted_blocks(ledger, taints) | self._blocks_in_other_groups(taints) | overwritten
+        suspects = overwritten | self._blocks_of(taints)  # Before the requests let them go.
         aborted = self._recompute_or_abort(step, taints, violators, found_late)
-
-        # The ledger has forgotten who read changed bytes and finished, and does not follow a cached state's hash.
-        has_states = any(geometry.is_recurrent for geometry in ledger.groups.values())
-        untraceable = taints if has_states else changed_bytes
-        if untraceable:
-            suspects |= self._cached_blocks_past(min(untraceable.values()))
+        suspects |= self._untraceable_blocks(taints, changed_bytes)
         self._evict(suspects, taints)
         return aborted
+
+    def _taints_of(self, violations: list[Violation], overwritten: set[int]) -> Taints:
+        """The requests to stop, each with the position from which its blocks are evicted."""
+        bad_writes = [(violation.request_id, violation.tainted_from) for violation in violations]
+        readers = [reader for block_id in overwritten for reader in readers_of(self.ledger, block_id)]
+        taints = spread(self.ledger, earliest(bad_writes + readers))
+
+        # The block that broke a rule is evicted too. But it is added only after the spread, because its other holders
+        # may be sound. If they are not, they get a verdict of their own.
+        bad_reads = [(violation.request_id, violation.position) for violation in violations]
+        return earliest([*taints.items(), *bad_reads])
 
     def _overwritten_by_states(self, violations: list[Violation]) -> set[int]:
         """A Mamba state has no slot mapping, so a write to the wrong block leaves no mark for that block's holders."""
@@ -92,9 +90,9 @@ class RecoveringScheduler(StoppingScheduler):
         block_ids = {violation.block_id for violation in violations if violation.group in recurrent_groups}
         return {block_id for block_id in block_ids if NULL_BLOCK < block_id < len(self.ledger.tags)}
 
-    def _blocks_in_other_groups(self, taints: Taints) -> set[int]:
-        """All that these requests hold in the groups that the guard does not cover."""
-        block_ids: set[int] = set()
+    def _blocks_of(self, taints: Taints) -> set[int]:
+        """These requests' tainted blocks, and all that they hold in the groups that the guard does not cover."""
+        block_ids = tainted_blocks(self.ledger, taints)
         for group, manager in enumerate(self.kv_cache_manager.coordinator.single_type_managers):
             if group in self.ledger.groups:
                 continue
@@ -102,11 +100,21 @@ class RecoveringScheduler(StoppingScheduler):
                 block_ids.update(block.block_id for block in manager.req_to_blocks.get(request_id, ()))
         return block_ids
 
-    def _cached_blocks_past(self, position: int) -> set[int]:
+    def _untraceable_blocks(self, taints: Taints, changed_bytes: Taints) -> set[int]:
+        """Every cached block past the fault's position, in the two cases in which the ledger cannot name the bad ones.
+
+        A request may have read the changed bytes, cached what it computed from them, and finished long ago. And the
+        ledger does not follow the hash of a cached Mamba state.
+        """
+        has_states = any(geometry.is_recurrent for geometry in self.ledger.groups.values())
+        untraceable = taints if has_states else changed_bytes
+        if not untraceable:
+            return set()
+        position = min(untraceable.values())
         blocks = self.kv_cache_manager.block_pool.blocks
         return {block.block_id for block in blocks if (block.block_hash_num_tokens or 0) > position}
 
-    def _recompute_or_abort(self, step: int, taints: Taints, violators: Taints, found_late: Taints) -> list[Request]:
+    def _recompute_or_abort(self, step: int, taints: Taints, violators: set[str], found_late: Taints) -> list[Request]:
         to_abort = []
         for request_id in taints:
             request = self.requests.get(request_id)

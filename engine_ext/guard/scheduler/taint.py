@@ -13,8 +13,11 @@ Taints = dict[str, int]  # For each request id, the first position that cannot b
 
 
 def earliest(positions: Iterable[tuple[str, int]]) -> Taints:
-    """Keeps each request's lowest position. The order is by request id, so that every rank's scheduler has the same."""
-    return dict(sorted(positions, reverse=True))
+    """Each request's lowest position. The order is by request id, so that every rank's scheduler has the same."""
+    taints: Taints = {}
+    for request_id, position in sorted(positions, reverse=True):
+        taints[request_id] = min(position, taints.get(request_id, position))
+    return taints
 
 
 def readers_of(ledger: Ledger, block_id: int) -> Iterator[tuple[str, int]]:

@@ -7,9 +7,9 @@ import torch
 
 from attention_backends.guard import checksums, tags
 from attention_backends.guard.checksums.layout import Work, pieces_of
+from attention_backends.guard.findings import FINDING_COLUMNS
 from attention_backends.guard.geometry import Geometry
-from attention_backends.guard.records import CORRUPT, Operands, Step
-from attention_backends.guard.verdicts import VERDICT_COLUMNS
+from attention_backends.guard.records import CORRUPT, GroupInputs, Operands
 from attention_backends.kernels.devices import kernels_of
 from engine_ext.guard.messages import Update
 from engine_ext.guard.worker.store import Copies, RecordStore
@@ -21,7 +21,7 @@ class Inspection(NamedTuple):
     operands: list[Operands]  # One for each cache group, or none in a step without tokens.
     work: Work | None
     copies: Copies | None
-    verdicts: torch.Tensor | None  # int64 [groups * requests, VERDICT_COLUMNS], which the kernels fill.
+    findings: torch.Tensor | None  # int64 [groups * requests, FINDING_COLUMNS], which the kernels fill.
 
 
 class Inspector:
@@ -52,28 +52,29 @@ class Inspector:
             covered[group] = [stamps, *views]
         return pieces_of(covered).to(self.device)
 
-    def prepare(self, update: Update, rows: Mapping[str, int], steps: Mapping[int, Step]) -> Inspection:
+    def prepare(self, update: Update, rows: Mapping[str, int], group_inputs: Mapping[int, GroupInputs]) -> Inspection:
         """Applies the scheduler's changes. It does not read the cache, so it may run before the forward pass.
 
-        `rows` is by request id, and `steps` by cache group. A step without tokens has no `steps`.
+        `rows` is by request id, and `group_inputs` by cache group. A step without tokens has no `group_inputs`.
         """
         work = self.store.apply_tags(update, rows)
         self.store.apply_loads(update)
         copies = self.store.apply_copies(update)
-        if not steps:
-            return Inspection([], work, copies, verdicts=None)
+        if not group_inputs:
+            return Inspection([], work, copies, findings=None)
 
-        num_requests = next(iter(steps.values())).rows.shape[0]
-        verdicts = torch.empty(len(steps) * num_requests, VERDICT_COLUMNS, dtype=torch.int64, device=self.device)
-        verdicts_by_group = [verdicts] if len(steps) == 1 else verdicts.split(num_requests)  # A view costs host time.
+        num_requests = next(iter(group_inputs.values())).rows.shape[0]
+        findings = torch.empty(len(group_inputs) * num_requests, FINDING_COLUMNS, dtype=torch.int64, device=self.device)
+        # With one group there is no split, since making a view costs host time.
+        findings_by_group = [findings] if len(group_inputs) == 1 else findings.split(num_requests)
         operands = []
-        for (group, step), group_verdicts in zip(steps.items(), verdicts_by_group, strict=True):
+        for (group, inputs), group_findings in zip(group_inputs.items(), findings_by_group, strict=True):
             records = self.store.records[group]
-            operands.append(self.tag_kernels.operands(records, self.groups[group], step, group_verdicts))
-        return Inspection(operands, work, copies, verdicts)
+            operands.append(self.tag_kernels.operands(records, self.groups[group], inputs, group_findings))
+        return Inspection(operands, work, copies, findings)
 
     def run(self, inspection: Inspection) -> torch.Tensor | None:
-        """Call it after the forward pass. Returns the verdicts, on the device.
+        """Call it after the forward pass. Returns the findings, on the device.
 
         The order matters. Stamping unseals what was written, so it comes before the checksums. Those mark a changed
         block as corrupt, so they come before the check, which reports.
@@ -92,7 +93,7 @@ class Inspector:
                 self.tag_kernels.check_states(*operands)
             else:
                 self.tag_kernels.check(*operands)
-        return inspection.verdicts
+        return inspection.findings
 
     def _mark_copies_of_corrupt_blocks(self, copies: Copies) -> None:
         owners = self.store.owners

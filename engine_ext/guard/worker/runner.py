@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from attention_backends.guard.records import Step
+from attention_backends.guard.records import GroupInputs
 
 
 class AttentionInputs(NamedTuple):
@@ -26,7 +26,7 @@ class RecordingRunner:
             self.before_forward()
         return block_tables, slot_mappings
 
-    def recorded_steps(self, groups: Iterable[int]) -> dict[int, Step]:
+    def recorded_inputs(self, groups: Iterable[int]) -> dict[int, GroupInputs]:
         """Empty if attention has been given nothing."""
         if self.attention_inputs is None:
             return {}
@@ -34,9 +34,9 @@ class RecordingRunner:
         tokens = self.req_states.all_token_ids
         if not isinstance(tokens, torch.Tensor):  # The GPU's runner wraps it.
             tokens = tokens.gpu
-        steps = {}
+        group_inputs = {}
         for group in groups:
-            steps[group] = Step(
+            group_inputs[group] = GroupInputs(
                 rows=batch.idx_mapping,
                 query_start_loc=batch.query_start_loc,
                 seq_lens=batch.seq_lens,
@@ -45,4 +45,4 @@ class RecordingRunner:
                 block_table=block_tables[group],
                 slots=slot_mappings[group],
             )
-        return steps
+        return group_inputs

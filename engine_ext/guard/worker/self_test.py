@@ -5,9 +5,9 @@ from array import array
 import torch
 
 from attention_backends.guard.checksums.layout import label_of
+from attention_backends.guard.findings import CLEAN, CODE
 from attention_backends.guard.geometry import Geometry
-from attention_backends.guard.records import Step
-from attention_backends.guard.verdicts import CLEAN, CODE
+from attention_backends.guard.records import GroupInputs
 from engine_ext.guard.messages import Update
 from engine_ext.guard.worker.inspector import Inspector
 from quant_methods.options import GUARD_OFF
@@ -43,13 +43,13 @@ def self_test(geometry: Geometry, device: torch.device, checksums: bool) -> None
         _require(inspector, first_is_due, read_only, is_sound=False, subject="block")
 
 
-def _prefill(geometry: Geometry, device: torch.device) -> Step:
+def _prefill(geometry: Geometry, device: torch.device) -> GroupInputs:
     """Fills both blocks, or in a recurrent group makes the first state."""
     num_tokens = 1 if geometry.is_recurrent else 2 * geometry.span
     tokens = torch.arange(num_tokens, dtype=torch.int32)
     block_indices, offsets, is_on_rank = geometry.locate(torch.arange(num_tokens))
     slots = torch.tensor(_BLOCK_IDS)[block_indices] * geometry.block_size + offsets
-    step = Step(
+    inputs = GroupInputs(
         rows=torch.tensor([0]),
         query_start_loc=torch.tensor([0, num_tokens], dtype=torch.int32),
         seq_lens=torch.tensor([num_tokens], dtype=torch.int32),
@@ -58,13 +58,13 @@ def _prefill(geometry: Geometry, device: torch.device) -> Step:
         block_table=torch.tensor([_BLOCK_IDS], dtype=torch.int32),
         slots=torch.where(is_on_rank, slots, -1),
     )
-    return Step(*(tensor.to(device) for tensor in step))
+    return GroupInputs(*(tensor.to(device) for tensor in inputs))
 
 
-def _require(inspector: Inspector, update: Update, step: Step, is_sound: bool, subject: str) -> None:
-    verdicts = inspector.run(inspector.prepare(update, {_REQUEST_ID: 0}, {_GROUP: step}))
-    assert verdicts is not None
-    is_clean = int(verdicts[0, CODE]) == CLEAN
+def _require(inspector: Inspector, update: Update, inputs: GroupInputs, is_sound: bool, subject: str) -> None:
+    findings = inspector.run(inspector.prepare(update, {_REQUEST_ID: 0}, {_GROUP: inputs}))
+    assert findings is not None
+    is_clean = int(findings[0, CODE]) == CLEAN
     if is_clean != is_sound:
         mistake = "flagged a sound" if is_sound else "passed a wrong"
         raise RuntimeError(

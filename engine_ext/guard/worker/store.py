@@ -9,9 +9,9 @@ import torch
 from vllm.utils.torch_utils import async_tensor_h2d
 
 from attention_backends.guard.checksums.layout import Work
+from attention_backends.guard.findings import MAX_POSITIONS
 from attention_backends.guard.geometry import Geometry
-from attention_backends.guard.records import NO_TAG, PASSED_TILE, UNSEALED, Records, stamp_of
-from attention_backends.guard.verdicts import MAX_POSITIONS
+from attention_backends.guard.records import CHECK_TILE, NO_TAG, UNSEALED, Records, stamp_of
 from engine_ext.guard.messages import Load, Update
 
 _ZERO = array("q", [0])
@@ -37,7 +37,7 @@ class _Table(NamedTuple):
 class RecordStore:
     """All the int64 records share one buffer, so that a step's changes take one copy to the device and one scatter.
 
-    The buffer holds `owners`, then `checksums`, and then each group's `expected` and `passed`.
+    The buffer holds `owners`, then `checksums`, and then each group's `expected` and `tile_sums`.
     """
 
     def __init__(
@@ -54,14 +54,14 @@ class RecordStore:
 
         size = 2 * num_blocks
         self._expected: dict[int, _Table] = {}
-        self._passed: dict[int, _Table] = {}
+        self._tile_sums: dict[int, _Table] = {}
         for group, geometry in groups.items():
             num_positions = 0 if geometry.is_recurrent else table_widths[group] * geometry.span
             assert num_positions < MAX_POSITIONS
             self._expected[group] = _Table(size, table_widths[group] + 1)  # The last entry is always NO_TAG.
             size += num_rows * self._expected[group].width
-            self._passed[group] = _Table(size, num_positions // PASSED_TILE + 1)
-            size += num_rows * self._passed[group].width
+            self._tile_sums[group] = _Table(size, num_positions // CHECK_TILE + 1)
+            size += num_rows * self._tile_sums[group].width
         self._buffer = torch.zeros(size, dtype=torch.int64, device=device)
 
         block_sizes = [geometry.block_size for geometry in groups.values() if not geometry.is_recurrent]
@@ -71,8 +71,8 @@ class RecordStore:
         self.records: dict[int, Records] = {}
         for group in groups:
             expected = self._view(self._expected[group], num_rows)
-            passed = self._view(self._passed[group], num_rows)
-            self.records[group] = Records(self.owners, self.stamps, self.checksums, expected, passed)
+            tile_sums = self._view(self._tile_sums[group], num_rows)
+            self.records[group] = Records(self.owners, self.stamps, self.checksums, expected, tile_sums)
 
     def _view(self, table: _Table, num_rows: int) -> torch.Tensor:
         return self._buffer[table.start : table.row_start(num_rows)].view(num_rows, table.width)
@@ -89,9 +89,10 @@ class RecordStore:
         if not (num_changes or num_due):
             return None
 
+        # The message is the indices, their values, and then each field of `Work`, of which the last two are zeros.
         message = array("q", indices) + values + update.due_blocks + update.due_labels + _ZERO * (2 * num_due)
+        sizes = [num_changes, num_changes] + [num_due] * len(Work._fields)
         sent = async_tensor_h2d(torch.frombuffer(message, dtype=torch.int64), self._device)
-        sizes = (num_changes, num_changes, num_due, num_due, num_due, num_due)
         sent_indices, sent_values, *work = sent.split_with_sizes(sizes)
         if num_changes:
             self._buffer.index_copy_(0, sent_indices, sent_values)
@@ -112,9 +113,9 @@ class RecordStore:
             values += expected_tags
             values.append(NO_TAG)  # It hides what the row's previous request left there.
             if first_index == 0:  # The row may have a new request, for which nothing has passed yet.
-                passed = self._passed[group]
-                indices += range(passed.row_start(row), passed.row_start(row + 1))
-                values += _ZERO * passed.width
+                tile_sums = self._tile_sums[group]
+                indices += range(tile_sums.row_start(row), tile_sums.row_start(row + 1))
+                values += _ZERO * tile_sums.width
         return indices, values
 
     def apply_loads(self, update: Update) -> None:

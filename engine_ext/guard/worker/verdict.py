@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import torch
 
+from attention_backends.guard.findings import BLOCKS_READ, CLEAN, CODE, FINDING_COLUMNS, FIRST_WRITTEN, decode
 from attention_backends.guard.rules import Rule
-from attention_backends.guard.verdicts import BLOCKS_READ, CLEAN, CODE, FIRST_WRITTEN, VERDICT_COLUMNS, decode
 from engine_ext.guard.messages import Verdict, Violation, name_of
 from engine_ext.guard.worker.checkpoints import Stray
 
@@ -21,23 +21,23 @@ class PendingVerdict:
         self,
         step: int,
         rank: int,
-        verdicts: torch.Tensor,
+        findings: torch.Tensor,
         groups: Sequence[int],
         request_ids: Sequence[str],
         strays: Sequence[Stray],
         blocks_unverified: int,
     ) -> None:
-        """`verdicts` has a row for each of `request_ids` in the first of `groups`, then in the second, and so on."""
+        """`findings` has one for each of `request_ids` in the first of `groups`, then in the second, and so on."""
         self.step = step
         self.rank = rank
         self.groups = groups
         self.request_ids = request_ids
         self.strays = strays
         self.blocks_unverified = blocks_unverified
-        self.verdicts = verdicts
+        self.findings = findings
         self.copied = None
-        if verdicts.is_cuda:
-            self.verdicts = verdicts.to("cpu", non_blocking=True)
+        if findings.is_cuda:
+            self.findings = findings.to("cpu", non_blocking=True)
             self.copied = torch.cuda.Event(blocking=True)
             self.copied.record()
 
@@ -45,23 +45,23 @@ class PendingVerdict:
         if self.copied is not None:
             self.copied.synchronize()
         # As plain bytes: after a step's other work, each call into numpy or torch costs more than all of this.
-        words = array("q", ctypes.string_at(self.verdicts.data_ptr(), self.verdicts.nbytes))
-        codes = words[CODE::VERDICT_COLUMNS]
-        blocks_read = sum(words[BLOCKS_READ::VERDICT_COLUMNS])
+        words = array("q", ctypes.string_at(self.findings.data_ptr(), self.findings.nbytes))
+        codes = words[CODE::FINDING_COLUMNS]
+        blocks_read = sum(words[BLOCKS_READ::FINDING_COLUMNS])
 
         violations = []
         if self.strays or codes.tobytes() != _CLEAN_BYTES * len(codes):
-            first_written = words[FIRST_WRITTEN::VERDICT_COLUMNS]
-            for row, code in enumerate(codes):
+            first_written = words[FIRST_WRITTEN::FINDING_COLUMNS]
+            for index, code in enumerate(codes):
                 if code != CLEAN:
-                    violations.append(self._violation_in_row(row, code, first_written[row]))
+                    violations.append(self._violation_of_code(index, code, first_written[index]))
             for stray in self.strays:
                 violations.append(self._violation_of_stray(stray, first_written[stray.request]))
         return Verdict(self.step, self.rank, blocks_read, violations, self.blocks_unverified)
 
-    def _violation_in_row(self, row: int, code: int, first_written: int) -> Violation:
+    def _violation_of_code(self, index: int, code: int, first_written: int) -> Violation:
         position, rule, block_id = decode(code)
-        nth_group, request = divmod(row, len(self.request_ids))
+        nth_group, request = divmod(index, len(self.request_ids))
         # Every other rule was checked in the steps before, but bytes may have changed long ago.
         tainted_from = min(position, first_written) if rule == Rule.CHECKSUM else first_written
         request_id = self.request_ids[request]

@@ -72,19 +72,19 @@ class GuardedWorker(ReportingWorker):
         """Once in a step, as soon as it is asked for."""
         if self._inspection is None:
             runner = self.model_runner
-            steps = runner.recorded_steps(self.inspector.groups) if has_tokens else {}
-            self._inspection = self.inspector.prepare(update, runner.req_states.req_id_to_index, steps)
+            group_inputs = runner.recorded_inputs(self.inspector.groups) if has_tokens else {}
+            self._inspection = self.inspector.prepare(update, runner.req_states.req_id_to_index, group_inputs)
         return self._inspection
 
     def _start_check(self, update: Update, has_tokens: bool) -> Callable[[], Verdict] | None:
         """Launches the kernels, and returns what reads their result."""
         groups = self.inspector.groups
-        verdicts = self.inspector.run(self._prepare(update, has_tokens))
+        findings = self.inspector.run(self._prepare(update, has_tokens))
         blocks_unverified = 0
         if self._trusts_loads:
             blocks_unverified = sum(load.count_blocks(groups[load.group].span) for load in update.loads)
 
-        if verdicts is None:
+        if findings is None:
             if has_tokens and groups:
                 return None  # Attention ran on inputs that the guard did not see, so the scheduler must stop the step.
             return partial(Verdict, update.step, self.rank, 0, [], blocks_unverified)
@@ -92,7 +92,7 @@ class GuardedWorker(ReportingWorker):
         batch = self.model_runner.attention_inputs.batch
         strays = stray_checkpoints(update, batch.req_ids, prefill_checkpoints(batch), groups)
         pending = PendingVerdict(
-            update.step, self.rank, verdicts, list(groups), batch.req_ids, strays, blocks_unverified
+            update.step, self.rank, findings, list(groups), batch.req_ids, strays, blocks_unverified
         )
         return pending.read
 

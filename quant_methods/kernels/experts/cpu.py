@@ -13,14 +13,14 @@ import torch
 from quant_methods.kernels.int4 import CODES_PER_WORD
 from quant_methods.kernels.linear import cpu, cpu_bf16, cpu_fp8, cpu_int4
 from quant_methods.kernels.linear.cpu_fp8 import Fp8
-from quant_methods.kernels.linear.cpu_int4 import Panels
+from quant_methods.kernels.linear.cpu_int4 import CpuPanels
 from quant_methods.kernels.simd import vectors as v
 from quant_methods.kernels.simd.launches import launch, scratch
 from quant_methods.kernels.simd.vectors import LANES, ONE, Array
 
 _CHUNK_TOKENS = 512  # This bounds the scratch memory, which holds a row for each assignment.
 
-Weights = Panels | Fp8 | torch.Tensor
+Weights = CpuPanels | Fp8 | torch.Tensor
 Projection = Literal["w13", "w2"]
 # add_lora(projection, row_tokens, row_starts, inputs, out) adds LoRA's share to a projection's float32 rows in `out`.
 AddLora = Callable[[Projection, Array, Array, torch.Tensor, torch.Tensor], None]
@@ -81,7 +81,7 @@ def _weighted_sum(
 
 
 def _grouped_linear(x: torch.Tensor, x_rows: Array, row_starts: Array, weight: Weights, out: torch.Tensor) -> None:
-    if isinstance(weight, Panels):
+    if isinstance(weight, CpuPanels):
         cpu_int4.grouped_linear(x, x_rows, row_starts, weight, out)
     elif isinstance(weight, Fp8):
         cpu_fp8.grouped_linear(x, x_rows, row_starts, weight, out)
@@ -91,7 +91,7 @@ def _grouped_linear(x: torch.Tensor, x_rows: Array, row_starts: Array, weight: W
 
 def _sizes(w2: Weights) -> tuple[int, int]:
     """The number of experts, and the intermediate size."""
-    if isinstance(w2, Panels):
+    if isinstance(w2, CpuPanels):
         num_experts, _, num_words, _ = w2.packed.shape
         return num_experts, num_words * CODES_PER_WORD
     matrices = w2.codes if isinstance(w2, Fp8) else w2

@@ -11,7 +11,7 @@ import triton
 
 from quant_methods.kernels.experts.cuda_few import few_down_kernel, few_gate_up_kernel
 from quant_methods.kernels.experts.cuda_many import align_kernel, many_kernel, sum_kernel
-from quant_methods.kernels.linear.cuda_int4 import GATES_PER_PANEL, PANEL_ROWS, Panels
+from quant_methods.kernels.linear.cuda_int4 import GATES_PER_PANEL, PANEL_ROWS, CudaPanels
 from quant_methods.kernels.tuning.tiles import Gpu, Tiers, tiers_for
 
 _VECTOR_TILE = 1024  # The elements that a program of the sort or of the sum takes at a time.
@@ -21,7 +21,7 @@ class Tile(NamedTuple):
     """The tile of one product. A table lists its fields in this order."""
 
     panels: int
-    depth: int  # The columns in a step, at least 128.
+    depth: int  # The columns in a chunk, at least 128.
     warps: int
     stages: int
 
@@ -50,8 +50,8 @@ def experts(
     x: torch.Tensor,
     topk_weights: torch.Tensor,
     topk_ids: torch.Tensor,
-    w13: Panels,
-    w2: Panels,
+    w13: CudaPanels,
+    w2: CudaPanels,
     expert_map: torch.Tensor | None,
     tiling: Tiling,
     out: torch.Tensor,
@@ -97,7 +97,7 @@ class _Blocks(NamedTuple):
     assignments: torch.Tensor
 
 
-def _sizes_of(batch: _Batch, w13: Panels) -> _Sizes:
+def _sizes_of(batch: _Batch, w13: CudaPanels) -> _Sizes:
     num_tokens, hidden = batch.x.shape
     num_local_experts, num_panels, scales_per_panel = w13.scales.shape
     return _Sizes(
@@ -116,7 +116,13 @@ def _tile_arguments(tile: Tile) -> dict[str, int]:
 
 
 def _launch_for_few(
-    batch: _Batch, w13: Panels, w2: Panels, sizes: _Sizes, tiling: Tiling, activated: torch.Tensor, out: torch.Tensor
+    batch: _Batch,
+    w13: CudaPanels,
+    w2: CudaPanels,
+    sizes: _Sizes,
+    tiling: Tiling,
+    activated: torch.Tensor,
+    out: torch.Tensor,
 ) -> None:
     layer_arguments = {
         "HIDDEN": sizes.hidden,
@@ -178,8 +184,8 @@ def _sort_into_blocks(batch: _Batch, sizes: _Sizes, block: int) -> _Blocks:
 
 def _launch_for_many(
     batch: _Batch,
-    w13: Panels,
-    w2: Panels,
+    w13: CudaPanels,
+    w2: CudaPanels,
     sizes: _Sizes,
     tiling: Tiling,
     blocks: _Blocks,

@@ -46,35 +46,36 @@ def few_gate_up_kernel(
     """activated[assignment] = topk_weights[assignment] * silu(gate @ x[token]) * (up @ x[token]).
 
     x                       [tokens, HIDDEN]
-    packed, scales          the `Panels` of w13
+    packed, scales          the `CudaPanels` of w13
     topk_weights, topk_ids  [tokens, TOPK]
     activated               [assignments, INTERMEDIATE]
 
     The grid is [panels of w13, assignments]. A program does only one panel, so that even one token fills the GPU. Its
-    tile has that panel in each of its PANELS parts, which share the columns out by taking the steps in turn.
+    tile has that panel in each of its PANELS parts, which share the columns out by taking the chunks in turn.
     """
     panel = tl.program_id(0)
     assignment = tl.program_id(1)
-    expert = local_experts(topk_ids_ptr, expert_map_ptr, assignment, assignment >= 0, NUM_EXPERTS)
+    always = assignment >= 0  # As a mask.
+    expert = local_experts(topk_ids_ptr, expert_map_ptr, assignment, always, NUM_EXPERTS)
     if expert < 0:
         return
 
     inputs = tl.arange(0, 16)
     panel_ids = tl.full([PANELS], 0, tl.int32) + expert * (INTERMEDIATE // GATES_PER_PANEL) + panel
-    panel_first_steps = tl.arange(0, PANELS)
+    panel_first_chunks = tl.arange(0, PANELS)
     input_ptrs = x_ptr + assignment // TOPK * HIDDEN + 0 * inputs  # Every input is the same token.
-    input_first_steps = tl.where(inputs < PANELS, inputs, HIDDEN)
+    input_first_chunks = tl.where(inputs < PANELS, inputs, HIDDEN)
     total = product(
         packed_ptr,
         scales_ptr,
         panel_ids,
-        panel_first_steps,
+        panel_first_chunks,
         input_ptrs,
-        input_first_steps,
+        input_first_chunks,
         COLUMNS=HIDDEN,
         GROUP_SIZE=GROUP_SIZE,
         DEPTH=DEPTH,
-        STEP_STRIDE=PANELS,
+        CHUNK_STRIDE=PANELS,
     )
 
     activated = silu_and_mul(_sum_diagonal(total, PANELS))
@@ -103,7 +104,7 @@ def few_down_kernel(
     """out[token] = the sum over the token's assignments of w2 @ activated[assignment].
 
     activated       [assignments, INTERMEDIATE]
-    packed, scales  the `Panels` of w2
+    packed, scales  the `CudaPanels` of w2
     topk_ids        [tokens, TOPK]
     out             [tokens, HIDDEN]
 
@@ -124,20 +125,20 @@ def few_down_kernel(
     is_written = input_experts >= 0  # The first kernel leaves the other rows of `activated` as they were.
 
     panel_ids = panel_experts * EXPERT_PANELS + panels
-    panel_first_steps = tl.where((panel_experts >= 0) & (panels < EXPERT_PANELS), 0, INTERMEDIATE)
+    panel_first_chunks = tl.where((panel_experts >= 0) & (panels < EXPERT_PANELS), 0, INTERMEDIATE)
     input_ptrs = activated_ptr + input_assignments * INTERMEDIATE
-    input_first_steps = tl.where(is_written, 0, INTERMEDIATE)
+    input_first_chunks = tl.where(is_written, 0, INTERMEDIATE)
     total = product(
         packed_ptr,
         scales_ptr,
         panel_ids,
-        panel_first_steps,
+        panel_first_chunks,
         input_ptrs,
-        input_first_steps,
+        input_first_chunks,
         COLUMNS=INTERMEDIATE,
         GROUP_SIZE=GROUP_SIZE,
         DEPTH=DEPTH,
-        STEP_STRIDE=1,
+        CHUNK_STRIDE=1,
     )
 
     rows = tl.program_id(0) * PART_PANELS * PANEL_ROWS + tl.arange(0, PART_PANELS * PANEL_ROWS)[:, None]

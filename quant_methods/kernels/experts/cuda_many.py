@@ -95,7 +95,7 @@ def many_kernel(
     With None for them, it is down:          out[a] = w2 @ input
 
     x               [inputs, COLUMNS]
-    packed, scales  the `Panels` of [experts, ROWS, COLUMNS] weights
+    packed, scales  the `CudaPanels` of [experts, ROWS, COLUMNS] weights
     topk_weights    [assignments]
     out             [assignments, ROWS / 2] for gate and up, and [assignments, ROWS] for down
 
@@ -110,21 +110,21 @@ def many_kernel(
 
     panels = tl.program_id(0) * PANELS + tl.arange(0, PANELS)
     panel_ids = expert * EXPERT_PANELS + panels
-    panel_first_steps = tl.where(panels < EXPERT_PANELS, 0, COLUMNS)
+    panel_first_chunks = tl.where(panels < EXPERT_PANELS, 0, COLUMNS)
     input_ptrs = x_ptr + assignments // ASSIGNMENTS_PER_INPUT * COLUMNS
     is_assignment = assignments >= 0
-    input_first_steps = tl.where(is_assignment, 0, COLUMNS)
+    input_first_chunks = tl.where(is_assignment, 0, COLUMNS)
     total = product(
         packed_ptr,
         scales_ptr,
         panel_ids,
-        panel_first_steps,
+        panel_first_chunks,
         input_ptrs,
-        input_first_steps,
+        input_first_chunks,
         COLUMNS=COLUMNS,
         GROUP_SIZE=GROUP_SIZE,
         DEPTH=DEPTH,
-        STEP_STRIDE=1,
+        CHUNK_STRIDE=1,
     )
 
     OUT_WIDTH: tl.constexpr = ROWS if topk_weights_ptr is None else ROWS // 2
@@ -159,7 +159,8 @@ def sum_kernel(
     total = tl.zeros([TILE], tl.float32)
     for choice in tl.static_range(TOPK):
         assignment = token * TOPK + choice
-        is_written = local_experts(topk_ids_ptr, expert_map_ptr, assignment, assignment >= 0, NUM_EXPERTS) >= 0
+        always = assignment >= 0  # As a mask.
+        is_written = local_experts(topk_ids_ptr, expert_map_ptr, assignment, always, NUM_EXPERTS) >= 0
         mask = is_written & (offsets < HIDDEN)
         total += tl.load(expert_outputs_ptr + assignment * HIDDEN + offsets, mask=mask, other=0).to(tl.float32)
     tl.store(out_ptr + token * HIDDEN + offsets, total, mask=offsets < HIDDEN)

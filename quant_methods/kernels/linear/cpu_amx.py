@@ -171,7 +171,7 @@ def _int4_products(
     out: Array,
     workspace: Array,
 ) -> None:
-    """out[i] = weight[m] @ x[i], where x is from `_gather`, and the weights are the parts of `cpu_int4.Panels`.
+    """out[i] = weight[m] @ x[i], where x is from `_gather`, and the weights are the parts of `cpu_int4.CpuPanels`.
 
     A panel has `SIDE` columns. For each thread, `workspace` has a square of float32 sums and then a strip.
     """
@@ -205,7 +205,7 @@ def _int4_products(
 def int4_linear(
     x: torch.Tensor, x_rows: Array, row_starts: Array, packed: torch.Tensor, scales: torch.Tensor, out: torch.Tensor
 ) -> None:
-    """The package's grouped product, from the parts of `cpu_int4.Panels`."""
+    """The package's grouped product, from the parts of `cpu_int4.CpuPanels`."""
     depth = x.shape[-1]
     _, num_panels, num_groups, _ = scales.shape
     group_words = packed.shape[2] // num_groups

@@ -1,15 +1,15 @@
 """Products with packed INT4 weights.
 
-Activations are rounded to 16-bit integers, with a step for each group. That is finer than BF16, and integer
+Activations are rounded to 16-bit integers, with an `x_scale` for each group. That is finer than BF16, and integer
 multiply-adds do twice the work of float ones. A lane is an output column, so no sum crosses lanes. For one group,
 
-    sum(x * weight) = step * scale * (sum(integer * stored code) - 8 * sum(integer))
+    sum(x * weight) = x_scale * scale * (sum(integer * stored code) - 8 * sum(integer))
 
 because a code is stored with 8 added. The rounded activations are a record of 32-bit words for each group:
 
     group_size / 2 words    the integers, in pairs: of every eight, word j holds the j-th and the (j + 4)-th
     1 word                  the correction, -8 * sum(integer)
-    1 word                  the step, as float32
+    1 word                  the x_scale, as float32
 """
 
 from typing import NamedTuple
@@ -38,27 +38,27 @@ _LARGEST_INTEGER = 32767  # Activations in 8 bits, as llama.cpp has them, would 
 
 # The words of a record that follow its pairs.
 _CORRECTION = 0
-_STEP = 1
+_X_SCALE = 1
 _TRAILER_WORDS = 2
 
 
-class Panels(NamedTuple):
+class CpuPanels(NamedTuple):
     """`Int4`, with the weights of a panel's columns side by side. The words and scales themselves are unchanged."""
 
     packed: torch.Tensor  # [experts, panels, depth / 8, columns of a panel]
     scales: torch.Tensor  # [experts, panels, groups, columns of a panel]
 
 
-def to_panels(weights: Int4) -> Panels:
+def to_panels(weights: Int4) -> CpuPanels:
     def side_by_side(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.unflatten(1, (-1, _PANEL)).transpose(2, 3).contiguous()
 
-    return Panels(side_by_side(weights.packed), side_by_side(weights.scales))
+    return CpuPanels(side_by_side(weights.packed), side_by_side(weights.scales))
 
 
 @v.threaded
 def _round_groups(x: Array, group_size: int, records: Array, float_records: Array) -> None:
-    """A record for each group of x, with step = max(|x|) / 32767 and integer = round(x / step).
+    """A record for each group of x, with x_scale = max(|x|) / 32767 and integer = round(x / x_scale).
 
     x is [groups, group_size], and `records` is [groups, group_size / 2 + 2]. `float_records` is the same memory.
     """
@@ -68,20 +68,20 @@ def _round_groups(x: Array, group_size: int, records: Array, float_records: Arra
         record_at = group * (num_pairs + _TRAILER_WORDS)
 
         magnitudes = v.zeros(ONE, ONE)
-        nans = v.zeros(ONE, ONE)  # Zero, unless a value is not finite. The step then carries NaN into the result.
+        nans = v.zeros(ONE, ONE)  # Zero, unless a value is not finite. The x_scale then carries NaN into the result.
         for k in range(x_at, x_at + group_size, LANES):
             values = v.load(x, k, ONE)
             magnitudes = v.maximum(magnitudes, v.maximum(values, 0.0 - values))
             nans += values * 0.0
-        step = max(v.largest(magnitudes), np.float32(1e-30)) / np.float32(_LARGEST_INTEGER)
+        x_scale = max(v.largest(magnitudes), np.float32(1e-30)) / np.float32(_LARGEST_INTEGER)
 
         total = v.to_integer(v.zeros(ONE, ONE))
         for k in range(0, group_size, LANES):
-            integers = v.to_integer(v.load(x, x_at + k, ONE) * (np.float32(1) / step))
+            integers = v.to_integer(v.load(x, x_at + k, ONE) * (np.float32(1) / x_scale))
             v.store_pairs(records, record_at + k // 2, ONE, integers)
             total += integers
         records[record_at + num_pairs + _CORRECTION] = -CODE_BIAS * v.sums(total)[0]
-        float_records[record_at + num_pairs + _STEP] = step + v.sums(nans)[0]
+        float_records[record_at + num_pairs + _X_SCALE] = x_scale + v.sums(nans)[0]
 
 
 @v.inlined
@@ -112,9 +112,9 @@ def _tile(
                 dots = v.add_pairs(dots, v.wide_splat(records, record_at + pair, sources), codes)
             record_at += _PAIRS_PER_WORD
             packed_at += _PANEL
-        steps = v.spread(v.from_bits(v.wide_splat(records, record_at + _STEP, sources)), _PANEL_REGISTERS)
+        x_scales = v.spread(v.from_bits(v.wide_splat(records, record_at + _X_SCALE, sources)), _PANEL_REGISTERS)
         scales_at = (panel * num_groups + group) * _PANEL
-        total += v.to_float(dots) * steps * v.wide_load(scales, scales_at, _PANEL_REGISTERS)
+        total += v.to_float(dots) * x_scales * v.wide_load(scales, scales_at, _PANEL_REGISTERS)
         record_at += _TRAILER_WORDS
     v.store(out, column, targets, total)
 
@@ -132,7 +132,7 @@ def _products(
     out: Array,
     num_threads: int,
 ) -> None:
-    """out[i] = weight[m] @ x[x_rows[i]], from the records of x, [any, num_groups], and from the parts of `Panels`.
+    """out[i] = weight[m] @ x[x_rows[i]], from the records of x, [any, num_groups], and from the parts of `CpuPanels`.
 
     A matrix has `num_panels` panels, and a group of its weights takes `group_words` packed words.
     """
@@ -186,7 +186,7 @@ def _products(
                         _tile(records, sources, packed, scales, panel, groups, out, column, targets)
 
 
-def grouped_linear(x: torch.Tensor, x_rows: Array, row_starts: Array, weight: Panels, out: torch.Tensor) -> None:
+def grouped_linear(x: torch.Tensor, x_rows: Array, row_starts: Array, weight: CpuPanels, out: torch.Tensor) -> None:
     """The package's grouped product."""
     packed, scales = weight
     if cpu_amx.serves_int4(len(x_rows), scales):

@@ -20,7 +20,7 @@ _WORDS_PER_COLUMN = tl.constexpr(2)  # A panel's 16 rows take so many words for 
 _SCALE_PAIRS = tl.constexpr(8)  # A panel's 16 scales for one group make so many words.
 
 
-class Panels(NamedTuple):
+class CudaPanels(NamedTuple):
     """`Int4`, in the order in which the tensor cores take it.
 
     Word j of a run holds column 8i + 2j + h in nibble i + 4h. So a shift by 4i and a mask leave two neighbours in the
@@ -31,7 +31,7 @@ class Panels(NamedTuple):
     scales: torch.Tensor  # [experts, panels, groups * 16], where the last is [group, row % 8, row // 8]
 
 
-def to_panels(weights: Int4, gated: bool = False) -> Panels:
+def to_panels(weights: Int4, gated: bool = False) -> CudaPanels:
     """With `gated`, a panel has eight gate rows and then their up rows, which puts both results in one thread."""
     num_experts, num_rows, words_per_row = weights.packed.shape
     num_panels = num_rows // PANEL_ROWS.value
@@ -44,11 +44,11 @@ def to_panels(weights: Int4, gated: bool = False) -> Panels:
         packed[expert] = _repack(weights.packed[expert, row_order])
 
     scales = weights.scales[:, row_order].unflatten(1, (-1, 2, 8))  # [expert, panel, row // 8, row % 8, group]
-    return Panels(packed, scales.transpose(2, 4).flatten(2).contiguous())
+    return CudaPanels(packed, scales.transpose(2, 4).flatten(2).contiguous())
 
 
 def _repack(words: torch.Tensor) -> torch.Tensor:
-    """One matrix, from the words of `Int4` to those of `Panels`."""
+    """One matrix, from the words of `Int4` to those of `CudaPanels`."""
     num_rows, words_per_row = words.shape
     num_panels = num_rows // PANEL_ROWS.value
     num_runs = words_per_row * CODES_PER_WORD // _RUN_COLUMNS.value
@@ -71,55 +71,55 @@ def product(
     packed_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     panel_ids: tl.tensor,
-    panel_first_steps: tl.tensor,
+    panel_first_chunks: tl.tensor,
     input_ptrs: tl.tensor,
-    input_first_steps: tl.tensor,
+    input_first_chunks: tl.tensor,
     COLUMNS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
     DEPTH: tl.constexpr,
-    STEP_STRIDE: tl.constexpr,
+    CHUNK_STRIDE: tl.constexpr,
 ) -> tl.tensor:
     """total[16 * p + r, n] = the sum over columns c of weight[panel_ids[p], r, c] * input_ptrs[n][c], in float32.
 
-    packed_ptr, scales_ptr           the parts of `Panels`, whose panels are numbered through all the experts
-    panel_ids, panel_first_steps     [panels]
-    input_ptrs, input_first_steps    [inputs], where an input is COLUMNS values
+    packed_ptr, scales_ptr           the parts of `CudaPanels`, whose panels are numbered through all the experts
+    panel_ids, panel_first_chunks     [panels]
+    input_ptrs, input_first_chunks    [inputs], where an input is COLUMNS values
 
-    The columns come in steps of DEPTH. Each panel and each input reads every STEP_STRIDE-th step from its own first
-    one. A first step of COLUMNS is past the end, so it reads nothing. The grid must have no third dimension.
+    The columns come in chunks of DEPTH. Each panel and each input reads every CHUNK_STRIDE-th chunk from its own first
+    one. A first chunk of COLUMNS is past the end, so it reads nothing. The grid must have no third dimension.
     """
     dtype: tl.constexpr = scales_ptr.dtype.element_ty
     PANELS: tl.constexpr = panel_ids.shape[0]
     RUNS: tl.constexpr = DEPTH // _RUN_COLUMNS
-    STEP_WORDS: tl.constexpr = DEPTH * _WORDS_PER_COLUMN
+    CHUNK_WORDS: tl.constexpr = DEPTH * _WORDS_PER_COLUMN
     panel_ids = panel_ids.to(tl.int64)[:, None]
-    panel_first_steps = panel_first_steps[:, None]
+    panel_first_chunks = panel_first_chunks[:, None]
 
-    word_offsets = panel_first_steps * STEP_WORDS + tl.arange(0, STEP_WORDS)[None, :]
+    word_offsets = panel_first_chunks * CHUNK_WORDS + tl.arange(0, CHUNK_WORDS)[None, :]
     word_ptrs = packed_ptr + (panel_ids * (COLUMNS * _WORDS_PER_COLUMN) + word_offsets)
 
     # Triton pipelines only a load that gives every thread four bytes. So scales are read in pairs, and a group's are
     # read again for each of its runs.
     pair = tl.arange(0, RUNS * _SCALE_PAIRS)[None, :]
-    groups = panel_first_steps * (DEPTH // GROUP_SIZE) + pair // (GROUP_SIZE // _RUN_COLUMNS * _SCALE_PAIRS)
+    groups = panel_first_chunks * (DEPTH // GROUP_SIZE) + pair // (GROUP_SIZE // _RUN_COLUMNS * _SCALE_PAIRS)
     pair_offsets = groups * _SCALE_PAIRS + pair % _SCALE_PAIRS
     pair_ptrs = scales_ptr.to(tl.pointer_type(tl.int32)) + panel_ids * (COLUMNS // GROUP_SIZE * _SCALE_PAIRS)
     pair_ptrs += pair_offsets
 
-    columns = input_first_steps[None, :] * DEPTH + tl.arange(0, DEPTH)[:, None]
+    columns = input_first_chunks[None, :] * DEPTH + tl.arange(0, DEPTH)[:, None]
     value_ptrs = input_ptrs[None, :] + columns
 
     # A code becomes a float by going into the mantissa of 128 in BF16, or of 1024 in FP16, whose last bit is worth 1.
     TWO_EXPONENTS: tl.constexpr = 0x43004300 if dtype == tl.bfloat16 else 0x64006400
     ZERO: tl.constexpr = 8.0 + (128 if dtype == tl.bfloat16 else 1024)  # What a weight of zero then reads as.
     # The mask and the exponents take one instruction if one of them is in a register. So the compiler must not know
-    # this value, and it does not know that the factor is 1.
+    # this value, and it does not know that `num_programs(2)` is 1.
     exponents = tl.num_programs(2) * TWO_EXPONENTS
 
     total = tl.zeros([PANELS * PANEL_ROWS, value_ptrs.shape[1]], tl.float32)
-    for done in range(0, COLUMNS, STEP_STRIDE * DEPTH):
+    for done in range(0, COLUMNS, CHUNK_STRIDE * DEPTH):
         # If every pass is whole, the masks are the same in each, and are computed once.
-        remaining = COLUMNS - done if COLUMNS % (STEP_STRIDE * DEPTH) else COLUMNS
+        remaining = COLUMNS - done if COLUMNS % (CHUNK_STRIDE * DEPTH) else COLUMNS
         words = tl.load(word_ptrs + done * _WORDS_PER_COLUMN, mask=word_offsets < remaining * _WORDS_PER_COLUMN)
         words = words.reshape(PANELS, RUNS, PANEL_ROWS, 4)
         pairs = tl.load(

@@ -4,11 +4,11 @@ import random
 
 import torch
 
+from attention_backends.guard.findings import CLEAN, CODE, decode
 from attention_backends.guard.geometry import Geometry
-from attention_backends.guard.records import CORRUPT, POISONED, Records, Step, as_false_hit, stamp_of
+from attention_backends.guard.records import CORRUPT, POISONED, GroupInputs, Records, as_false_hit, stamp_of
 from attention_backends.guard.rules import Rule
 from attention_backends.guard.tags import cuda, reference
-from attention_backends.guard.verdicts import CLEAN, CODE, decode
 
 GEOMETRIES = [
     Geometry(16),
@@ -20,9 +20,22 @@ GEOMETRIES = [
 ]
 ROWS = 6
 
-# Between them these must break every rule. `inject` has a case for each.
-FAULTS = ("none", "table", "wild_table", "owner", "false_hit", "short_grant", "stamp", "token", "slot", "poison")
-FAULTS += ("corrupt", "slot_over_a_draft")
+# Each fault, with the rules that it may break in a group with slots. `inject` has a case for each. Between them they
+# must break every rule.
+FAULTS = {
+    "none": set(),
+    "table": {Rule.OWNER},
+    "wild_table": {Rule.OWNER},
+    "owner": {Rule.OWNER, Rule.POISON},  # The request poisons the block if it writes there in this step.
+    "false_hit": {Rule.PREFIX},
+    "short_grant": {Rule.OWNER, Rule.POISON},
+    "stamp": {Rule.STAMP},
+    "token": {Rule.STAMP},
+    "slot": {Rule.STAMP, Rule.POISON},
+    "poison": {Rule.POISON},
+    "corrupt": {Rule.CHECKSUM, Rule.POISON},
+    "slot_over_a_draft": {Rule.STAMP},
+}
 
 
 def sound_batch(rng, geometry, longest):
@@ -37,7 +50,7 @@ def sound_batch(rng, geometry, longest):
         stamps=torch.zeros(num_blocks, 16, dtype=torch.int32),
         checksums=torch.ones(num_blocks, dtype=torch.int64),
         expected=torch.zeros(ROWS, width + 1, dtype=torch.int64),
-        passed=torch.zeros(ROWS, 3, dtype=torch.int64),
+        tile_sums=torch.zeros(ROWS, 3, dtype=torch.int64),
     )
     records.expected[rows, :width] = records.owners[table]
     tokens = torch.randint(50000, (ROWS, longest), generator=torch.Generator().manual_seed(rng.getrandbits(32))).int()
@@ -58,25 +71,25 @@ def sound_batch(rng, geometry, longest):
         slots.append(torch.where(is_on_rank, block_ids * geometry.block_size + offsets, -1)[first_written:])
 
     query_start_loc = torch.tensor([0, *map(len, input_ids)]).cumsum(0).int()
-    step = Step(
+    inputs = GroupInputs(
         rows, query_start_loc, torch.tensor(seq_lens).int(), torch.cat(input_ids), tokens, table, torch.cat(slots)
     )
-    return records, step
+    return records, inputs
 
 
-def inject(fault, rng, geometry, records, step):
+def inject(fault, rng, geometry, records, inputs):
     """Breaks one position of the batch's first request."""
-    position = rng.randrange(int(step.seq_lens[0])) if not geometry.is_recurrent else int(step.seq_lens[0]) - 1
+    position = rng.randrange(int(inputs.seq_lens[0])) if not geometry.is_recurrent else int(inputs.seq_lens[0]) - 1
     index, offset, _ = geometry.locate(position)
-    row = step.rows[0]
-    block = int(step.block_table[0, index])
+    row = inputs.rows[0]
+    block = int(inputs.block_table[0, index])
     match fault:
         case "table":
-            step.block_table[0, index] = rng.choice(
-                [0, int(step.block_table[1, 0]), int(step.block_table[0, index - 1])]
+            inputs.block_table[0, index] = rng.choice(
+                [0, int(inputs.block_table[1, 0]), int(inputs.block_table[0, index - 1])]
             )
         case "wild_table":
-            step.block_table[0, index] = rng.choice([-7, 2**31 - 1])
+            inputs.block_table[0, index] = rng.choice([-7, 2**31 - 1])
         case "owner":
             records.owners[block] += 1
         case "false_hit":
@@ -86,29 +99,31 @@ def inject(fault, rng, geometry, records, step):
         case "stamp":
             records.stamps[block, offset] ^= 1
         case "token":
-            step.tokens[row, position] += 1
+            inputs.tokens[row, position] += 1
         case "slot":  # Not one that this step writes: which of two stamps lands is a race.
-            free = set(range(geometry.block_size, len(records.owners) * geometry.block_size)) - set(step.slots.tolist())
-            step.slots[0] = rng.choice([-1, 2**40, rng.choice(sorted(free))])
+            free = set(range(geometry.block_size, len(records.owners) * geometry.block_size)) - set(
+                inputs.slots.tolist()
+            )
+            inputs.slots[0] = rng.choice([-1, 2**40, rng.choice(sorted(free))])
         case "poison":
             records.owners[block] = POISONED
         case "corrupt":
             records.owners[block] = CORRUPT
-        case "slot_over_a_draft":  # Which left the right stamp.
-            reference.stamp(records, geometry, step, torch.empty(len(step.rows), 3, dtype=torch.int64))
-            step.slots[0] = 1
+        case "slot_over_a_draft":  # A rejected draft has already left the right stamp in this slot.
+            reference.stamp(records, geometry, inputs, torch.empty(len(inputs.rows), 3, dtype=torch.int64))
+            inputs.slots[0] = 1
 
 
-def launch(kernels, records, geometry, step, verdicts):
-    arguments = records, geometry, step, verdicts
+def launch(kernels, records, geometry, inputs, findings):
+    arguments = records, geometry, inputs, findings
     for kernel in (kernels.check_states,) if geometry.is_recurrent else (kernels.stamp, kernels.check):
         kernel(*(arguments if kernels is reference else kernels.operands(*arguments)))
 
 
-def inspect(kernels, records, geometry, step):
-    records, verdicts = Records(*(t.clone() for t in records)), torch.full((len(step.rows), 3), -5)
-    launch(kernels, records, geometry, step, verdicts)
-    return verdicts, *records[:4]
+def inspect(kernels, records, geometry, inputs):
+    records, findings = Records(*(t.clone() for t in records)), torch.full((len(inputs.rows), 3), -5)
+    launch(kernels, records, geometry, inputs, findings)
+    return findings, *records[:4]
 
 
 class TagsCase:
@@ -117,25 +132,25 @@ class TagsCase:
     def __init__(self, seed, device, geometry, fault, longest=60):
         self.rng, self.geometry, self.fault = random.Random(seed), geometry, fault
         self.sound = sound_batch(self.rng, geometry, longest)
-        self.records, self.step = self._copies(device)
-        self.verdicts = torch.empty(len(self.step.rows), 3, dtype=torch.int64, device=device)
+        self.records, self.inputs = self._copies(device)
+        self.findings = torch.empty(len(self.inputs.rows), 3, dtype=torch.int64, device=device)
 
     def _copies(self, device):
         return [type(part)(*(tensor.to(device, copy=True) for tensor in part)) for part in self.sound]
 
     def fill(self):
-        records, step = self._copies("cpu")
-        inject(self.fault, self.rng, self.geometry, records, step)
-        for ours, tensor in zip((*self.records, *self.step), (*records, *step), strict=True):
+        records, inputs = self._copies("cpu")
+        inject(self.fault, self.rng, self.geometry, records, inputs)
+        for ours, tensor in zip((*self.records, *self.inputs), (*records, *inputs), strict=True):
             ours.copy_(tensor)
-        self.expected = inspect(reference, records, self.geometry, step)
-        self.verdicts.fill_(-5)
+        self.expected = inspect(reference, records, self.geometry, inputs)
+        self.findings.fill_(-5)
 
     def launch(self):
-        launch(cuda, self.records, self.geometry, self.step, self.verdicts)
+        launch(cuda, self.records, self.geometry, self.inputs, self.findings)
 
     def check(self):
-        for ours, expected in zip((self.verdicts, *self.records[:4]), self.expected, strict=True):
+        for ours, expected in zip((self.findings, *self.records[:4]), self.expected, strict=True):
             assert torch.equal(ours.cpu(), expected)
 
 
@@ -144,12 +159,13 @@ def assert_matches_reference(kernels):
     cases = [(geometry, fault, 60) for geometry in GEOMETRIES for fault in FAULTS]
     for seed, (geometry, fault, longest) in enumerate([*cases, (Geometry(16), "stamp", 1300)]):
         rng = random.Random(seed)
-        records, step = sound_batch(rng, geometry, longest)
-        inject(fault, rng, geometry, records, step)
-        ours, expected = (inspect(k, records, geometry, step) for k in (kernels, reference))
+        records, inputs = sound_batch(rng, geometry, longest)
+        inject(fault, rng, geometry, records, inputs)
+        ours, expected = (inspect(k, records, geometry, inputs) for k in (kernels, reference))
         assert all(map(torch.equal, ours, expected)), (seed, geometry, fault, ours[0], expected[0])
         found = {decode(code).rule for code in expected[0][:, CODE].tolist() if code != CLEAN}
         assert fault != "none" or not found
+        assert found <= ({Rule.OWNER} if geometry.is_recurrent else FAULTS[fault]), (seed, geometry, fault, found)
         assert fault != "slot_over_a_draft" or found or geometry.is_recurrent or geometry.cp_size > 1
         assert fault != "owner" or found or not geometry.is_recurrent
         rules |= found
@@ -157,19 +173,19 @@ def assert_matches_reference(kernels):
 
 
 def assert_sees_changes_after_a_pass(kernels):
-    """A kernel may note what has passed, but then it must still see every change to the records."""
+    """A kernel may skip the tokens of a tile that has passed, but then it must still see every change to the records."""
     rng, geometry = random.Random(0), Geometry(16)
-    records, step = sound_batch(rng, geometry, 1300)
-    while step.seq_lens[0] - step.query_start_loc[1] < 600:
-        records, step = sound_batch(rng, geometry, 1300)
-    verdicts, block = torch.empty(len(step.rows), 3, dtype=torch.int64), int(step.block_table[0, 2])
-    operands = kernels.operands(records, geometry, step, verdicts)
+    records, inputs = sound_batch(rng, geometry, 1300)
+    while inputs.seq_lens[0] - inputs.query_start_loc[1] < 600:
+        records, inputs = sound_batch(rng, geometry, 1300)
+    findings, block = torch.empty(len(inputs.rows), 3, dtype=torch.int64), int(inputs.block_table[0, 2])
+    operands = kernels.operands(records, geometry, inputs, findings)
     kernels.stamp(*operands)
 
     def verdict():
-        verdicts[:, 0] = CLEAN
+        findings[:, 0] = CLEAN
         kernels.check(*operands)
-        return None if verdicts[0, 0] == CLEAN else decode(int(verdicts[0, 0]))[:2]
+        return None if findings[0, 0] == CLEAN else decode(int(findings[0, 0]))[:2]
 
     assert verdict() is None
     sound = records.stamps[block].clone()
@@ -177,9 +193,9 @@ def assert_sees_changes_after_a_pass(kernels):
         records.stamps[block] = damaged
         assert verdict() == verdict() == (32, Rule.STAMP)
     records.stamps[block] = sound
-    step.tokens[step.rows[0], 5] += 1  # The one thing that is not read again, until the row has a new request.
+    inputs.tokens[inputs.rows[0], 5] += 1  # The one thing that is not read again, until the row has a new request.
     assert verdict() is None
     records.owners[block] += 1
     assert verdict() == (32, Rule.OWNER)
-    records.passed.zero_()
+    records.tile_sums.zero_()
     assert verdict() == (5, Rule.STAMP)

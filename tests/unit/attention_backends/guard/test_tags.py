@@ -3,11 +3,11 @@ import random
 import pytest
 import torch
 
+from attention_backends.guard.findings import CLEAN, decode
 from attention_backends.guard.geometry import Geometry
 from attention_backends.guard.records import stamp_of
 from attention_backends.guard.rules import Rule
 from attention_backends.guard.tags import cpu, reference
-from attention_backends.guard.verdicts import CLEAN, decode
 
 from rig.kernels.tag_cases import assert_matches_reference, inspect, sound_batch
 from rig.processes import run_python
@@ -36,14 +36,14 @@ def test_exactly_the_readable_positions_are_checked(geometry, first_read):
     """A step that feeds position 30, after each earlier slot in turn has lost its stamp."""
     rng = random.Random(0)
     while True:
-        records, step = sound_batch(rng, geometry, 32)
-        if (step.seq_lens[0], step.query_start_loc[1]) == (31, 1):
+        records, inputs = sound_batch(rng, geometry, 32)
+        if (inputs.seq_lens[0], inputs.query_start_loc[1]) == (31, 1):
             break
     for position in range(30):
-        block = int(step.block_table[0, position // 4])
+        block = int(inputs.block_table[0, position // 4])
         damaged = records._replace(stamps=records.stamps.clone())
         damaged.stamps[block, position % 4] = 0
-        code, start, blocks = inspect(reference, damaged, geometry, step)[0][0].tolist()
+        code, start, blocks = inspect(reference, damaged, geometry, inputs)[0][0].tolist()
         assert (start, blocks) == (30, 8 - first_read // 4)
         assert (decode(code) == (position, Rule.STAMP, block)) if position >= first_read else code == CLEAN
 

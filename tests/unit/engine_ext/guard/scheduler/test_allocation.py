@@ -10,10 +10,10 @@ from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, Mamb
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroup, MambaSpec
 from vllm.v1.request import Request
 
+from attention_backends.guard.findings import CLEAN, CODE, decode
 from attention_backends.guard.geometry import Geometry
-from attention_backends.guard.records import Step
+from attention_backends.guard.records import GroupInputs
 from attention_backends.guard.rules import Rule
-from attention_backends.guard.verdicts import CLEAN, CODE, decode
 from engine_ext.guard.scheduler.allocation import watch
 from engine_ext.guard.scheduler.ledger import Ledger
 from engine_ext.guard.scheduler.taint import spread
@@ -51,8 +51,10 @@ class Cache:
             table, ids = torch.tensor(self.manager.get_block_ids(name)[:1]).int(), torch.tensor([tokens]).int()
             positions, bounds = torch.arange(start, end), torch.tensor([0, end - start]).int()
             slots = table[0, positions // BLOCK] * BLOCK + positions % BLOCK
-            step = Step(torch.tensor([0]), bounds, torch.tensor([end]).int(), ids[0, start:end], ids, table, slots)
-            inspection = self.inspector.prepare(self.ledger.close_step(), {name: 0}, {0: step})
+            inputs = GroupInputs(
+                torch.tensor([0]), bounds, torch.tensor([end]).int(), ids[0, start:end], ids, table, slots
+            )
+            inspection = self.inspector.prepare(self.ledger.close_step(), {name: 0}, {0: inputs})
             code = int(self.inspector.run(inspection)[0, CODE])
             request.num_computed_tokens = start = end
             hit = {}

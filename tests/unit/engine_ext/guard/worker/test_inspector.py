@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from attention_backends.guard.checksums import cpu as checksums
+from attention_backends.guard.findings import CLEAN
 from attention_backends.guard.geometry import Geometry
 from attention_backends.guard.tags import cpu
-from attention_backends.guard.verdicts import CLEAN
 from engine_ext.guard.messages import Load, Update
 from engine_ext.guard.worker.inspector import Inspector
 from engine_ext.guard.worker.self_test import self_test
@@ -41,10 +41,10 @@ def test_self_test_stops_a_guard_that_cries_wolf(monkeypatch):
 def test_rows_previous_request_is_hidden_from_the_next():
     inspector = Inspector({3: Geometry(16)}, {3: 4}, num_blocks=5, num_rows=2, device=CPU)
     for tags in ([7, 8, 9, 10], [11]):
-        inspector.store.records[3].passed.fill_(5)
+        inspector.store.records[3].tile_sums.fill_(5)
         inspector.prepare(Update(0, expectations=[("r", 3, 0, array("q", tags))]), {"r": 1}, {})
     assert inspector.store.records[3].expected[:, :2].tolist() == [[0, 0], [11, 0]]
-    assert inspector.store.records[3].passed.tolist() == [[5], [0]]
+    assert inspector.store.records[3].tile_sums.tolist() == [[5], [0]]
 
 
 def test_checksum_of_the_same_bytes_survives_a_new_owner_but_not_an_unwritten_slot():

@@ -1,7 +1,7 @@
 import itertools
 
+from attention_backends.guard.findings import BLOCK_MASK, CLEAN, MAX_POSITIONS, decode, encode
 from attention_backends.guard.rules import Rule
-from attention_backends.guard.verdicts import BLOCK_MASK, CLEAN, MAX_POSITIONS, decode, encode
 
 
 def test_codes_keep_their_fields_and_sort_by_position_up_to_the_limits():

@@ -1,4 +1,4 @@
-"""How a kernel reports. It fills `verdicts`, int64 [requests, VERDICT_COLUMNS], which is all that the host reads.
+"""How a kernel reports. It fills `findings`, int64 [requests, FINDING_COLUMNS], which is all that the host reads.
 
 The column CODE holds CLEAN, or the request's earliest violation in one word:
 
@@ -16,7 +16,7 @@ from attention_backends.guard.rules import Rule
 CODE = 0
 FIRST_WRITTEN = 1  # The first position that the request wrote in this step.
 BLOCKS_READ = 2  # For the metrics.
-VERDICT_COLUMNS = 3
+FINDING_COLUMNS = 3
 
 CLEAN = 2**63 - 1  # Above every code.
 
@@ -32,7 +32,7 @@ MAX_POSITIONS = CLEAN >> POSITION_SHIFT
 assert max(Rule) < MAX_RULES, "Raise RULE_BITS."
 
 
-class Finding(NamedTuple):
+class BrokenRule(NamedTuple):
     position: int
     rule: Rule
     block_id: int
@@ -42,9 +42,9 @@ def encode(position: int, rule: Rule, block_id: int) -> int:
     return (position << POSITION_SHIFT) | (rule << RULE_SHIFT) | (block_id & BLOCK_MASK)
 
 
-def decode(code: int) -> Finding:
+def decode(code: int) -> BrokenRule:
     assert code != CLEAN
-    return Finding(
+    return BrokenRule(
         position=code >> POSITION_SHIFT,
         rule=Rule((code >> RULE_SHIFT) % MAX_RULES),
         block_id=code & BLOCK_MASK,
