@@ -173,7 +173,7 @@ def assert_matches_reference(kernels):
 
 
 def assert_sees_changes_after_a_pass(kernels):
-    """A kernel may skip the tokens of a tile that has passed, but then it must still see every change to the records."""
+    """A kernel may skip the tokens of a tile that has passed, but must still see every change to the records."""
     rng, geometry = random.Random(0), Geometry(16)
     records, inputs = sound_batch(rng, geometry, 1300)
     while inputs.seq_lens[0] - inputs.query_start_loc[1] < 600:
