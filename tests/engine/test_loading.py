@@ -49,7 +49,7 @@ def guard_memory_of(worker):
     (block_table,) = worker.model_runner.block_tables.input_block_tables
     assert worker.inspector.store.nbytes == sum(tensor.nbytes for tensor in records)
     bytes_for_blocks = records.owners.nbytes + records.stamps.nbytes
-    bytes_for_requests = records.expected.nbytes + records.verified.nbytes
+    bytes_for_requests = records.expected.nbytes + records.tile_sums.nbytes
     return bytes_for_blocks, bytes_for_requests / block_table.nbytes
 
 
@@ -170,6 +170,7 @@ print(f"{len(layers)} layers are left")
 
 
 @on_the_cpu
+@pytest.mark.slow
 def test_stopped_engine_frees_its_model(tiny):
     """In a process that no other test has used. The experts are kept, since vLLM holds any that it quantized."""
     assert "0 layers are left" in run_python("-c", LAYERS_LEFT, tiny()).stdout.splitlines()

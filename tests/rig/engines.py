@@ -33,22 +33,36 @@ def slow(*values):
 
 
 @contextlib.contextmanager
+def _quick_garbage_collection():
+    """vLLM collects garbage ten times in an engine's life, which over all the imports is most of a tiny one's time.
+
+    So what exists before the engine is frozen, and stays so. The engine's own objects are collected as usual.
+    """
+    is_beside_another_engine = isinstance(gc.freeze, mock.Mock)
+    if is_beside_another_engine:
+        yield
+        return
+    gc.collect()
+    gc.freeze()
+    with mock.patch.object(gc, "freeze"), mock.patch.object(gc, "unfreeze"):
+        yield
+
+
+@contextlib.contextmanager
 def start(checkpoint, options=None, defaults=TINY, **arguments):
     arguments = {"quantization": "snug", **defaults, **arguments}
     if os.environ.get("TRITON_INTERPRET") and current_platform.is_cpu():
         arguments["enforce_eager"] = True  # Skips the warm-up that compiles Triton kernels.
     if options is not None:
         arguments["additional_config"] = {"snug": options}
-    try:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_quick_garbage_collection())
+        stack.callback(gc.collect)
+        stack.callback(cleanup_dist_env_and_memory)
         with mock.patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0"):
             llm = LLM(checkpoint, **arguments)
-        try:
-            yield llm
-        finally:
-            llm.llm_engine.engine_core._finalizer()  # Now, or it would tear down the next engine's groups.
-    finally:
-        cleanup_dist_env_and_memory()
-        gc.collect()
+        stack.callback(llm.llm_engine.engine_core._finalizer)  # Now, or it would tear down the next engine's groups.
+        yield llm
 
 
 def scheduler_of(llm):
