@@ -8,8 +8,8 @@ A tag is the number of one grant of one block. It is positive, which leaves the 
     in `expected`   NO_TAG     the null block, or past the request's last block
                     -tag       a false hit: the block has this tag, but was not published under the request's hash
 
-A mark in `owners` stays until the block is granted again. After a false hit the request still writes under the
-tag itself, so that it does not also poison the block.
+A block with a mark in `owners` gets no tag until it is granted again. After a false hit the request still writes under
+the tag itself, so that it does not also poison the block.
 """
 
 from typing import Any, NamedTuple
@@ -41,7 +41,7 @@ class Records(NamedTuple):
 
 
 class GroupInputs(NamedTuple):
-    """One cache group's inputs to attention. A request keeps its row for life, but not its place in the batch."""
+    """One cache group's inputs to attention. A running request keeps its row, but not its place in the batch."""
 
     rows: torch.Tensor  # int64 [requests]: each request's row in `Records` and in `tokens`
     query_start_loc: torch.Tensor  # int32 [requests + 1]: where each request begins in `input_ids` and `slots`

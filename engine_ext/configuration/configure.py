@@ -8,6 +8,7 @@ from vllm.platforms import current_platform
 
 from engine_ext.cache_format.choice import choose_cache_format
 from engine_ext.configuration.idle_options import refuse_idle_options
+from engine_ext.configuration.method_names import has_int4_experts
 from engine_ext.extend.requested import QUANTIZATION_KEY, has_flag
 from engine_ext.extend.subclasses import is_extended
 from engine_ext.handoff.configure import join_pool
@@ -93,13 +94,12 @@ def _settle_method(model: ModelConfig, options: Options) -> None:
     if model.quantization != NAME or checkpoint is None:
         return
 
-    _restore_own_method(model)
+    _restore_own_method(model)  # Only vLLM can tell which method that is. snug may take over again below.
     kind = source_of(checkpoint).kind
     # Some models, such as DeepSeek V4, take their checkpoint to a method of their own, which snug does not extend.
     can_serve = kind != "other" and model.quantization == checkpoint["quant_method"]
-    has_int4_experts = model.is_moe and (kind == "int4" or options.experts != "keep")
     is_pool = options.role != "both"  # Both pools must load the cache's scales in the same way.
-    if can_serve and (has_int4_experts or is_pool or current_platform.is_cpu()):
+    if can_serve and (has_int4_experts(model, options) or is_pool or current_platform.is_cpu()):
         model.quantization = NAME
 
 

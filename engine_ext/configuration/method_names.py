@@ -21,7 +21,7 @@ def under_vllms_names(config: VllmConfig, options: Options) -> Iterator[None]:
     stock = vllm.config.vllm._one_sided_model_unsupported_reason
     one_sided_reason = functools.partial(_one_sided_reason, stock, options)
     with replacing(vllm.config.vllm, "_one_sided_model_unsupported_reason", one_sided_reason):
-        if model.quantization != NAME or _has_int4_experts(model, options) or current_platform.is_cpu():
+        if model.quantization != NAME or has_int4_experts(model, options) or current_platform.is_cpu():
             yield
         else:  # snug changes no weight of this model, so vLLM may decide everything as it does without the flag.
             with _under_checkpoints_method(config):
@@ -38,7 +38,7 @@ def _one_sided_reason(
     if model_config.quantization != NAME:
         return stock(model_config)
     renamed = copy.copy(model_config)
-    renamed.quantization = None if _has_int4_experts(model_config, options) else _checkpoints_method(model_config)
+    renamed.quantization = None if has_int4_experts(model_config, options) else _checkpoints_method(model_config)
     return stock(renamed)
 
 
@@ -55,9 +55,9 @@ def _under_checkpoints_method(config: VllmConfig) -> Iterator[None]:
     config.quant_config = earlier_quant_config or VllmConfig._get_quantization_config(model, config.load_config)
 
 
-def _has_int4_experts(model: ModelConfig, options: Options) -> bool:
+def has_int4_experts(model: ModelConfig, options: Options) -> bool:
     is_int4_already = source_of(model.model_arch_config.quantization_config).kind == "int4"
-    return is_int4_already or (model.is_moe and options.experts != "keep")
+    return model.is_moe and (is_int4_already or options.experts != "keep")
 
 
 def _checkpoints_method(model: ModelConfig) -> str | None:

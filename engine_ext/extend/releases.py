@@ -77,9 +77,9 @@ def has_kv_checksum(transfer_config: Any) -> bool:
 
 
 def prefill_checkpoints(input_batch: Any) -> dict[int, dict[int, tuple[int, int]]]:
-    """The Mamba states that a step writes outside its block tables, as `{group: {row: (offset, block_id)}}`.
+    """The Mamba states that a step writes outside its block tables, as `{group: {request: (offset, block_id)}}`.
 
-    There are none on 0.35, which keeps such a state in the block table.
+    A request goes by its place in the batch. There are none on 0.35, which keeps such a state in the block table.
     """
     if _IS_0_35:
         return {}

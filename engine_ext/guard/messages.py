@@ -1,4 +1,4 @@
-"""What the scheduler, the workers and the front end tell each other. None is text, but a `Load` has token ids."""
+"""What the scheduler, the workers and the front end tell each other. Only a `Load` holds any of a prompt."""
 
 from array import array
 from dataclasses import dataclass, field
@@ -68,7 +68,7 @@ class Copy(NamedTuple):
     tag_change: int  # The XOR of the two blocks' tags, which turns the source's stamps into the target's.
 
 
-class Checkpoint(NamedTuple):
+class StateCheckpoint(NamedTuple):
     """A block outside the block table, where a step of prefill leaves the Mamba state after `offset` of its tokens."""
 
     offset: int
@@ -86,7 +86,7 @@ class Update:
     loads: list[Load] = field(default_factory=list)
     loads_are_sync: bool = False  # Such a connector may also write over the blocks of a local prefix hit.
     copies: list[Copy] = field(default_factory=list)
-    checkpoints: dict[tuple[str, int], Checkpoint] = field(default_factory=dict)  # By request id and cache group.
+    checkpoints: dict[tuple[str, int], StateCheckpoint] = field(default_factory=dict)  # By request id and cache group.
     due_blocks: array = field(default_factory=int64_array)  # The ids of the blocks to seal or verify.
     due_labels: array = field(default_factory=int64_array)  # And the label of each.
 

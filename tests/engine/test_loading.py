@@ -45,9 +45,9 @@ def heads_are_contiguous(worker):
 
 
 def guard_memory_of(worker):
-    (records,) = worker.inspector.store.records.values()
+    (records,) = worker.inspector.records.by_group.values()
     (block_table,) = worker.model_runner.block_tables.input_block_tables
-    assert worker.inspector.store.nbytes == sum(tensor.nbytes for tensor in records)
+    assert worker.inspector.records.nbytes == sum(tensor.nbytes for tensor in records)
     bytes_for_blocks = records.owners.nbytes + records.stamps.nbytes
     bytes_for_requests = records.expected.nbytes + records.tile_sums.nbytes
     return bytes_for_blocks, bytes_for_requests / block_table.nbytes

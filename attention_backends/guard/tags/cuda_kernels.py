@@ -199,7 +199,7 @@ def check_kernel(
         owner = tl.load(owners_ptr + block_id, mask=exists, other=NO_TAG)
         stamp = tl.load(stamps_ptr + block_id * stamps_stride + offset, mask=exists, other=0)
 
-        # vLLM keeps `tokens` in host memory. Once a tile of accepted tokens has tile_sums, its stamps are compared with
+        # vLLM keeps `tokens` in host memory. Once a tile of accepted tokens has passed, its stamps are compared with
         # their sum instead, so a step reads across the bus only the tiles that are new or have changed.
         tile_sum_ptr = tile_sums_ptr + row * tile_sums_width + tile
         is_accepted = ((tile + 1) * TILE <= first_written) & (tile < tile_sums_width)

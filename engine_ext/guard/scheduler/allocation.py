@@ -75,11 +75,11 @@ class TaggingBlockPool(BlockPool):
         **kwargs: Any,
     ) -> None:
         if kv_cache_group_id in self.published_groups:
-            holding = self.ledger.holding(request.request_id, kv_cache_group_id, blocks)
+            holding = self.ledger.sync_holding(request.request_id, kv_cache_group_id, blocks)
             for block_index in range(num_cached_blocks, num_full_blocks):
                 block_hash = self.own_hash(request, (block_index + 1) * block_size)
-                is_own = self.ledger.fill(holding, block_index, block_hash)
-                if not is_own:  # vLLM must skip it, or would stop on an assertion before the verdict could come.
+                may_cache = self.ledger.fill(holding, block_index, block_hash)
+                if not may_cache:  # Otherwise vLLM would stop on an assertion before the verdict could come.
                     block_mask = list(block_mask or [True] * (num_full_blocks - num_cached_blocks))
                     block_mask[block_index - num_cached_blocks] = False
         super().cache_full_blocks(
@@ -97,7 +97,7 @@ class TaggingBlockPool(BlockPool):
     ) -> BlockHashWithGroupId | None:
         if kv_cache_group_id in self.published_groups:
             blocks = self.published_groups[kv_cache_group_id][request.request_id]
-            holding = self.ledger.holding(request.request_id, kv_cache_group_id, blocks)
+            holding = self.ledger.sync_holding(request.request_id, kv_cache_group_id, blocks)
             block_index = (num_tokens - 1) // block_size
             self.ledger.publish_part(holding, block_index, self.own_hash(request, num_tokens))
         return super().cache_partial_block(request, block, num_tokens, kv_cache_group_id, block_size, **kwargs)
@@ -117,16 +117,18 @@ class TaggingManager(SingleTypeKVCacheManager):
     requests: Mapping[str, Request]
     races: Races | None
 
-    def _holding(self, request_id: str) -> Holding:
-        return self.ledger.holding(request_id, self.kv_cache_group_id, self.req_to_blocks.get(request_id, ()))
+    def _sync_holding(self, request_id: str) -> Holding:
+        return self.ledger.sync_holding(request_id, self.kv_cache_group_id, self.req_to_blocks.get(request_id, ()))
 
-    def send_expectations(self, request_ids: Iterable[str], admitted: bool) -> None:
-        """For the scheduled requests that have new blocks. The workers give an admitted one a fresh row."""
+    def note_scheduled(self, request_ids: Iterable[str], admitted: bool) -> None:
+        """For the scheduled requests that have new blocks: adds their expectations to the step's `Update`, and makes
+        their full blocks due. The workers give an admitted request a fresh row, so all its tags are sent.
+        """
         ledger = self.ledger
         # With a prefix cache, `cache_full_blocks` tells the ledger that a block is full. Without one, nobody does.
         must_find_full_blocks = ledger.seals and not self.enable_caching and not self.geometry.is_recurrent
         for request_id in request_ids:
-            holding = ledger.holding(request_id, self.kv_cache_group_id, self.req_to_blocks[request_id])
+            holding = ledger.sync_holding(request_id, self.kv_cache_group_id, self.req_to_blocks[request_id])
             first_index = 0 if admitted else holding.num_sent
             expectation = (request_id, holding.group, first_index, holding.expected_tags(first_index))
             ledger.update.expectations.append(expectation)
@@ -154,7 +156,7 @@ class TaggingManager(SingleTypeKVCacheManager):
             request_id, new_computed_blocks, num_local_computed_tokens, num_external_computed_tokens
         )
         request = self.requests[request_id]
-        holding = self._holding(request_id)
+        holding = self._sync_holding(request_id)
         hash_step = self.block_pool.hash_block_size
 
         def own_hashes(block_index: int) -> list[BlockHash]:
@@ -170,11 +172,11 @@ class TaggingManager(SingleTypeKVCacheManager):
         self, request_id: str, num_local_computed_tokens: int, num_external_computed_tokens: int, **kwargs: Any
     ) -> None:
         """Blocks for a connector's load."""
-        num_held_before = len(self._holding(request_id).block_ids)
+        num_held_before = len(self._sync_holding(request_id).block_ids)
         super().allocate_external_computed_blocks(
             request_id, num_local_computed_tokens, num_external_computed_tokens, **kwargs
         )
-        holding = self._holding(request_id)
+        holding = self._sync_holding(request_id)
         if self.races:
             self.races.note_load(holding, num_held_before)
         if not self.geometry.is_recurrent:
@@ -189,12 +191,14 @@ class TaggingManager(SingleTypeKVCacheManager):
         checkpoint = super().prepare_prefill_checkpoint(request, total_computed_tokens, **kwargs)
         if checkpoint is not None:
             offset, block = checkpoint
-            self.ledger.checkpoint(self._holding(request.request_id), total_computed_tokens, offset, block.block_id)
+            self.ledger.checkpoint(
+                self._sync_holding(request.request_id), total_computed_tokens, offset, block.block_id
+            )
         return checkpoint
 
     def _apply_cow(self, request_id: str, block_idx: int, source_block: KVCacheBlock, cow_block: KVCacheBlock) -> None:
         """A copy-on-write. The holding is taken first, while it still has the source."""
-        holding = self._holding(request_id)
+        holding = self._sync_holding(request_id)
         super()._apply_cow(request_id, block_idx, source_block, cow_block)
         self.ledger.copy(holding, block_idx, cow_block.block_id)
 
@@ -214,11 +218,12 @@ class TaggingManager(SingleTypeKVCacheManager):
         for block_index in range(holding.num_released, end_index):
             block = blocks[block_index]
             if not block.is_null and self.ledger.tags[block.block_id] != holding.tags[block_index]:
-                blocks[block_index] = KVCacheBlock(-1, is_null=True)  # At the null block itself, vLLM's loop would end.
+                # A stand-in, because vLLM stops freeing when it meets the real null block.
+                blocks[block_index] = KVCacheBlock(-1, is_null=True)
 
     def pop_blocks_for_free(self, request_id: str) -> list[KVCacheBlock]:
         """Leaves out a block that is now another request's, as `_hide_lost_blocks` does, or that is listed twice."""
-        holding = self._holding(request_id)
+        holding = self._sync_holding(request_id)
         self._release(holding, len(holding.block_ids))
         self.ledger.retire(holding)
 

@@ -14,7 +14,7 @@ from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from attention_backends.guard.checksums.layout import GROUP_BITS, MAX_GROUPS, label_of
 from attention_backends.guard.geometry import NULL_BLOCK, Geometry
 from attention_backends.guard.records import NO_TAG
-from engine_ext.guard.messages import Checkpoint, Copy, Load, Update
+from engine_ext.guard.messages import Copy, Load, StateCheckpoint, Update
 from engine_ext.guard.scheduler.holding import CopySource, FalseHash, Holding, SavedState
 from engine_ext.guard.scheduler.seals import Seals
 
@@ -67,8 +67,11 @@ class Ledger:
             if self._published_in_part:
                 self._published_in_part.pop(block_id, None)
 
-    def holding(self, request_id: str, group: int, blocks: Sequence[KVCacheBlock]) -> Holding:
-        """The request's holding, grown to `blocks`. Call it in the step that granted them, while their tags hold."""
+    def sync_holding(self, request_id: str, group: int, blocks: Sequence[KVCacheBlock]) -> Holding:
+        """Makes the request's holding, or grows it to `blocks`, and notes the tags that the new ones have now.
+
+        So call it in the step that granted them.
+        """
         holding = self.live[group].get(request_id)
         if holding is None:
             holding = Holding(request_id, group)
@@ -79,7 +82,7 @@ class Ledger:
         return holding
 
     def inherit(self, holding: Holding, ends_in_part: bool, own_hashes: Callable[[int], Sequence[bytes]]) -> None:
-        """Starts a holding with a prefix hit. A block not published under the request's own hash is a false hit.
+        """The holding's blocks are a prefix hit. One not published under the request's own hash is a false hit.
 
         `own_hashes` gives the hashes that would do for a block index. `ends_in_part` says that the last is not full.
         """
@@ -118,7 +121,7 @@ class Ledger:
         """After `offset` of this step's tokens, the request writes its state to a block that was granted just now."""
         tag = self.tags[block_id]
         holding.saved_states.append(SavedState(first_written + offset, tag))
-        self.update.checkpoints[holding.request_id, holding.group] = Checkpoint(offset, block_id, tag)
+        self.update.checkpoints[holding.request_id, holding.group] = StateCheckpoint(offset, block_id, tag)
 
     # Blocks are filled.
 
@@ -137,7 +140,7 @@ class Ledger:
     def fill(self, holding: Holding, block_index: int, block_hash: bytes) -> bool:
         """Once this step has run, the block is full of accepted tokens. It is then published and sealed.
 
-        Returns False, and does neither, if the block is not the request's own.
+        Neither happens if the block is not the request's own. Returns whether vLLM may cache it.
         """
         block_id = holding.block_ids[block_index]
         tag = holding.tags[block_index]

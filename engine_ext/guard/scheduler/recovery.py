@@ -79,8 +79,8 @@ class RecoveringScheduler(StoppingScheduler):
         readers = [reader for block_id in overwritten for reader in readers_of(self.ledger, block_id)]
         taints = spread(self.ledger, earliest(bad_writes + readers))
 
-        # The block that broke a rule is evicted too. But it is added only after the spread, because its other holders
-        # may be sound. If they are not, they get a verdict of their own.
+        # Eviction starts earlier, at the position that broke the rule. That is added only after the spread, because the
+        # other holders of the blocks there may be sound. If they are not, they get a verdict of their own.
         bad_reads = [(violation.request_id, violation.position) for violation in violations]
         return earliest([*taints.items(), *bad_reads])
 

@@ -36,7 +36,8 @@ class GuardedScheduler(RecoveringScheduler):
         super().__init__(*args, **kwargs)
         groups = guarded_groups(self.vllm_config, self.kv_cache_config)
         self.ledger = Ledger(self.kv_cache_config.num_blocks, groups, self._make_seals(groups))
-        self._races = Races(groups) if self.defer_block_free else None  # Where vLLM undertakes to prevent them.
+        # Races are looked for only where vLLM defers frees, and so promises that there are none.
+        self._races = Races(groups) if self.defer_block_free else None
         self._managers = watch(self.kv_cache_manager, self.ledger, self.requests, self._races)
 
         parallel = self.parallel_config
@@ -65,9 +66,9 @@ class GuardedScheduler(RecoveringScheduler):
         running = output.scheduled_cached_reqs
         for manager in self._managers:
             if admitted:
-                manager.send_expectations(admitted, admitted=True)
+                manager.note_scheduled(admitted, admitted=True)
             with_new_blocks = compress(running.req_ids, running.new_block_ids)
-            manager.send_expectations(with_new_blocks, admitted=False)
+            manager.note_scheduled(with_new_blocks, admitted=False)
 
         update = self.ledger.close_step(was_idle=self._is_idle)
         update.loads_are_sync = output.has_sync_kv_loads

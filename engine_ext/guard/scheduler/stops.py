@@ -19,7 +19,7 @@ class StoppingScheduler(Scheduler):
         self._stopped: list[tuple[Request, RequestError]] = []
 
     def report_stop(self, request: Request, error: RequestError) -> None:
-        """For a request that has been finished. Its error leaves with the next step's outputs."""
+        """For a request that has been finished. Its error leaves with the next outputs that vLLM builds."""
         self._stopped.append((request, error))
 
     def _emit_dropped_streaming_updates(self, outputs: dict[int, list[EngineCoreOutput]]) -> None:

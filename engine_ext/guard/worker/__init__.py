@@ -1,11 +1,11 @@
 """The worker's half of the guard. Start at worker.py.
 
-runner.py        keeps the tensors that attention is given
-store.py         the records on the device, and how an `Update` changes them
-inspector.py     launches a step's kernels, in order
-verdict.py       turns what they wrote into a `Verdict`
-checkpoints.py   the owner rule for Mamba states outside the block table
-layers.py        the cache tensors that checksums cover
-offload.py       checksums that follow their blocks to the host and back
-self_test.py     shows at start-up that the kernels work on this device
+runner.py           keeps the tensors that attention is given
+device_records.py   the records on the device, and how an `Update` changes them
+inspector.py        launches a step's kernels, in order
+verdict.py          turns their findings into a `Verdict`
+checkpoints.py      the owner rule for Mamba states outside the block table
+layers.py           the cache tensors that checksums cover
+offload.py          checksums that follow their blocks to the host and back
+self_test.py        shows at start-up that the kernels work on this device
 """

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from attention_backends.guard.geometry import NULL_BLOCK
-from engine_ext.guard.messages import Checkpoint, Update
+from engine_ext.guard.messages import StateCheckpoint, Update
 
 Write = tuple[int, int]  # What vLLM tells the layers: an offset in the step's tokens, and a block id.
 
@@ -37,7 +37,7 @@ def stray_checkpoints(
     return strays
 
 
-def _is_as_granted(write: Write | None, granted: Checkpoint | None, update: Update) -> bool:
+def _is_as_granted(write: Write | None, granted: StateCheckpoint | None, update: Update) -> bool:
     if granted is None:
         return write is None
     is_still_its_own = update.grants[granted.block_id] == granted.tag

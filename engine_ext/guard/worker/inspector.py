@@ -12,7 +12,7 @@ from attention_backends.guard.geometry import Geometry
 from attention_backends.guard.records import CORRUPT, GroupInputs, Operands
 from attention_backends.kernels.devices import kernels_of
 from engine_ext.guard.messages import Update
-from engine_ext.guard.worker.store import Copies, RecordStore
+from engine_ext.guard.worker.device_records import Copies, DeviceRecords
 
 
 class Inspection(NamedTuple):
@@ -40,7 +40,7 @@ class Inspector:
         """
         self.groups = groups
         self.device = device
-        self.store = RecordStore(groups, table_widths, num_blocks, num_rows, device)
+        self.records = DeviceRecords(groups, table_widths, num_blocks, num_rows, device)
         self.tag_kernels = kernels_of(tags, device)
         self.checksum_kernels = kernels_of(checksums, device)
         self.pieces = self._pieces(layers) if layers else None
@@ -48,7 +48,7 @@ class Inspector:
     def _pieces(self, layers: Mapping[int, Sequence[torch.Tensor]]) -> torch.Tensor:
         covered = {}
         for group, views in layers.items():
-            stamps = self.store.stamps[:, : self.groups[group].block_size]
+            stamps = self.records.stamps[:, : self.groups[group].block_size]
             covered[group] = [stamps, *views]
         return pieces_of(covered).to(self.device)
 
@@ -57,9 +57,9 @@ class Inspector:
 
         `rows` is by request id, and `group_inputs` by cache group. A step without tokens has no `group_inputs`.
         """
-        work = self.store.apply_tags(update, rows)
-        self.store.apply_loads(update)
-        copies = self.store.apply_copies(update)
+        work = self.records.apply_tags(update, rows)
+        self.records.apply_loads(update)
+        copies = self.records.apply_copies(update)
         if not group_inputs:
             return Inspection([], work, copies, findings=None)
 
@@ -69,7 +69,7 @@ class Inspector:
         findings_by_group = [findings] if len(group_inputs) == 1 else findings.split(num_requests)
         operands = []
         for (group, inputs), group_findings in zip(group_inputs.items(), findings_by_group, strict=True):
-            records = self.store.records[group]
+            records = self.records.by_group[group]
             operands.append(self.tag_kernels.operands(records, self.groups[group], inputs, group_findings))
         return Inspection(operands, work, copies, findings)
 
@@ -84,7 +84,9 @@ class Inspector:
                 self.tag_kernels.stamp(*operands)
 
         if inspection.work is not None:
-            self.checksum_kernels.seal_or_verify(self.pieces, self.store.owners, self.store.checksums, inspection.work)
+            self.checksum_kernels.seal_or_verify(
+                self.pieces, self.records.owners, self.records.checksums, inspection.work
+            )
             if inspection.copies is not None:
                 self._mark_copies_of_corrupt_blocks(inspection.copies)
 
@@ -96,6 +98,6 @@ class Inspector:
         return inspection.findings
 
     def _mark_copies_of_corrupt_blocks(self, copies: Copies) -> None:
-        owners = self.store.owners
+        owners = self.records.owners
         target_owners = owners[copies.targets].where(owners[copies.sources] != CORRUPT, CORRUPT)
         owners.index_copy_(0, copies.targets, target_owners)

@@ -25,7 +25,7 @@ def num_offloaded_blocks(connector: Any, cache: KVCacheConfig) -> int:
 class OffloadedChecksums:
     def __init__(self, inspector: Inspector, num_blocks: int) -> None:
         self._groups = inspector.groups
-        self._of_cache = inspector.store.checksums
+        self._of_cache = inspector.records.checksums
         self._of_store = self._of_cache.new_zeros(num_blocks)
 
     def follow(self, moves: SimpleCPUOffloadMetadata, loads: Iterable[Load]) -> None:

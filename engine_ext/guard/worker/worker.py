@@ -69,7 +69,7 @@ class GuardedWorker(ReportingWorker):
         return PendingCheckedOutput(output, self._read_verdict)
 
     def _prepare(self, update: Update, has_tokens: bool) -> Inspection:
-        """Once in a step, as soon as it is asked for."""
+        """Applies the update on the step's first call. A later call gets the same result."""
         if self._inspection is None:
             runner = self.model_runner
             group_inputs = runner.recorded_inputs(self.inspector.groups) if has_tokens else {}
@@ -77,7 +77,7 @@ class GuardedWorker(ReportingWorker):
         return self._inspection
 
     def _start_check(self, update: Update, has_tokens: bool) -> Callable[[], Verdict] | None:
-        """Launches the kernels, and returns what reads their result."""
+        """Launches the kernels, and returns what reads the verdict. None breaks the rule `no verdict`."""
         groups = self.inspector.groups
         findings = self.inspector.run(self._prepare(update, has_tokens))
         blocks_unverified = 0
@@ -87,7 +87,9 @@ class GuardedWorker(ReportingWorker):
         if findings is None:
             if has_tokens and groups:
                 return None  # Attention ran on inputs that the guard did not see, so the scheduler must stop the step.
-            return partial(Verdict, update.step, self.rank, 0, [], blocks_unverified)
+            return partial(
+                Verdict, update.step, self.rank, blocks_checked=0, violations=[], blocks_unverified=blocks_unverified
+            )
 
         batch = self.model_runner.attention_inputs.batch
         strays = stray_checkpoints(update, batch.req_ids, prefill_checkpoints(batch), groups)
@@ -138,7 +140,7 @@ class GuardedWorker(ReportingWorker):
         text: str = self.options.guard
         if self.options.checksums:
             text += f", checksums with a scrub every {self.options.scrub_seconds:g} s"
-        text += f", {self.inspector.store.nbytes / 2**20:.1f} MiB"
+        text += f", {self.inspector.records.nbytes / 2**20:.1f} MiB"
         if gaps := self._gaps():
             text += f"; it does not check {', or '.join(gaps)}"
         return text

@@ -190,6 +190,7 @@ def grouped_linear(x: torch.Tensor, x_rows: Array, row_starts: Array, weight: Cp
     """The package's grouped product."""
     packed, scales = weight
     if cpu_amx.serves_int4(len(x_rows), scales):
+        assert _PANEL == cpu_amx.SIDE
         cpu_amx.int4_linear(x, x_rows, row_starts, packed, scales, out)
         return
     _, num_panels, num_groups, _ = scales.shape

@@ -36,6 +36,7 @@ FAULTS = {
     "corrupt": {Rule.CHECKSUM, Rule.POISON},
     "slot_over_a_draft": {Rule.STAMP},
 }
+STATE_RULES = {Rule.OWNER}  # Those that any fault may break in a recurrent group.
 
 
 def sound_batch(rng, geometry, longest):
@@ -155,21 +156,27 @@ class TagsCase:
 
 
 def assert_matches_reference(kernels):
-    rules = set()
+    broken_by = {fault: set() for fault in FAULTS}
     cases = [(geometry, fault, 60) for geometry in GEOMETRIES for fault in FAULTS]
-    for seed, (geometry, fault, longest) in enumerate([*cases, (Geometry(16), "stamp", 1300)]):
-        rng = random.Random(seed)
+    for case in [*cases, (Geometry(16), "stamp", 1300)]:
+        geometry, fault, longest = case
+        rng = random.Random(str(case))
         records, inputs = sound_batch(rng, geometry, longest)
         inject(fault, rng, geometry, records, inputs)
         ours, expected = (inspect(k, records, geometry, inputs) for k in (kernels, reference))
-        assert all(map(torch.equal, ours, expected)), (seed, geometry, fault, ours[0], expected[0])
-        found = {decode(code).rule for code in expected[0][:, CODE].tolist() if code != CLEAN}
-        assert fault != "none" or not found
-        assert found <= ({Rule.OWNER} if geometry.is_recurrent else FAULTS[fault]), (seed, geometry, fault, found)
-        assert fault != "slot_over_a_draft" or found or geometry.is_recurrent or geometry.cp_size > 1
-        assert fault != "owner" or found or not geometry.is_recurrent
-        rules |= found
-    assert rules == set(Rule)
+        assert all(map(torch.equal, ours, expected)), (case, ours[0], expected[0])
+
+        broken = {decode(code).rule for code in expected[0][:, CODE].tolist() if code != CLEAN}
+        assert broken <= (STATE_RULES if geometry.is_recurrent else FAULTS[fault]), (case, broken)
+        assert fault != "none" or not broken
+        assert fault != "slot_over_a_draft" or broken or geometry.is_recurrent or geometry.cp_size > 1
+        assert fault != "owner" or broken or not geometry.is_recurrent
+        if not geometry.is_recurrent:
+            broken_by[fault] |= broken
+
+    # A fault may land on a position that nobody reads, but not in every geometry.
+    assert [fault for fault, rules in broken_by.items() if not rules] == ["none"]
+    assert set().union(*broken_by.values()) == set(Rule)
 
 
 def assert_sees_changes_after_a_pass(kernels):

@@ -47,7 +47,7 @@ class Cache:
         for end in ends:
             self.manager.new_step_starts()
             assert self.manager.allocate_slots(request, end - start, **hit) is not None
-            self.tagging.send_expectations([name], admitted=bool(hit))
+            self.tagging.note_scheduled([name], admitted=bool(hit))
             table, ids = torch.tensor(self.manager.get_block_ids(name)[:1]).int(), torch.tensor([tokens]).int()
             positions, bounds = torch.arange(start, end), torch.tensor([0, end - start]).int()
             slots = table[0, positions // BLOCK] * BLOCK + positions % BLOCK
@@ -82,7 +82,7 @@ def test_hit_that_the_state_cuts_short_inside_a_full_block_raises_no_alarm(cache
 
 
 def test_copy_of_an_unwritten_slot_is_still_unwritten(cache):
-    cache.inspector.store.stamps[cache.manager.get_block_ids("first")[0][1], 3] = 0
+    cache.inspector.records.stamps[cache.manager.get_block_ids("first")[0][1], 3] = 0
     _, code = cache.prefill("second", [*range(41), 7, 7, 7], (44,))
     assert decode(code)[:2] == (BLOCK + 3, Rule.STAMP)
 

@@ -41,10 +41,10 @@ def test_self_test_stops_a_guard_that_cries_wolf(monkeypatch):
 def test_rows_previous_request_is_hidden_from_the_next():
     inspector = Inspector({3: Geometry(16)}, {3: 4}, num_blocks=5, num_rows=2, device=CPU)
     for tags in ([7, 8, 9, 10], [11]):
-        inspector.store.records[3].tile_sums.fill_(5)
+        inspector.records.by_group[3].tile_sums.fill_(5)
         inspector.prepare(Update(0, expectations=[("r", 3, 0, array("q", tags))]), {"r": 1}, {})
-    assert inspector.store.records[3].expected[:, :2].tolist() == [[0, 0], [11, 0]]
-    assert inspector.store.records[3].tile_sums.tolist() == [[5], [0]]
+    assert inspector.records.by_group[3].expected[:, :2].tolist() == [[0, 0], [11, 0]]
+    assert inspector.records.by_group[3].tile_sums.tolist() == [[5], [0]]
 
 
 def test_checksum_of_the_same_bytes_survives_a_new_owner_but_not_an_unwritten_slot():
@@ -55,4 +55,4 @@ def test_checksum_of_the_same_bytes_survives_a_new_owner_but_not_an_unwritten_sl
     loads = [Load(0, 0, tokens[: 4 - (block == 3)], np.array([block]), np.array([tag])) for block, tag in tags.items()]
     update = Update(0, tags, loads=loads, due_blocks=array("q", [1, 2, 3]), due_labels=array("q", [0, 0, 0]))
     inspector.run(inspector.prepare(update, {}, {}))
-    assert inspector.store.checksums[1] == inspector.store.checksums[2] != inspector.store.checksums[3]
+    assert inspector.records.checksums[1] == inspector.records.checksums[2] != inspector.records.checksums[3]

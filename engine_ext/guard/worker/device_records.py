@@ -25,7 +25,7 @@ class Copies(NamedTuple):
 
 
 class _Table(NamedTuple):
-    """Where a table by row lies in the store's buffer. These are plain numbers, since asking torch is slow."""
+    """Where a table by row lies in the buffer. These are plain numbers, since asking torch is slow."""
 
     start: int
     width: int
@@ -34,7 +34,7 @@ class _Table(NamedTuple):
         return self.start + row * self.width
 
 
-class RecordStore:
+class DeviceRecords:
     """All the int64 records share one buffer, so that a step's changes take one copy to the device and one scatter.
 
     The buffer holds `owners`, then `checksums`, and then each group's `expected` and `tile_sums`.
@@ -68,11 +68,11 @@ class RecordStore:
         self.stamps = torch.zeros(num_blocks, max(block_sizes, default=1), dtype=torch.int32, device=device)
         self.owners = self._buffer[:num_blocks]
         self.checksums = self._buffer[num_blocks : 2 * num_blocks]
-        self.records: dict[int, Records] = {}
+        self.by_group: dict[int, Records] = {}
         for group in groups:
             expected = self._view(self._expected[group], num_rows)
             tile_sums = self._view(self._tile_sums[group], num_rows)
-            self.records[group] = Records(self.owners, self.stamps, self.checksums, expected, tile_sums)
+            self.by_group[group] = Records(self.owners, self.stamps, self.checksums, expected, tile_sums)
 
     def _view(self, table: _Table, num_rows: int) -> torch.Tensor:
         return self._buffer[table.start : table.row_start(num_rows)].view(num_rows, table.width)
