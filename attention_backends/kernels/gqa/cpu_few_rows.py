@@ -1,7 +1,7 @@
 """A task of the CPU's attention that has fewer rows than a register has lanes, as in decode.
 
-It takes one row at a time, and a register's lanes are channels. Reading the cache for two query heads at once would save
-about 5% of a step, and only in a model with two query heads for each key head.
+It takes one row at a time, and a register's lanes are channels. Reading the cache for two query heads at once would
+save about 5% of a step, and only in a model with two query heads for each key head.
 """
 
 from typing import Any
