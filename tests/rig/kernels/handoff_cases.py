@@ -10,7 +10,8 @@ from attention_backends.kernels.conversion.rows import DS_MLA, FP8, RowParts
 from attention_backends.kernels.head_checksums import cuda as head_checksums_cuda
 from attention_backends.kernels.head_checksums import reference as head_checksums_reference
 from attention_backends.kernels.head_checksums.runs import runs_of
-from quant_methods.formats import DS_MLA_ROW_BYTES
+
+_DS_MLA_ROW_BYTES = 656  # quant_methods.formats has it too, but needs more than torch and Triton.
 
 NUM_BLOCKS = 6
 NUM_SLOTS = 16
@@ -54,7 +55,7 @@ class ConversionCase:
         self.parts = conversion.parts
         self.kernels = kernels
         shape = (NUM_BLOCKS, conversion.num_heads, NUM_SLOTS)
-        target_row_size = DS_MLA_ROW_BYTES if conversion.target_dtype == DS_MLA else conversion.row_size
+        target_row_size = _DS_MLA_ROW_BYTES if conversion.target_dtype == DS_MLA else conversion.row_size
         self.source = torch.empty(*shape, conversion.row_size, dtype=conversion.source_dtype, device=device)
         self.target = torch.empty(*shape, target_row_size, dtype=conversion.target_dtype, device=device)
         # As in a prefill pool, the two lists are rows of one tensor, so the second is not aligned.

@@ -106,6 +106,13 @@ def test_every_operation_of_the_cpu_runner_is_defined_with_its_arity():
         assert len(getattr(torch.ops._C, name).default._schema.arguments) == arity, name
 
 
+def test_gpu_checks_cases_need_only_torch_and_triton():
+    """scripts/gpu_check.py runs them on a machine that has nothing else."""
+    code = "import sys, rig.kernels.kernel_cases; print(*{name.partition('.')[0] for name in sys.modules})"
+    imported = set(run_python("-c", code).stdout.split())
+    assert imported & {"numba", "triton", "vllm", "msgspec", "transformers"} == {"triton"}
+
+
 def test_kernels_import_neither_vllm_nor_msgspec():
     code = """
 import importlib, pkgutil, sys
