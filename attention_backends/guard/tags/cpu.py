@@ -6,6 +6,8 @@ numba is quickest to dispatch on plain tuples. So `Records`, `Geometry` and `Gro
 gives their fields their names again.
 """
 
+from typing import Any
+
 import numba
 import numpy as np
 import torch
@@ -35,7 +37,7 @@ from attention_backends.guard.rules import Rule
 from quant_methods.kernels.simd import vectors as v
 from quant_methods.kernels.simd.vectors import Array
 
-Arrays = tuple[Array, ...]
+Arrays = tuple[Any, ...]  # The fields of a `Records` or a `GroupInputs`, as numpy arrays.
 Integers = tuple[int, ...]
 
 _NO_RULE = -1
