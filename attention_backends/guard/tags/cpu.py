@@ -78,7 +78,7 @@ def _stamp(record_arrays: Arrays, geometry_fields: Integers, input_arrays: Array
         findings[request, BLOCKS_READ] = 0
 
         for token_index in range(begin, end):
-            block_id, offset = divmod(inputs.slots[token_index], geometry.block_size)
+            block_id, offset = divmod(int(inputs.slots[token_index]), geometry.block_size)
             if not NULL_BLOCK < block_id < len(records.owners):
                 continue
             position = first_written + token_index - begin
