@@ -29,6 +29,7 @@ class _IdleWorker(SimulatedWorker):
             runner.req_states.req_id_to_index[request.req_id] = self.free_rows.pop()
         rows = torch.zeros(len(names), dtype=torch.int64)
         batch = SimpleNamespace(req_ids=names, idx_mapping=rows, query_start_loc=rows, seq_lens=rows, input_ids=rows)
+        batch.mamba_prefill_checkpoints = None
         runner.prepare_attn(batch)
         self.output = ModelRunnerOutput(req_ids=names, sampled_token_ids=[[0] for _ in names])
 
