@@ -22,6 +22,7 @@ setup(
         "compressed-tensors",
         "filelock",
         "huggingface_hub",
+        "jsonschema",
         "llvmlite",
         "msgspec",
         "numba",

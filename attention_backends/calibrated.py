@@ -6,9 +6,11 @@ The queries and keys are transformed before they reach the backend, so a calibra
 from typing import Any
 
 import torch
+from vllm.config import VllmConfig
 from vllm.distributed import get_tensor_model_parallel_rank, get_tensor_model_parallel_world_size
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.models.utils import extract_layer_index
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from attention_backends.kernels.keys import reference
 from attention_backends.latent_scales import is_mla
@@ -21,6 +23,7 @@ class CalibratedAttention(Attention):
     """What a calibrated GQA layer becomes. `calibrate` gives it its attributes and then changes its class."""
 
     calibrated_scales: list[float]  # Of the queries, the keys and the values.
+    calibration: Calibration  # That of the whole model, with every rank's heads.
     key_mean: torch.Tensor  # [key heads, head size]
     key_matrices: torch.Tensor  # [2, key heads, head size, head size]: for the queries, and then for the keys.
     transform = staticmethod(reference.transform)
@@ -43,6 +46,15 @@ def calibrate(model: torch.nn.Module, calibration: Calibration) -> None:
             layer.calibrated_scales = entry.scales.tolist()
             _set_scales(layer, layer.calibrated_scales)
             _set_transform(layer, entry)
+            layer.calibration = calibration
+
+
+def applied_calibration(config: VllmConfig) -> Calibration | None:
+    """The calibration that this rank's GQA layers have, whether from a file or from the fit at start-up."""
+    for layer in config.compilation_config.static_forward_context.values():
+        if isinstance(layer, CalibratedAttention):
+            return layer.calibration
+    return None
 
 
 def calibrated_latent_scale(layer: Any, calibration: Calibration) -> float:
@@ -87,20 +99,32 @@ def _set_stored_scale(layer: Attention, name: str, scale: float) -> None:
         layer.register_parameter(name, torch.nn.Parameter(value, requires_grad=False))
 
 
+def soft_cap_of(layer: Attention) -> float | None:
+    """It is no part of vLLM's interface for a backend. Those that apply one keep it under this name."""
+    return getattr(layer.impl, "logits_soft_cap", None) or None
+
+
+def may_centre(layer: Attention) -> bool:
+    """Centring the keys moves all of a query's scores by one amount, which only a plain softmax ignores."""
+    return not layer.has_sink and soft_cap_of(layer) is None
+
+
+def is_bypassed(layer: Attention) -> bool:
+    """Whether the model has said that it writes the layer's cache itself, before `forward` sees the keys."""
+    return layer.kv_cache_update_bypass or layer.backend is AttentionBackendEnum.HPC_ATTN
+
+
 def _obstacle(layer: Attention, key_mean: torch.Tensor) -> str | None:
     """Why the layer cannot take the transform, or None if it can."""
     kv_heads, head_size = key_mean.shape
     kv_heads_per_rank = max(kv_heads // get_tensor_model_parallel_world_size(), 1)
-    if type(layer) is not Attention or layer.kv_cache_update_bypass:
+    if type(layer) is not Attention or is_bypassed(layer):
         return "is of a kind of its own"
     if layer.kv_sharing_target_layer_name is not None:
         return "shares another's cache"
     if layer.num_kv_heads != kv_heads_per_rank or layer.head_size != head_size:
         return "has other heads"
-    # Centring moves all of a query's scores by one amount, which only a plain softmax ignores. The cap is no part of
-    # vLLM's interface for a backend: those that apply one keep it under this name, and others need not have it.
-    has_soft_cap = bool(getattr(layer.impl, "logits_soft_cap", None))
-    if (layer.has_sink or has_soft_cap) and key_mean.any():
+    if key_mean.any() and not may_centre(layer):
         return "has sinks or a soft cap, and the keys are centred"
     return None
 

@@ -74,10 +74,11 @@ def keep_unit_scales(layer: Any) -> None:
         layer.process_weights_after_loading()
 
 
-def fold_scales(model: torch.nn.Module, scales: dict[Any, float]) -> None:
+def fold_scales(model: torch.nn.Module, scales: dict[Any, float | None]) -> None:
     """Folds each MLA layer's scale into weights that are loaded, but not yet laid out for their kernels.
 
-    A layer that cannot take a factor exactly keeps the checkpoint's latents.
+    A scale of None is fitted to the norm's weight. A layer that cannot take a factor exactly keeps the checkpoint's
+    latents.
     """
     if any(layer.kv_sharing_target_layer_name for layer in scales):  # One latent then has several readers.
         return
@@ -95,9 +96,12 @@ def fold_scales(model: torch.nn.Module, scales: dict[Any, float]) -> None:
         _multiply_parameters(layer.kv_b_proj, {name: factor**power for name, power in powers.items()})
 
 
-def factor_for(scale: float, norm_weight: torch.Tensor) -> float:
-    """The power of two that goes from 1 towards 1 / scale, but no further than does good."""
-    weight = norm_weight.detach().float()
+def factor_for(scale: float | None, norm_weight: torch.Tensor) -> float:
+    """The power of two that goes from 1 towards 1 / scale, but no further than does good. With no scale, the best.
+
+    The norm's weight alone decides the latent's range, so the best factor needs no tokens.
+    """
+    weight = norm_weight.detach().to("cpu", torch.float64)  # So that every machine comes to the same power.
     if not weight.any() or not weight.isfinite().all():
         return 1.0
     largest_latent = math.sqrt(len(weight)) * float(weight.abs().max())  # No input can give a larger one.
@@ -105,8 +109,9 @@ def factor_for(scale: float, norm_weight: torch.Tensor) -> float:
     best = min(FP8_MAX / largest_latent, _LATENT_RMS / latent_rms)
     if norm_weight.dtype == torch.float16:
         best = min(best, _FP16_LARGEST_FACTOR)
-    _, median, _ = sorted([1.0, 1 / scale, best])
-    return 2.0 ** math.floor(math.log2(median))
+    if scale is not None:
+        _, best, _ = sorted([1.0, 1 / scale, best])
+    return 2.0 ** math.floor(math.log2(best))
 
 
 def fold_into_adapters(layers: Iterable[Any]) -> None:

@@ -8,6 +8,7 @@ From `--quantization snug` to a kernel, in the order in which things happen:
    it. The path then ends here.
 4. vLLM builds the quantization config in `config`. An FP8 or INT4 checkpoint gets one from `checkpoint_configs`.
 5. Each layer asks that config for its method. `base_config` passes the question on to `layer_methods`.
+   The experts of `kept_layer` keep the checkpoint's own method.
 6. Routed experts get a subclass of `experts.int4.Int4Experts`. On the CPU it is `CpuInt4Experts`, from
    engine_ext/cpu/layers/experts.py. On a GPU, `experts.cuda.int4_on_cuda` chooses: vLLM's kernels, unless the option or
    a table prefers snug's. An INT4 checkpoint that vLLM would serve on the same kernel keeps vLLM's own method.

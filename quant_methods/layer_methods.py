@@ -6,8 +6,9 @@ itself, the stock method still creates and loads the layer's tensors, and is cal
 
 from collections.abc import Callable
 
+import msgspec
 import torch
-from vllm.config import get_current_vllm_config
+from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.fused_moe import RoutedExperts, UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
@@ -24,6 +25,7 @@ from vllm.platforms import current_platform
 from quant_methods.cpu_methods import cpu_method_class
 from quant_methods.experts.int4 import Int4Experts, require_whole_groups
 from quant_methods.formats import SourceKind
+from quant_methods.kept_layer import is_in_layer, kept_layer
 from quant_methods.options import Options, read_options
 
 # The stock method is made only when it is needed, because making it selects a kernel, and there may be none.
@@ -34,13 +36,26 @@ def method_for(
     layer: torch.nn.Module, config: QuantizationConfig, source_kind: SourceKind, make_stock_method: MakeMethod
 ) -> QuantizeMethodBase | None:
     if isinstance(layer, RoutedExperts):
-        options = read_options(get_current_vllm_config().additional_config)
+        engine_config = get_current_vllm_config()
+        options = read_options(engine_config.additional_config)
+        if source_kind != "int4" and _is_kept(layer, engine_config, options):
+            options = msgspec.structs.replace(options, experts="keep")
         return _experts_method(layer.moe_config, options, source_kind, make_stock_method)
     if isinstance(layer, Attention | MLAAttention):
         return _attention_method(layer, config, make_stock_method)
     if isinstance(layer, LinearBase):
         return _linear_method(make_stock_method)
     return make_stock_method()
+
+
+def _is_kept(layer: RoutedExperts, config: VllmConfig, options: Options) -> bool:
+    """Whether this is the layer of `kept_layer`, and the engine can hold experts in two formats."""
+    moe = layer.moe_config
+    if options.experts != "auto" or moe.moe_parallel_config.enable_eplb:  # All layers' experts move through one buffer.
+        return False
+    if moe.moe_backend != "auto":  # The kernel that the user has named for INT4 may not serve the source's format.
+        return False
+    return is_in_layer(layer.layer_name, kept_layer(config.model_config.get_total_num_hidden_layers()))
 
 
 def _experts_method(

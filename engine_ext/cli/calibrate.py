@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import shlex
 import tempfile
 from pathlib import Path
@@ -28,6 +29,7 @@ def _check_output(output: Path) -> None:
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     from quant_methods.offline.calibration.job import Calibrator
+    from quant_methods.offline.calibration.seeded import seeded_rows
     from quant_methods.offline.checkpoint.completeness import require_whole
     from quant_methods.offline.checkpoint.shards import Shards
     from quant_methods.offline.checkpoint.weights import Weights
@@ -37,16 +39,22 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     sampling = sampling_of(arguments)
     _check_output(output)
     config = read_config(model, arguments.revision)
-    documents = DrawnDocuments(sampling)  # The data is checked before the weights, which may take hours to download.
+    # The data is checked before the weights, which may take hours to download.
+    documents = DrawnDocuments(sampling) if sampling.path else None
     weights = Weights(Shards(model, arguments.revision), config)
     require_whole(weights)
-    rows = documents.rows(model, arguments.revision)
-    calibrator = Calibrator(weights, rows, sampling.tokens)
+    calibrator = Calibrator(weights, sampling.tokens)
+    if documents is None:
+        num_rows = math.ceil(sampling.tokens / sampling.length)
+        rows = seeded_rows(num_rows, sampling.length, calibrator.vocab_size, weights.text_config.get("bos_token_id"))
+    else:
+        rows = documents.rows(model, arguments.revision)
+    calibrator.check(rows)
     try:
         # The scratch folder is made before the long run, so that a place that cannot be written shows at once.
         output.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=output.parent, prefix=".snug-") as scratch:
-            calibration = calibrator.run(model)
+            calibration = calibrator.run(rows, model)
             unfinished = Path(scratch) / output.name
             calibration.write(unfinished)
             flush(unfinished)

@@ -19,6 +19,7 @@ from engine_ext.cli.plan import command as plan
 
 _COMMANDS = {"plan": plan, "drill": drill, "compress": compress, "calibrate": calibrate, "eval": evaluate}
 _TAKE_ENGINE_FLAGS = ("drill", "eval")  # These pass every argument that they do not know on to vLLM.
+_THRESHOLD_STATUS = 3  # A refusal has the status 1, and a wrong argument 2.
 
 
 def _parse_arguments() -> argparse.Namespace:
@@ -48,3 +49,5 @@ def main() -> None:
     print(json.dumps(result, indent=2) if arguments.json else module.render(result))
     if result.get("missed"):  # The drill lists the faults that the guard did not catch.
         sys.exit(1)
+    if result.get("failures"):  # An evaluation lists the thresholds that it did not meet.
+        sys.exit(_THRESHOLD_STATUS)

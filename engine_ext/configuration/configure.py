@@ -14,6 +14,7 @@ from engine_ext.extend.subclasses import is_extended
 from engine_ext.handoff.configure import join_pool
 from engine_ext.hashing.stores import refuse_calibration_by_tokens
 from engine_ext.loading.calibration import choose_calibration
+from engine_ext.loading.fit.choice import choose_fit
 from engine_ext.loading.identity import note_settings
 from quant_methods.formats import source_of
 from quant_methods.kernels.tuning.tiles import all_wins
@@ -70,11 +71,11 @@ def _choose_for_the_flag(config: VllmConfig, options: Options) -> None:
         config.additional_config[_WINS_KEY] = wins
     if options.role != "both":
         join_pool(config, options)
-    if config.kv_transfer_config is not None or config.cache_config.kv_offloading_size is not None:
-        note_settings(config)
+    note_settings(config)
     choose_cache_format(config, options)
     choose_calibration(config, options)
     refuse_calibration_by_tokens(config)
+    choose_fit(config, options)
 
 
 def _choose_for_the_guard_alone(config: VllmConfig, options: Options) -> None:

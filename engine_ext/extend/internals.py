@@ -41,6 +41,10 @@ CALLABLES: dict[str, str] = {
     # Configuration.
     "vllm.config:ModelConfig._verify_quantization": "self",
     "vllm.config:SchedulerConfig.get_scheduler_cls": "self",
+    # The fit.
+    "vllm.v1.worker.lora_model_runner_mixin:LoRAModelRunnerMixin.maybe_dummy_run_with_lora": (
+        "self lora_config num_scheduled_tokens num_sampled_tokens remove_lora num_active_loras mapping_type"
+    ),
     # INT4 experts.
     "vllm.model_executor.layers.quantization.online.moe_base:OnlineMoEMethodBase.quantize_weights": (
         "self layer quantize"
@@ -298,6 +302,10 @@ ATTRIBUTES: dict[str, str] = {
         "_handshake_data _kv_lease_duration _kv_cache_manager side_channel_host side_channel_port"
     ),
     f"{_NIXL}.base_worker": "_recving_metadata _logical_num_blocks compat_hash enforce_compat_hash",
+    f"{_NIXL_SCHEDULER}._nixl_handshake_listener": "encoded_data target_pp_rank target_tp_rank",
+    "vllm.v1.attention.backends.flash_attn:FlashAttentionImpl": "scale sinks logits_soft_cap",
+    "vllm.v1.attention.backends.flashinfer:FlashInferImpl": "scale sinks logits_soft_cap",
+    "vllm.v1.attention.backends.triton_attn:TritonAttentionImpl": "scale sinks logits_soft_cap",
     "nixl._api": "nixlBind nixlAgent pthrDelay",
     "vllm.forward_context:ForwardContext": "is_padding attn_metadata",
     "vllm.config:ParallelConfig": "assigned_physical_gpu_ids",

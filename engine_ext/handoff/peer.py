@@ -13,9 +13,10 @@ from vllm.utils.math_utils import cdiv
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import Request
 
+from attention_backends.calibrated import applied_calibration
 from engine_ext.handoff.checksums import Checksummer
 from engine_ext.handoff.layers import TransferLayer
-from engine_ext.handoff.terms import Terms, terms_of, with_layers
+from engine_ext.handoff.terms import FITTED, Terms, terms_of, with_layers
 from engine_ext.loading.identity import hashed
 
 
@@ -34,6 +35,8 @@ class Introduction(NixlHandshakePayload):
     layers: dict[str, TransferLayer]
     group_ids: dict[str, int]  # By layer. The scheduler's own cache groups list only the first pipeline stage's layers.
     num_blocks: int  # Of the staging buffer in a prefill pool, and of the cache in a decode pool.
+    fit_digest: str  # Empty without a fit of the keys.
+    fit_bytes: bytes  # As a calibration file. Only a prefill pool's first rank has them.
 
 
 class PeerWorker(NixlPullConnectorWorker):
@@ -52,6 +55,8 @@ class PeerWorker(NixlPullConnectorWorker):
         super().__init__(config, engine_id, kv_cache_config)
         self.layers = layers
         self.terms = terms_of(config, cache_format)
+        self.fit = applied_calibration(config) if self.terms.calibration == FITTED else None
+        self.fit_digest = self.fit.digest() if self.fit else ""
 
     def describe(self) -> str:
         """For the start-up message."""
@@ -67,7 +72,12 @@ class PeerWorker(NixlPullConnectorWorker):
             layers=self.layers,
             group_ids=self.kv_cache_config.transfer_group_index_by_layer,
             num_blocks=self.num_blocks,
+            fit_digest=self.fit_digest,
+            fit_bytes=self._fit_to_publish(),
         )
+
+    def _fit_to_publish(self) -> bytes:
+        return b""
 
     def _compat_backend_name(self) -> str:
         """The pools' attention backends may differ, so neither gives NIXL a name to compare."""

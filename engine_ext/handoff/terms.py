@@ -7,12 +7,15 @@ from typing import Annotated
 import msgspec
 from vllm.config import VllmConfig
 
+from attention_backends.calibrated import applied_calibration
 from engine_ext.handoff.layers import TransferLayer
 from engine_ext.loading.calibration import digest_of
 from engine_ext.loading.identity import hashed, name_of_weights, settings_of, source_of_weights
 from quant_methods.offline.checkpoint.identity import Identity
 
-PROTOCOL = 2  # Raise this with any change to the checksums or to the transfer parameters.
+PROTOCOL = 3  # Raise this with any change to the checksums or to the transfer parameters.
+
+FITTED = "fitted"  # Two fits need not be the same, because a decode pool can move blocks from one into the other.
 
 _MAX_TEXT_LENGTH = 256
 Text = Annotated[str, msgspec.Meta(max_length=_MAX_TEXT_LENGTH)]
@@ -26,7 +29,7 @@ class Terms(msgspec.Struct, frozen=True):
     model: Text  # The fingerprint of the weights.
     cache: Text  # The format in which the blocks travel.
     block_size: Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
-    calibration: Text = ""  # Its digest.
+    calibration: Text = ""  # A file's digest, or `FITTED`.
     layers: Text = ""  # A hash of each layer's cache group and row size.
     scales: Text = ""  # A hash of each layer's cache scales and latent factor.
     weights_digest: Text = ""
@@ -48,7 +51,7 @@ def terms_of(config: VllmConfig, cache_format: str) -> Terms:
         model=weights.fingerprint,
         cache=cache_format,
         block_size=config.cache_config.block_size,
-        calibration=digest_of(config),
+        calibration=digest_of(config) or (FITTED if applied_calibration(config) else ""),
         weights_digest=weights.digest,
         settings=settings_of(config),
     )
@@ -62,7 +65,8 @@ def with_layers(terms: Terms, layers: Mapping[str, TransferLayer], group_ids: Ma
     for name, layer in layers.items():
         shapes[name] = (group_ids[name], layer.row_size)
         latent_factors[name] = layer.latent_factor
-        if terms.cache == "fp8_e4m3":  # Blocks in any other format do not depend on the layer's scales.
+        # Blocks in any other format do not depend on the layer's scales, and a fit brings its own.
+        if terms.cache == "fp8_e4m3" and terms.calibration != FITTED:
             scales[name] = (layer.parts.first_scale, layer.parts.second_scale)
     return msgspec.structs.replace(terms, layers=hashed(shapes), scales=hashed([scales, latent_factors]))
 
@@ -108,6 +112,6 @@ def terms_difference(theirs: Terms, ours: Terms, require_same_model: bool) -> st
     if theirs.scales != ours.scales:
         return (
             "The prefill pool has other cache scales than this pool; "
-            "give both checkpoints with the same k_scale and v_scale."
+            'give both checkpoints with the same k_scale and v_scale, and the same snug option "calibration".'
         )
     return None

@@ -58,5 +58,6 @@ def store_salt(worker: Any) -> str:
     rounding = None
     if config.model_config.quantization == NAME and options.experts != "keep":
         rounding = (options.experts, options.group_size)
-    cache = (config.cache_config.cache_dtype, config.cache_config.kv_cache_dtype_skip_layers, digest_of(config))
+    calibration = digest_of(config) or worker.fit.digest
+    cache = (config.cache_config.cache_dtype, config.cache_config.kv_cache_dtype_skip_layers, calibration)
     return hashed([served_weights(config), settings_of(config), rounding, cache])

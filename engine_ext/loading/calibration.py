@@ -84,8 +84,8 @@ def _require_same_model(config: VllmConfig, calibration: Calibration, path: str)
         )
     if not calibration.weights.digest:
         logger.warning_once(
-            "The calibration %s is from snug 0.1, and knows its model only by a sample of the tensors. If you have "
-            "fine-tuned the model since, make it again.",
+            "The calibration %s knows its model only by a sample of the tensors, as those from snug 0.1 do. If you "
+            "have fine-tuned the model since, make it again.",
             path,
         )
 

@@ -43,7 +43,7 @@ def compression_record(config: VllmConfig) -> dict[str, Any] | None:
 
 def source_of_weights(config: VllmConfig) -> Identity | None:
     """The identity of the weights, or of those that they were compressed from. None if neither is known."""
-    files = _weight_files(config)
+    files = weight_files(config)
     record = compression_record(config)
     if files is not None:
         return source_identity(files, record)
@@ -60,7 +60,7 @@ def name_of_weights(config: VllmConfig) -> tuple[str, str | None]:
 
 def served_weights(config: VllmConfig) -> Any:
     """A value for `hashed`. Unlike `source_of_weights`, it tells two compressions of one model apart."""
-    files = _weight_files(config)
+    files = weight_files(config)
     if files is None:
         return name_of_weights(config), compression_record(config)
     return weights_digest(files)
@@ -75,11 +75,11 @@ def note_settings(config: VllmConfig) -> None:
 
 
 def settings_of(config: VllmConfig) -> str:
-    """A hash of config.json, after --hf-overrides, and of the dtype. Only an engine with a KV connector has one."""
+    """A hash of config.json, after --hf-overrides, and of the dtype."""
     return config.additional_config[_SETTINGS_KEY]
 
 
-def _weight_files(config: VllmConfig) -> list[str] | None:
+def weight_files(config: VllmConfig) -> list[str] | None:
     """None for weights that do not come from safetensors files on this node."""
     model = config.model_config
     loader = get_model_loader(config.load_config)

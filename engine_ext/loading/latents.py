@@ -16,6 +16,7 @@ from attention_backends.calibrated import calibrated_latent_scale
 from attention_backends.latent_scales import fold_into_adapters, fold_scales, is_mla, keep_unit_scales, stored_scale
 from engine_ext.extend.replacing import Stock, replacing
 from engine_ext.extend.requested import has_flag
+from engine_ext.loading.fit.choice import is_fitting
 from quant_methods.formats import FP8_CACHES
 from quant_methods.offline.calibration.file import Calibration
 from quant_methods.options import Options
@@ -56,18 +57,21 @@ def _fold_and_process(
         calibration = None  # It describes only the target's layers.
     layers = [layer for layer in model.modules() if is_mla(layer)]
     if config.load_config.load_format not in _FORMATS_WITH_NOTHING_TO_FOLD:
-        scales = {layer: _latent_scale(layer, options, calibration) for layer in layers}
+        scales = {layer: _latent_scale(config, layer, options, calibration) for layer in layers}
         fold_scales(model, scales)
     for layer in layers:
         keep_unit_scales(layer)
     stock(model, model_config, target_device)
 
 
-def _latent_scale(layer: Any, options: Options, calibration: Calibration | None) -> float:
+def _latent_scale(config: VllmConfig, layer: Any, options: Options, calibration: Calibration | None) -> float | None:
+    """None if it is to be fitted."""
     # Whatever its own cache, a pool needs the scale of the blocks that it exchanges.
     needs_scale = layer.kv_cache_dtype in FP8_CACHES or options.role != "both"
     if not needs_scale:
         return 1.0
-    if calibration is None:
-        return stored_scale(layer)
-    return calibrated_latent_scale(layer, calibration)
+    if calibration is not None:
+        return calibrated_latent_scale(layer, calibration)
+    if is_fitting(config):
+        return None
+    return stored_scale(layer)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from vllm.distributed import get_pp_group
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.logger import init_logger
 from vllm.model_executor.layers.attention import MLAAttention
@@ -17,6 +18,7 @@ from engine_ext.loading.calibration import digest_of
 from engine_ext.loading.worker import LoadingWorker
 from quant_methods.experts.int4 import Int4Experts
 from quant_methods.formats import DS_MLA_ROW_BYTES
+from quant_methods.kept_layer import describe_kept
 
 logger = init_logger("vllm.snug")
 
@@ -39,11 +41,13 @@ class ReportingWorker(LoadingWorker):
 
     def finish_start_up(self) -> None:
         """Runs on every rank once the cache has its final size. A subclass may add to it."""
+        model = self.get_model()
+        wide_layers = _layers_not_in_int4(model)
         if self.rank != 0:
             return
         lines = [
             "snug is on.",
-            f"  experts: {_describe_experts(self.get_model())}",
+            f"  experts: {_describe_experts(model, wide_layers)}",
             f"  cache:   {self._describe_cache()}",
             f"  guard:   {self.describe_guard()}",
         ]
@@ -66,7 +70,10 @@ class ReportingWorker(LoadingWorker):
         obstacle = obstacle_to_fp8(self.vllm_config)
         if obstacle:
             return f"{description}; not FP8, because {obstacle}"
-        return description + describe_other_format(model, num_tokens)
+        description += describe_other_format(model, num_tokens)
+        if self.fit.obstacle:
+            return f"{description}; not fitted, because {self.fit.obstacle}"
+        return description
 
     def _describe_cache_format(self) -> str:
         cache_dtype = self.cache_config.cache_dtype
@@ -75,6 +82,8 @@ class ReportingWorker(LoadingWorker):
         digest = digest_of(self.vllm_config)
         if digest:
             return f"{cache_dtype}, calibrated ({digest[:8]})"
+        if self.fit.digest:
+            return f"{cache_dtype}, fitted ({self.fit.digest[:8]})"
         return cache_dtype
 
 
@@ -113,7 +122,20 @@ def _describe_backends(model: torch.nn.Module) -> str:
     return " and ".join(sorted(names))
 
 
-def _describe_experts(model: torch.nn.Module) -> str:
+def _layers_not_in_int4(model: torch.nn.Module) -> list[int]:
+    """Of those that have experts, in all pipeline stages. Every rank must call it."""
+    own_indices = []
+    for layer in model.modules():
+        if isinstance(layer, RoutedExperts) and not isinstance(_own_method(layer), Int4Experts):
+            own_indices += [int(part) for part in layer.layer_name.split(".") if part.isdecimal()][:1]
+    pipeline = get_pp_group()
+    indices_by_stage: list[Any] = [own_indices] * pipeline.world_size
+    if pipeline.world_size > 1:
+        torch.distributed.all_gather_object(indices_by_stage, own_indices, group=pipeline.cpu_group)
+    return sorted(set().union(*indices_by_stage))
+
+
+def _describe_experts(model: torch.nn.Module, wide_layers: list[int]) -> str:
     methods = [_own_method(layer) for layer in model.modules() if isinstance(layer, RoutedExperts)]
     if not methods:
         return "none"
@@ -125,10 +147,13 @@ def _describe_experts(model: torch.nn.Module) -> str:
     held_bytes = sum(method.held_bytes for method in int4_methods)
     source_bytes = sum(method.source_bytes for method in int4_methods)
     origin = "as in the checkpoint" if first.packed_source else f"{_describe_size(source_bytes - held_bytes)} saved"
-    return (
+    description = (
         f"INT4 in groups of {first.group_size}, {_describe_size(held_bytes)} on this rank, {origin}, "
         f"on {first.kernel_name}"
     )
+    if wide_layers:
+        return f"{description}; {describe_kept(wide_layers)}"
+    return description
 
 
 def _own_method(layer: RoutedExperts) -> Any:

@@ -1,4 +1,4 @@
-"""Checks a worker's model as it loads, and applies its calibration."""
+"""Checks a worker's model as it loads, and applies its calibration or fits its cache."""
 
 from typing import Any
 
@@ -10,6 +10,7 @@ from attention_backends.calibrated import calibrate
 from attention_backends.selection import require_honoured
 from engine_ext.extend.requested import has_flag
 from engine_ext.loading.calibration import own_calibration
+from engine_ext.loading.fit.start_up import NO_FIT, fit_cache
 from engine_ext.loading.latents import folding_latent_scales
 from quant_methods.options import NAME, read_options
 
@@ -22,6 +23,7 @@ class LoadingWorker(WorkerBase):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.options = read_options(self.vllm_config.additional_config)
+        self.fit = NO_FIT
 
     def load_model(self, **kwargs: Any) -> None:
         config = self.vllm_config
@@ -39,6 +41,7 @@ class LoadingWorker(WorkerBase):
             require_routed_scale(model)
         if self.model_config.quantization == NAME:
             _refuse_nan_weights(model)
+        self.fit = fit_cache(config, self.options, self.model_runner)
 
 
 def _refuse_nan_weights(model: torch.nn.Module) -> None:

@@ -19,7 +19,7 @@ from gpu_checks.plan import Model, Plan
 from gpu_checks.probe import probing
 from gpu_checks.report import Report
 
-from rig.engines import TINY, Traffic, scheduler_of, score, start
+from rig.engines import TINY, Traffic, rounding_of, scheduler_of, score, start
 from rig.logs import listening
 from rig.models.checkpoints import add_mtp_layer, random_tokens, save_tiny
 from rig.outcomes import assert_stopped
@@ -135,7 +135,13 @@ class Checks:
         with self.attempt(f"logprobs agree with transformers, {setting}"):
             tokens, logprobs = score(llm, prompt, num_new_tokens)
             error = assert_agrees(
-                self.checkpoint, tokens, logprobs, group_size=32, scales=(1.0, 1.0), fresh=num_unrounded, device="cuda"
+                self.checkpoint,
+                tokens,
+                logprobs,
+                group_size=32,
+                scales=rounding_of(llm),
+                fresh=num_unrounded,
+                device="cuda",
             )
             self.report.add("Logprobs", {"model": self.name, "setting": setting, "error in millinats": 1e3 * error})
             self.logprob_error = max(self.logprob_error, error)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from rig.engines import TINY, chosen_logprobs, generate, greedy, score, slow, start
+from rig.engines import TINY, chosen_logprobs, generate, greedy, rounding_of, score, slow, start
 from rig.models.checkpoints import GRANITE, Reference, random_tokens
 from rig.tolerances import assert_agrees, distance
 
@@ -31,15 +31,16 @@ def test_logprobs_agree_with_a_reference_that_rounds_alike(tiny, family, dtype, 
     checkpoint, group_size = tiny(family, dtype=dtype), (options or {}).get("group_size", 32)
     with start(checkpoint, options) as llm:
         tokens, logprobs = score(llm, PROMPT, 40)
-    error = assert_agrees(checkpoint, tokens, logprobs, group_size, UNIT_SCALES, dtype)
+        fit = rounding_of(llm)
+    error = assert_agrees(checkpoint, tokens, logprobs, group_size, fit, dtype)
     # Each rounding is really there: a reference without it is farther away.
-    assert error < distance(logprobs, Reference(checkpoint, torch.float32).logprobs(tokens, UNIT_SCALES)) / 2
+    assert error < distance(logprobs, Reference(checkpoint, torch.float32).logprobs(tokens, fit)) / 2
     assert error < distance(logprobs, Reference(checkpoint, torch.float32, group_size).logprobs(tokens))
 
 
 def test_dense_model_gets_the_fp8_cache(tiny, log):
     with start(tiny("hybrid")) as llm:
-        assert_agrees(tiny("hybrid"), *score(llm, PROMPT, 40), scales=UNIT_SCALES)
+        assert_agrees(tiny("hybrid"), *score(llm, PROMPT, 40), scales=rounding_of(llm))
     assert "experts: none\n  cache:   fp8_e4m3" in log.text
 
 
@@ -51,7 +52,7 @@ def test_prefix_hit_gives_the_logprobs_of_a_full_prefill(tiny):
     assert distance(*(chosen_logprobs(r.outputs[0].token_ids, r.outputs[0].logprobs) for r in (cold, warm))) < 0.02
 
 
-def test_checkpoints_own_cache_scales_are_used(tiny):
+def test_checkpoints_own_cache_scales_are_used_without_a_fit(tiny):
     scales = (0.004, 0.002)  # So small that the largest keys and values saturate.
 
     def add_scales(tensors):
@@ -59,7 +60,7 @@ def test_checkpoints_own_cache_scales_are_used(tiny):
             for name, scale in zip("kv", scales, strict=True):
                 tensors[f"model.layers.{layer}.self_attn.{name}_proj.{name}_scale"] = torch.tensor(scale)
 
-    with start(tiny(edit=add_scales)) as llm:
+    with start(tiny(edit=add_scales), {"calibration": "off"}) as llm:
         tokens, logprobs = score(llm, PROMPT, 40)
     error = assert_agrees(tiny(), tokens, logprobs, 32, scales)
     assert error < distance(logprobs, Reference(tiny(), torch.float32, 32).logprobs(tokens, UNIT_SCALES)) / 3
@@ -79,4 +80,5 @@ def test_granite_agrees_with_transformers(rounded):
     small = {key: TINY[key] for key in ("max_num_seqs", "max_num_batched_tokens")} | {"max_model_len": 512}
     with start(GRANITE, defaults=small, kv_cache_memory_bytes=64 << 20, **({} if rounded else UNROUNDED)) as llm:
         tokens, logprobs = score(llm, AutoTokenizer.from_pretrained(GRANITE)(text).input_ids, 64)
-    assert_agrees(GRANITE, tokens, logprobs, *((32, UNIT_SCALES) if rounded else ()))
+        fit = rounding_of(llm)
+    assert_agrees(GRANITE, tokens, logprobs, *((32, fit) if rounded else ()))

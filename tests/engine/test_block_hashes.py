@@ -11,6 +11,8 @@ from vllm.config import KVTransferConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.lora.request import LoRARequest
 
+from engine_ext.loading.fit import choice
+
 import rig
 from rig.engines import Traffic, greedy, on_the_cpu, start
 from rig.models.adapters import rewrite, save_adapter
@@ -53,6 +55,20 @@ def test_store_keeps_apart_the_blocks_of_each_calibration_and_each_rounding(tmp_
         hashes_of(STORED / "compressed", {"calibration": "off"}),
     ]
     assert len(set(plain).union(*others)) == 8
+
+
+def test_store_keeps_apart_the_blocks_of_each_fit(tiny, monkeypatch):
+    """Contexts of two lengths give two fits, which is what two nodes may do."""
+    monkeypatch.setattr(choice, "_CONNECTORS_THAT_TELL_FITS_APART", (STORE["kv_connector"],))
+
+    def first_hash(options, **arguments):
+        with start(tiny(), options, kv_transfer_config=KVTransferConfig(**STORE), **arguments) as llm:
+            traffic = Traffic(llm)
+            request = traffic.add("long", PROMPT, greedy(1))
+            traffic.finish()
+            return request.block_hashes[0]
+
+    assert len({first_hash(None), first_hash(None, max_model_len=300), first_hash({"calibration": "off"})}) == 3
 
 
 def test_store_that_goes_by_tokens_alone_is_refused_with_a_calibration():

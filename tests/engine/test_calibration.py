@@ -189,7 +189,7 @@ def test_checkpoint_records_that_it_has_a_calibration(skewed, tmp_path):
     (source / "snug").mkdir()
     shutil.copy(option["calibration"], source / IN_CHECKPOINT)
     out = tmp_path / "out"
-    snug("compress", source, out)
+    snug("compress", source, out, "--plain")
     assert calibration_on_a_rank(configured(str(out)))
     shutil.rmtree(out / "snug")
     with pytest.raises(ValueError, match=r"was compressed with a calibration, but lacks snug/calibration\.safetensors"):
@@ -204,7 +204,7 @@ def test_commands_overwrite_nothing_and_ignore_no_argument(skewed, tmp_path):
         "exists; remove it": ["calibrate", model, *data, "--output", option["calibration"]],
         "vLLM would take .* for weights": ["calibrate", model, *data, "--output", f"{model}/c.safetensors"],
         "context is 512 tokens": ["calibrate", model, *data, "--output", tmp_path / "c", "--sample-length", 600],
-        "apply only to --data": ["compress", model, tmp_path / "out", "--tokens", 64],
+        "--plain runs no tokens": ["compress", model, tmp_path / "out", "--plain", "--tokens", 64],
         "is compressed already": ["eval", out, *data],
         "did not make .* from": ["eval", model, *data, "--compressed", model],
         "An interval needs 4 samples": ["eval", model, *data, "--tokens", 64],

@@ -5,11 +5,11 @@ import json
 
 import pytest
 
-from quant_methods.offline.calibration.data import Sampling, read_pieces
+from quant_methods.offline.calibration.data import Sampling
 
 from rig.engines import TINY, greedy, start
 from rig.models.checkpoints import save_tiny
-from rig.models.texts import add_verbatim_tokenizer
+from rig.models.texts import add_verbatim_tokenizer, read_pieces
 from rig.servers import serve
 
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "default": None}}}

@@ -14,7 +14,7 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
 
 from engine_ext.cli.configs import read_config
-from quant_methods.offline.compression.job import compress
+from quant_methods.offline.compression.job import Recipe, compress
 
 from rig.engines import score, start
 from rig.models.checkpoints import GRANITE, Reference, random_tokens, round_to_int4, save_tiny, tiny_config
@@ -35,7 +35,7 @@ PROMPT = random_tokens(0, 40)
 
 
 def compressed(source, folder):
-    compress(source, read_config(source), folder / "out", 32)
+    compress(source, read_config(source), folder / "out", Recipe(32))
     return str(folder / "out")
 
 
@@ -83,14 +83,16 @@ def test_decode_pool_on_the_output_pairs_with_a_prefill_pool_on_its_source(prefi
 
 @pytest.mark.slow
 def test_granites_stacked_experts_decompress_in_the_library_and_serve(tmp_path):
-    result = json.loads(subprocess.check_output([PROGRAMS / "snug", "compress", GRANITE, tmp_path, "--json"]))
+    result = json.loads(
+        subprocess.check_output([PROGRAMS / "snug", "compress", GRANITE, tmp_path, "--plain", "--json"])
+    )
     assert result["output_bytes"] < 0.4 * result["source_bytes"]
     assert transformers.AutoTokenizer.from_pretrained(tmp_path).chat_template
     (scheme,) = QuantizationConfig(**read_config(str(tmp_path))["quantization_config"]).config_groups.values()
     source = load_file(hf_hub_download(GRANITE, "model.safetensors"))
     (shard,) = tmp_path.glob("*.safetensors")
     output = load_file(shard)
-    stem = "model.layers.23.block_sparse_moe"
+    stem = "model.layers.22.block_sparse_moe"
     gate, up = source[f"{stem}.input_linear.weight"][5].chunk(2)
     for name, weight in {"gate": gate, "up": up, "down": source[f"{stem}.output_linear.weight"][5]}.items():
         parts = {
@@ -124,7 +126,7 @@ def save_layers(folder, count):
 @pytest.mark.slow
 @pytest.mark.parametrize("has_data", [False, True])
 def test_peak_memory_does_not_grow_with_the_checkpoint(tmp_path, has_data):
-    data = ["--data", save_text(tmp_path).path, "--tokens", 512] if has_data else []
+    data = ["--data", save_text(tmp_path).path, "--tokens", 512] if has_data else ["--plain"]
     peaks = []
     steady = {"MALLOC_MMAP_THRESHOLD_": "131072"}  # Left to adapt, glibc moves the peak by a shard between runs.
     for count in (2, 20):
@@ -133,5 +135,5 @@ def test_peak_memory_does_not_grow_with_the_checkpoint(tmp_path, has_data):
         peaks.append(peak_bytes("compress", source, tmp_path / f"out-{count}", *data, **steady))
     print(f"shards of {shard >> 20} MiB; peaks of {peaks[0] >> 20} and {peaks[1] >> 20} MiB")
     if not has_data:
-        assert peak_bytes("compress", source, tmp_path / "out") < 2 * shard + 2**30
+        assert peak_bytes("compress", source, tmp_path / "out", "--plain") < 2 * shard + 2**30
     assert peaks[1] < peaks[0] + (4 if has_data else 1) * shard  # The larger one has eighteen shards more.

@@ -9,13 +9,17 @@ from quant_methods.offline.compression.scheme import MODEL_TYPES
 
 from rig.commands import snug
 from rig.models.families import save_family, save_in_fp8
+from rig.models.published import MODELS, save_published
 from rig.processes import run_python
 from rig.stub.stub_gpus import build_driver
 
 # vLLM does not load the FP8 sources that the tests make of the first two, so their outputs would show nothing.
 # Granite's stacked experts have no form in block FP8.
 ONLY_BF16 = ("kimi_linear", "phimoe", "granitemoe", "granitemoeshared")
-CASES = [*MODEL_TYPES, *(f"{name}-fp8" for name in MODEL_TYPES if name not in ONLY_BF16)]
+FEW_TOKENS = ("--tokens", 64)
+# These keep a layer.
+DEEP = {"deep": {"family": "qwen"}, "deep-granite": {"family": "granite"}, "deep-fp8": MODELS["Qwen3-MoE"]}
+CASES = [*MODEL_TYPES, *DEEP, *(f"{name}-fp8" for name in MODEL_TYPES if name not in ONLY_BF16)]
 
 
 @pytest.fixture(scope="module")
@@ -23,9 +27,14 @@ def not_loaded(tmp_path_factory):
     folder = tmp_path_factory.mktemp("families")
     for name in MODEL_TYPES:
         source = save_family(folder / "sources" / name, name)
-        snug("compress", source, folder / "outputs" / name)
+        snug("compress", source, folder / "outputs" / name, *FEW_TOKENS)
         if name not in ONLY_BF16:
-            snug("compress", save_in_fp8(source, folder / "sources" / "fp8"), folder / "outputs" / f"{name}-fp8")
+            in_fp8 = save_in_fp8(source, folder / "sources" / "fp8")
+            snug("compress", in_fp8, folder / "outputs" / f"{name}-fp8", *FEW_TOKENS)
+        shutil.rmtree(folder / "sources")
+    for name in DEEP:
+        source = save_published(folder / "sources", **DEEP[name], num_hidden_layers=16).path
+        snug("compress", source, folder / "outputs" / name, "--plain")
         shutil.rmtree(folder / "sources")
     run_python(
         "-m", "rig.stub.loads_on_stub_gpu", folder / "outputs", folder / "found.json", **build_driver(folder, "sm_90")
@@ -44,3 +53,8 @@ def test_fp8_checkpoint_whose_author_left_out_every_expert_is_refused(tmp_path):
     source = save_in_fp8(save_family(tmp_path / "bf16", "granitemoe"), tmp_path / "fp8")
     with pytest.raises(SystemExit, match="left every expert in 16 bits; give the BF16 checkpoint"):
         snug("compress", source, tmp_path / "out")
+
+
+def test_model_that_cannot_run_data_is_rounded_plainly_and_told_so(tmp_path):
+    printed = snug("compress", save_family(tmp_path / "source", "kimi_linear"), tmp_path / "out")
+    assert "The rounding is plain, because snug cannot run data through a kimi_linear model" in printed

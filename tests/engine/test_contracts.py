@@ -1,12 +1,15 @@
 """What snug assumes of vLLM's behaviour, which no signature shows. Each runs by itself, so a break has a name."""
 
 import math
+import re
+from pathlib import Path
 
 import pytest
 import torch
 from vllm import SamplingParams
 from vllm.config import CompilationMode
 from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor import models
 from vllm.platforms import CpuArchEnum, current_platform
 
 from rig.engines import generate, on_the_cpu, start
@@ -76,3 +79,13 @@ class TestSampling:
     def test_repetition_penalty_lowers_the_prompts_tokens_alone(self, llm):
         change = self.distribution(llm, repetition_penalty=2.0) / self.distribution(llm)
         assert set((change < 0.999 * change.median()).nonzero().flatten().tolist()) == set(PROMPT)
+
+
+def test_portable_models_leave_their_cache_to_the_attention_layer():
+    """One that did not would write keys past the fit's transform. Read any that is new here, and exclude it."""
+    reaches_in = re.compile(r"attn\.(kv_cache\b|impl\b|layer_name)|get_attention_context|unified_kv_cache_update")
+    sources = {path.stem: path.read_text() for path in Path(models.__path__[0]).glob("*.py")}
+    found = {name for name, source in sources.items() if "= Attention(" in source and reaches_in.search(source)}
+    # Gemma does so for layers that share a cache, Zaya has recurrent states, and Hunyuan V3 does so on HPC_ATTN. Each
+    # of those is an obstacle. DFlash is a drafter, and so is not fitted.
+    assert {"gemma4"} <= found <= {"gemma4", "zaya", "hy_v3", "qwen3_dflash"}

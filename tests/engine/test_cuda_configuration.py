@@ -11,7 +11,7 @@ from engine_ext.cli.configs import Config, read_config
 from engine_ext.cli.plan.architectures import describe, text_config
 from engine_ext.cli.plan.sizes import WeightSizes
 from quant_methods.offline.calibration.file import Calibration
-from quant_methods.offline.compression.job import compress
+from quant_methods.offline.compression.job import Recipe, compress
 
 from rig.models.checkpoints import tiny_config
 from rig.models.full_size import CONFIGS, save_config
@@ -69,6 +69,8 @@ def cases_for_every_gpu(folder):
     for name in ("kimi", "glm"):
         cases[f"{name}_calibrated"] = cases[name] | options(calibration=str(folder / "calibration"))
     balancing = cases["defaults"] | EXPERT_PARALLEL | {"enable_eplb": True}
+    cases["deep_fp8"] = tiny(folder, "deep_fp8", num_hidden_layers=16, quantization_config=FP8_CHECKPOINT)
+    cases["deep_fp8_apart"] = cases["deep_fp8"] | EXPERT_PARALLEL
     cases["balancing_batched"] = balancing | {"all2all_backend": "deepep_low_latency"}
     return cases
 
@@ -108,6 +110,8 @@ def cases_for_hopper(folder, cases):
         "lora_on_triton": snug | {"enable_lora": True, "moe_backend": "triton"},
         "narrow": tiny(folder, "narrow", intermediate_size=192),
         "narrow_int4": int4,
+        "deep_on_marlin": cases["deep_fp8"] | {"moe_backend": "marlin"},
+        "deep_balancing": cases["deep_fp8_apart"] | {"enable_eplb": True},
         "balancing": snug | EXPERT_PARALLEL | {"enable_eplb": True},
         "balancing_lora": snug | EXPERT_PARALLEL | {"enable_eplb": True, "enable_lora": True},
         "balancing_batched_int4": cases["balancing_batched"] | int4,
@@ -123,7 +127,7 @@ def cases_for_hopper(folder, cases):
     for name, source in COMPRESSED.items():
         model = save_published(folder / name, **source).path
         out = folder / name / "out"
-        compress(model, read_config(model), out, 32)
+        compress(model, read_config(model), out, Recipe(32))
         more[name] = {"model": str(out)}
     return more
 
@@ -322,25 +326,37 @@ def test_flag_keeps_the_one_sided_all_to_all(on, case):
 PLAIN = ["UnquantizedLinearMethod"]
 FP8 = ["Fp8LinearMethod", *PLAIN]
 SPARSE = ["DequantLinearMethod", *FP8]
+LAST_IN_FP8 = ["CudaInt4Experts", "Fp8MoEMethod"]
 INDEXER = "DeepseekV32IndexerBackend"
 
 
 @pytest.mark.parametrize(
     ("name", "linear", "experts", "backends"),
     [
-        ("whole_kimi", PLAIN, "CompressedTensorsWNA16MoEMethod", ["FlashMLABackend"]),
-        ("kimi_ours", PLAIN, "TritonInt4Experts", ["SnugMlaBackend"]),
-        ("whole_glm", SPARSE, "CudaInt4Experts", [INDEXER, "FlashMLASparseBackend"]),
-        ("glm_e4m3", SPARSE, "CudaInt4Experts", [INDEXER, "FlashInferMLASparseSM90Backend"]),
-        ("whole_deepseek", SPARSE, "CudaInt4Experts", [INDEXER, "FlashMLASparseBackend"]),
-        ("whole_qwen", FP8, "CudaInt4Experts", ["FlashAttentionBackend"]),
-        ("whole_mixtral", PLAIN, "CudaInt4Experts", ["FlashAttentionBackend"]),
+        ("whole_kimi", PLAIN, ["CompressedTensorsWNA16MoEMethod"], ["FlashMLABackend"]),
+        ("kimi_ours", PLAIN, ["TritonInt4Experts"], ["SnugMlaBackend"]),
+        ("whole_glm", SPARSE, LAST_IN_FP8, [INDEXER, "FlashMLASparseBackend"]),
+        ("glm_e4m3", SPARSE, ["CudaInt4Experts"], [INDEXER, "FlashInferMLASparseSM90Backend"]),
+        ("whole_deepseek", SPARSE, LAST_IN_FP8, [INDEXER, "FlashMLASparseBackend"]),
+        ("whole_qwen", FP8, LAST_IN_FP8, ["FlashAttentionBackend"]),
+        ("whole_mixtral", PLAIN, ["CudaInt4Experts", "UnquantizedFusedMoEMethod"], ["FlashAttentionBackend"]),
     ],
 )
 def test_every_layer_of_a_full_size_model_gets_its_method_and_backend(chosen, name, linear, experts, backends):
     found = built(chosen[name])
-    assert (found["linear"], found["experts"][:-1], found["backends"]) == (linear, [experts], backends)
+    assert (found["linear"], found["experts"][:-1], found["backends"]) == (linear, experts, backends)
     assert found["finds_scale"]
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize("case", ["deep_fp8", "deep_fp8_apart"])
+def test_last_layer_of_a_deep_model_gets_a_kernel_for_its_own_format(on, gpu, case):
+    assert built(on(gpu)[case])["experts"][:-1] == LAST_IN_FP8
+
+
+@pytest.mark.parametrize("case", ["deep_on_marlin", "deep_balancing"])
+def test_no_layer_is_kept_where_all_must_have_one_format(chosen, case):
+    assert built(chosen[case])["experts"][:-1] == ["CudaInt4Experts"]
 
 
 def test_start_up_says_what_the_other_sparse_format_would_hold(chosen):

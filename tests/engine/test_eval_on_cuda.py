@@ -10,11 +10,12 @@ from rig.stub.stub_gpus import build_driver
 PREDICT = """
 import sys
 from vllm.model_executor.models import registry
+from engine_ext.cli.eval.inputs import Inputs
 from engine_ext.cli.eval.session import predict
 from engine_ext.cli.eval.settings import Setting
 registry._run_in_subprocess = lambda function: function()
-for setting in (Setting(sys.argv[1], fp8_cache=True), Setting(sys.argv[2], int4_experts=True)):
-    print("FOUND", predict("", setting, ["--skip-tokenizer-init"], [[1, 2, 3]], None).reason)
+for setting in (Setting(sys.argv[1], fp8_cache=True), Setting(sys.argv[2], experts="auto")):
+    print("FOUND", predict("", setting, ["--skip-tokenizer-init"], Inputs([[1, 2, 3]]), None).reason)
 """
 
 

@@ -14,7 +14,7 @@ from engine_ext.cli.drill.damage import set_table_entry
 from engine_ext.cli.drill.faults import add, table_names
 from engine_ext.cli.drill.trial import run
 
-from rig.engines import TINY, chosen_logprobs, greedy, score, start
+from rig.engines import TINY, chosen_logprobs, greedy, rounding_of, score, start
 from rig.models.adapters import save_adapter
 from rig.models.checkpoints import Reference, random_tokens
 from rig.outcomes import assert_stopped
@@ -33,13 +33,12 @@ def test_lora_adapts_int4_experts_for_its_own_requests_only(tiny, tmp_path, log)
     with start(tiny("qwen"), None, LIMITS, enable_lora=True, max_lora_rank=8) as llm:
         prompts, adapters = [TokensPrompt(prompt_token_ids=prompt)] * 2, [None, LoRARequest("adapter", 1, adapter)]
         results = llm.generate(prompts, greedy(4, prompt_logprobs=0), lora_request=adapters, use_tqdm=False)
+        fit = rounding_of(llm)
     assert "experts: INT4" in log.text
     for result, right, wrong in zip(results, (base, merged), (merged, base), strict=True):
         tokens = [*prompt, *result.outputs[0].token_ids]
         logprobs = chosen_logprobs(tokens[1:], [*result.prompt_logprobs[1:], *result.outputs[0].logprobs])
-        near, far = (
-            distance(logprobs, Reference(c, torch.float32).logprobs(tokens, UNIT_SCALES)) for c in (right, wrong)
-        )
+        near, far = (distance(logprobs, Reference(c, torch.float32).logprobs(tokens, fit)) for c in (right, wrong))
         print(f"{near:.4f} from its own model, and {far:.4f} from the other")
         assert near < far / 5
 

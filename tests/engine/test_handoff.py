@@ -1,5 +1,6 @@
 """What arrives in a decode pool, over real NIXL, against the prefill pool's own blocks."""
 
+import itertools
 import math
 import os
 import socket
@@ -7,8 +8,9 @@ from functools import partial
 
 import pytest
 import torch
+from vllm.model_executor.models.utils import extract_layer_index
 
-from rig.engines import BLOCK_SIZE, chosen_logprobs, greedy, on_the_cpu, slow
+from rig.engines import BLOCK_SIZE, chosen_logprobs, greedy, on_the_cpu, rounding_of, slow
 from rig.models.checkpoints import random_tokens
 from rig.models.published import MODELS
 from rig.pools import (
@@ -31,6 +33,7 @@ SHARED_TOKENS = 70
 SECOND = FIRST[:SHARED_TOKENS] + random_tokens(1, 90)  # A prefix hit in both pools, and a last block that is full.
 TOLERANCE = 0.1  # In a logprob, on average: the prefill pool has a 16-bit cache.
 KEEP = {"experts": "keep"}
+UNFITTED = {"calibration": "off"}  # The checkpoint's own scales then apply.
 SCALED = {"scaled": True, "scales": (3 / 64, 5 / 256)}  # Exact in BF16, in which vLLM may load them.
 VERIFIED = "snug_handoff_pages_verified"
 
@@ -54,6 +57,12 @@ def rounded_to_fp8(blocks, scales):
     return (blocks.float() / column_scales(blocks, scales)).clamp(-448, 448).to(FP8)
 
 
+def rounded_under(blocks, layer, fit):
+    """A prefill pool's own keys are in the fit's basis already, so only the scales are left to apply."""
+    scales = tuple(fit[extract_layer_index(layer)].scales[1:].tolist()) if isinstance(fit, dict) else fit
+    return rounded_to_fp8(blocks, scales)
+
+
 def whole_layer(blocks_by_rank, layer):
     """Joins the heads of the ranks that hold the layer. Each has all of an MLA layer."""
     shares = [blocks[layer] for blocks in blocks_by_rank if layer in blocks]
@@ -70,7 +79,7 @@ def assert_arrives(prefiller, traffic, prompt, convert, num_hit_blocks=0):
 
     read_blocks = slice(num_hit_blocks, math.ceil(len(prompt) / BLOCK_SIZE))
     for layer in received[0]:
-        expected = convert(whole_layer(sent, layer))[read_blocks].view(torch.uint8)
+        expected = convert(whole_layer(sent, layer), layer)[read_blocks].view(torch.uint8)
         found = whole_layer(received, layer)[read_blocks].view(torch.uint8)
         assert found[-1].any()
         assert torch.equal(found, expected), layer
@@ -111,7 +120,7 @@ def test_blocks_arrive_as_the_fp8_rounding_of_the_prefillers(prefiller, publishe
         assert os.sched_getaffinity(0) == cores
         assert "pool:    decode, takes fp8_e4m3 blocks, and verifies each" in log.text
         assert "KV connector" not in log.text
-        assert_hands_over(prefiller, traffic, partial(rounded_to_fp8, scales=model.cache_scales))
+        assert_hands_over(prefiller, traffic, partial(rounded_under, fit=rounding_of(traffic.engine)))
 
 
 @pytest.mark.slow
@@ -129,7 +138,7 @@ def test_blocks_arrive_as_the_fp8_rounding_of_the_prefillers(prefiller, publishe
 def test_pools_may_differ_in_their_ranks(prefiller, published, name, prefill, decode_ranks):
     model = published(**MODELS[name], **SCALED)
     with pair(prefiller, model.path, KEEP, prefill, tensor_parallel_size=decode_ranks) as traffic:
-        assert_hands_over(prefiller, traffic, partial(rounded_to_fp8, scales=model.cache_scales))
+        assert_hands_over(prefiller, traffic, partial(rounded_under, fit=rounding_of(traffic.engine)))
         if decode_ranks > 1:  # The changed byte is in the last head, which only the last rank reads.
             prompt = random_tokens(2, 40)
             parameters = prefiller.prefill(prompt)
@@ -138,20 +147,20 @@ def test_pools_may_differ_in_their_ranks(prefiller, published, name, prefill, de
             assert not traffic.has_leaked()
 
 
-@pytest.mark.parametrize(
-    ("prefill_cache", "decode_cache"), [("bfloat16", "bfloat16"), ("fp8_e4m3", "fp8_e4m3"), ("fp8_e4m3", "bfloat16")]
-)
+@pytest.mark.parametrize(("prefill_cache", "decode_cache"), list(itertools.product(("bfloat16", "fp8_e4m3"), repeat=2)))
 @pytest.mark.slow
 def test_either_pool_may_have_either_cache(prefiller, published, prefill_cache, decode_cache):
     model = published(**MODELS["Mixtral"], **SCALED)
-    prefill = {"options": {"decode_cache": decode_cache}, "kv_cache_dtype": prefill_cache}
+    prefill = {"options": UNFITTED | {"decode_cache": decode_cache}, "kv_cache_dtype": prefill_cache}
 
-    def convert(blocks):
+    def convert(blocks, _layer):
         if prefill_cache == decode_cache:
             return blocks
+        if decode_cache == "fp8_e4m3":
+            return rounded_to_fp8(blocks, model.cache_scales)
         return (blocks.view(FP8).float() * column_scales(blocks, model.cache_scales)).bfloat16()
 
-    with pair(prefiller, model.path, KEEP, prefill, kv_cache_dtype=decode_cache) as traffic:
+    with pair(prefiller, model.path, KEEP | UNFITTED, prefill, kv_cache_dtype=decode_cache) as traffic:
         assert_hands_over(prefiller, traffic, convert)
 
 

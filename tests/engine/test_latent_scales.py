@@ -19,6 +19,7 @@ from rig.models.checkpoints import Reference, add_mtp_layer, random_tokens
 from rig.tolerances import assert_agrees, distance
 
 KEEP = {"experts": "keep"}
+UNFITTED = KEEP | {"calibration": "off"}  # A fit would lift the latent whatever scale the checkpoint has.
 LIMITS = TINY | {"max_num_seqs": 2, "max_model_len": 160, "enforce_eager": True}
 UNIT_SCALES = (1.0, 1.0)
 SHRUNK_BY = 512
@@ -67,13 +68,23 @@ def assert_has_the_error_of_unshrunk_latents(llm, checkpoint, new_tokens=20, **a
 @pytest.mark.parametrize("mode", ["layerwise", *slow("direct")])
 def test_stored_scale_lifts_the_latent_alone_and_outlasts_a_reload(tiny, monkeypatch, mode):
     monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
-    with start(tiny("mla", edit=store_scales), KEEP, LIMITS) as llm:
+    with start(tiny("mla", edit=store_scales), UNFITTED, LIMITS) as llm:
         assert_has_the_error_of_unshrunk_latents(llm, tiny("mla"))
         _, before = score(llm, PROMPT, 20)
         llm.collective_rpc("reload_weights")
         llm.reset_prefix_cache()
         assert torch.equal(score(llm, PROMPT, 20)[1], before)
         assert set(scales_that_backends_see(llm)) == {UNIT_SCALES}
+
+
+@on_the_cpu
+def test_fit_gives_small_latents_the_very_logprobs_of_ordinary_ones(tiny):
+    """The first model's latents are near 1, and the second's near 0.002."""
+    found = []
+    for checkpoint in (tiny("mla"), tiny("mla", edit=shrink_latents)):
+        with start(checkpoint, KEEP, LIMITS) as llm:
+            found.append(score(llm, PROMPT, 20)[1])
+    assert torch.equal(*found)
 
 
 @on_the_cpu

@@ -12,7 +12,7 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.platforms import current_platform
 
 from rig.commands import snug
-from rig.engines import on_the_cpu, score, slow, start
+from rig.engines import on_the_cpu, rounding_of, score, slow, start
 from rig.models.checkpoints import random_tokens
 from rig.models.published import MODELS
 from rig.models.texts import add_tokenizer, save_text
@@ -81,7 +81,7 @@ def test_missing_part_of_a_quantized_checkpoint_is_refused(published, tmp_path, 
 def test_vllms_own_switch_turns_the_check_off(tiny, tmp_path):
     checkpoint = without(r"layers\.1\.input_layernorm", tiny(), tmp_path)  # It is all ones, as a new norm's is.
     with start(checkpoint, model_loader_extra_config={"enable_weights_track": False}) as llm:
-        assert_agrees(tiny(), *score(llm, random_tokens(0, 40), 4), 32, (1.0, 1.0))
+        assert_agrees(tiny(), *score(llm, random_tokens(0, 40), 4), 32, rounding_of(llm))
 
 
 def test_reload_from_disk_is_checked_too(tiny, tmp_path):
@@ -89,7 +89,7 @@ def test_reload_from_disk_is_checked_too(tiny, tmp_path):
     checkpoint = without(EXPERT + r"3\.w2", tiny(), tmp_path)
     with start(tiny()) as llm:
         llm.collective_rpc("reload_weights", kwargs={"weights_path": other})
-        assert_agrees(other, *score(llm, random_tokens(0, 40), 4), 32, (1.0, 1.0))
+        assert_agrees(other, *score(llm, random_tokens(0, 40), 4), 32, rounding_of(llm))
         with pytest.raises(ValueError, match=r"has no tensor for .*w2_weight \(the down matrix of expert 3\)"):
             llm.collective_rpc("reload_weights", kwargs={"weights_path": checkpoint})
 

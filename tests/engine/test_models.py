@@ -12,7 +12,7 @@ from vllm.model_executor.layers.linear import LinearBase
 
 from engine_ext.cli.drill.faults import FAULTS
 
-from rig.engines import greedy, on_the_cpu, score, slow, start
+from rig.engines import greedy, on_the_cpu, rounding_of, score, slow, start
 from rig.faults import flip_a_bit_in
 from rig.models.checkpoints import Fp8Cache, Reference, random_tokens
 from rig.models.published import FP8, MODELS, assert_two_turns_agree
@@ -30,9 +30,14 @@ TWO_RANKS = pytest.param(2, marks=[pytest.mark.slow, pytest.mark.two_ranks])
 def test_model_agrees_with_a_reference_that_rounds_alike(published, name, ranks):
     model = published(**MODELS[name], scaled=True)
     with start(model.path, tensor_parallel_size=ranks, **TEXT) as llm:
+        assert_two_turns_agree(llm, model._replace(cache_scales=rounding_of(llm)), model.group_size)
+
+
+@pytest.mark.parametrize("name", ["Qwen3-MoE", *slow("Mixtral")])
+def test_published_cache_scales_apply_without_a_fit(published, name):
+    model = published(**MODELS[name], scaled=True)
+    with start(model.path, {"calibration": "off"}) as llm:
         tokens, logprobs = assert_two_turns_agree(llm, model, model.group_size)
-    if model.cache_scales == (1, 1):  # MLA's scale goes into its weights.
-        return
     reference = Reference(model.twin, torch.float32, model.group_size)
     ours, unscaled = (distance(logprobs, reference.logprobs(tokens, scales)) for scales in (model.cache_scales, (1, 1)))
     assert ours < unscaled / 2  # Had the scales been dropped, the two would change places.
@@ -70,7 +75,9 @@ def test_fp8_experts_become_int4_unless_kept_and_the_rest_stays_fp8(published, q
     model = published(**MODELS["Qwen3-MoE"] | {"quantization": quantization})
     with start(model.path, {"experts": experts}) as llm:
         (types,) = llm.apply_model(weight_types)
-        assert_agrees(model.twin, *score(llm, random_tokens(0, 200), 10), None if experts == "keep" else 32, (1, 1))
+        assert_agrees(
+            model.twin, *score(llm, random_tokens(0, 200), 10), None if experts == "keep" else 32, rounding_of(llm)
+        )
     assert types == {"experts": {FP8 if experts == "keep" else torch.int32}, "o_proj": {FP8}}
 
 

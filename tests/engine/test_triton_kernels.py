@@ -15,7 +15,7 @@ from quant_methods.offline.checkpoint.shards import Shards
 from quant_methods.offline.checkpoint.weights import Weights
 from quant_methods.options import Options
 
-from rig.engines import TINY, score, slow, start
+from rig.engines import TINY, rounding_of, score, slow, start
 from rig.models.checkpoints import Reference, add_mtp_layer, random_tokens, save_tiny, skew_keys
 from rig.tolerances import assert_agrees, distance
 
@@ -34,7 +34,7 @@ def test_gqa_and_experts_agree_with_transformers_and_use_the_cache_scales(tiny, 
             for name, scale in zip("kv", scales, strict=True):
                 tensors[f"model.layers.{layer}.self_attn.{name}_proj.{name}_scale"] = torch.tensor(scale)
 
-    with start(tiny("qwen", edit=add_scales), OURS, LIMITS) as llm:
+    with start(tiny("qwen", edit=add_scales), OURS | {"calibration": "off"}, LIMITS) as llm:
         tokens, logprobs = score(llm, random_tokens(0, 120), 8)
     error = assert_agrees(tiny("qwen"), tokens, logprobs, 32, scales)
     assert error < distance(logprobs, Reference(tiny("qwen"), torch.float32, 32).logprobs(tokens, UNIT_SCALES)) / 3
@@ -48,7 +48,7 @@ def test_calibration_works_around_either_attention_kernel(tmp_path, kernels):
         save_tiny(tmp_path / "model", "biased", edit=skew_keys),
         [random_tokens(seed, 64) for seed in range(8)],
     )
-    Calibrator(Weights(Shards(model), read_config(model)), rows, 512).run(model).write(file := tmp_path / "file")
+    Calibrator(Weights(Shards(model), read_config(model)), 512).run(rows, model).write(file := tmp_path / "file")
     with start(model, OURS | {"attention_kernels": kernels, "calibration": str(file)}, LIMITS) as llm:
         tokens, logprobs = score(llm, random_tokens(9, 60), 3)
     reference = Reference(model, torch.float32, 32)
@@ -59,7 +59,7 @@ def test_calibration_works_around_either_attention_kernel(tmp_path, kernels):
 @pytest.mark.slow
 def test_window_and_soft_cap_agree_with_transformers(tiny):
     with start(tiny("hybrid"), {"attention_kernels": "snug"}, LIMITS) as llm:
-        assert_agrees(tiny("hybrid"), *score(llm, random_tokens(0, 100), 4), scales=UNIT_SCALES)
+        assert_agrees(tiny("hybrid"), *score(llm, random_tokens(0, 100), 4), scales=rounding_of(llm))
         with pytest.raises(ValueError, match="no layer of this model lets vLLM choose"):
             require_honoured(Options(attention_kernels="snug"), torch.nn.Identity())
 
@@ -94,6 +94,6 @@ class LoaderIntoTheGpu(DefaultModelLoader):
 
 def test_vllms_own_int4_kernel_serves_experts_that_were_sharded_as_they_arrived(tiny, log):
     with start(tiny("qwen"), OURS | {"expert_kernels": "stock"}, LIMITS, load_format="into_the_gpu") as llm:
-        assert_agrees(tiny("qwen"), *score(llm, random_tokens(0, 120), 3), 32, UNIT_SCALES)
+        assert_agrees(tiny("qwen"), *score(llm, random_tokens(0, 120), 3), 32, rounding_of(llm))
     assert "snug's Triton kernel" not in log.text
     assert LoaderIntoTheGpu.most_held <= 3  # A layer has 12. The loops that pass a tensor on may hold the last two.

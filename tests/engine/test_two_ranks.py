@@ -10,7 +10,7 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 
 from engine_ext.cli.drill.faults import table_names
 
-from rig.engines import on_the_cpu, score, start
+from rig.engines import on_the_cpu, rounding_of, score, start
 from rig.models.checkpoints import random_tokens
 from rig.outcomes import assert_changes_the_victim, assert_stopped
 from rig.tolerances import assert_agrees
@@ -34,7 +34,7 @@ class TestGuarded:
             yield llm
 
     def test_logprobs_agree_with_a_reference_that_rounds_alike(self, llm, tiny):
-        assert_agrees(tiny(), *score(llm, random_tokens(0, 300), 40), 32, (1.0, 1.0))
+        assert_agrees(tiny(), *score(llm, random_tokens(0, 300), 40), 32, rounding_of(llm))
 
     @pytest.mark.parametrize("whose", WRONG_BLOCKS)
     def test_fault_on_rank_1_alone_is_stopped(self, llm, log, whose):

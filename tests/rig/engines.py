@@ -11,6 +11,7 @@ from vllm import LLM, SamplingParams, TokensPrompt
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.platforms import current_platform
 
+from attention_backends.calibrated import applied_calibration
 from engine_ext.cli.drill import traffic
 
 on_the_cpu = pytest.mark.skipif(not current_platform.is_cpu(), reason="about the CPU platform")
@@ -67,6 +68,21 @@ def start(checkpoint, options=None, defaults=TINY, **arguments):
 
 def scheduler_of(llm):
     return llm.llm_engine.engine_core.engine_core.scheduler
+
+
+def _fit_on_a_rank(worker):
+    calibration = applied_calibration(worker.vllm_config)
+    return calibration and calibration.layers
+
+
+def fits_of(llm):
+    """Each rank's layers of the fit. None for MLA, or without a fit."""
+    return llm.collective_rpc(_fit_on_a_rank)
+
+
+def rounding_of(llm):
+    """The `cache_scales` with which `Reference` rounds its cache as this engine does under the defaults."""
+    return fits_of(llm)[0] or (1.0, 1.0)
 
 
 def greedy(tokens, **options):

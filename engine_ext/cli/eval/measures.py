@@ -102,3 +102,10 @@ def compare(reference: Sequence[Predictions], other: Sequence[Predictions]) -> d
         "perplexity": perplexities,
         "perplexity_ratio": perplexities / bootstrap.perplexities(reference),
     }
+
+
+def compare_scores(reference: Sequence[bool], other: Sequence[bool]) -> tuple[np.ndarray, np.ndarray]:
+    """The estimates of the share that `other` has right, and of its paired difference from the reference's."""
+    shares = Bootstrap(len(reference)).counts / len(reference)
+    own_share = shares @ np.array(other, float)
+    return own_share, shares @ (np.array(other, float) - np.array(reference, float))

@@ -11,14 +11,23 @@ if TYPE_CHECKING:
     from quant_methods.offline.checkpoint.weights import Weights
 
 REFERENCE = "reference"
-CALIBRATED_PREFIX = "calibrated_"  # A setting whose name has it is also compared with the one whose name lacks it.
+# A row is named for the part that it rounds. Without a prefix, it has that part as the flag alone does.
+_PARTS = ("cache", "experts", "both")
+PLAIN_PREFIX = "plain_"  # Nothing is fitted and no layer is kept. These rows are measured only on request.
+CALIBRATED_PREFIX = "calibrated_"  # With the files of --compressed and --calibration.
+ROWS = [REFERENCE, *(prefix + part for prefix in (PLAIN_PREFIX, "", CALIBRATED_PREFIX) for part in _PARTS)]
 
 
 class Setting(NamedTuple):
     model: str
-    int4_experts: bool = False  # Otherwise the experts stay as the checkpoint has them.
     fp8_cache: bool = False  # Otherwise the cache has 16 bits.
-    calibration: str = "off"  # This is the option of that name.
+    # These are the options of those names.
+    experts: str = "keep"
+    calibration: str = "off"
+
+    @property
+    def int4_experts(self) -> bool:
+        return self.experts != "keep"
 
 
 class Skipped(NamedTuple):
@@ -46,8 +55,8 @@ def _has_experts_to_round(weights: "Weights") -> bool:
 
 def checked_settings(
     model: str, revision: str | None, compressed: str | None, calibration: Path | None
-) -> dict[str, Setting]:
-    """The settings by name, in the order in which they run. Every file is checked here, before the first engine."""
+) -> tuple[dict[str, Setting], str]:
+    """The settings that can be measured, and the digest of the weights. Every file is checked here."""
     from quant_methods.offline.calibration.file import IN_CHECKPOINT, read_calibration
 
     weights = _whole_weights(model, revision)
@@ -67,20 +76,43 @@ def checked_settings(
             calibration = own_calibration
     if calibration and not read_calibration(calibration).weights.matches(identity):
         raise made_elsewhere(calibration)
-    return _settings(model, _has_experts_to_round(weights), compressed, calibration)
+    return _settings(model, _has_experts_to_round(weights), compressed, calibration), identity.digest
 
 
 def _settings(model: str, has_experts: bool, compressed: str | None, calibration: Path | None) -> dict[str, Setting]:
-    settings = {REFERENCE: Setting(model), "cache": Setting(model, fp8_cache=True)}
+    settings = {
+        REFERENCE: Setting(model),
+        "plain_cache": Setting(model, fp8_cache=True),
+        "cache": Setting(model, fp8_cache=True, calibration="auto"),
+    }
     if has_experts:
-        settings["experts"] = Setting(model, int4_experts=True)
-        settings["both"] = Setting(model, int4_experts=True, fp8_cache=True)
+        settings["plain_experts"] = Setting(model, experts="int4")
+        settings["plain_both"] = Setting(model, fp8_cache=True, experts="int4")
+        settings["experts"] = Setting(model, experts="auto")
+        settings["both"] = Setting(model, fp8_cache=True, experts="auto", calibration="auto")
     if calibration:
         settings["calibrated_cache"] = Setting(model, fp8_cache=True, calibration=str(calibration))
     if compressed:
-        settings["calibrated_experts"] = Setting(compressed, int4_experts=True)
+        settings["calibrated_experts"] = Setting(compressed, experts="auto")
     if has_experts and (compressed or calibration):
         settings["calibrated_both"] = Setting(
-            compressed or model, int4_experts=True, fp8_cache=True, calibration=str(calibration or "off")
+            compressed or model, fp8_cache=True, experts="auto", calibration=str(calibration or "auto")
         )
     return settings
+
+
+def chosen_rows(settings: dict[str, Setting], names: list[str] | None) -> dict[str, Setting]:
+    """`names` are those of --rows. The result is in the order of `ROWS`, so a row follows those it is compared with."""
+    if names is None:
+        names = [name for name in settings if not name.startswith(PLAIN_PREFIX)]
+    for name in names:
+        if name not in settings:
+            raise ValueError(
+                f"The row {name} needs experts that are not INT4 yet, --compressed or a calibration; "
+                f"here --rows can have {', '.join(settings)}."
+            )
+    return {name: settings[name] for name in ROWS if name == REFERENCE or name in names}
+
+
+def part_of(name: str) -> str:
+    return name.removeprefix(PLAIN_PREFIX).removeprefix(CALIBRATED_PREFIX)

@@ -12,6 +12,7 @@ from engine_ext.cli.plan.architectures import Model, describe, text_config
 from engine_ext.cli.plan.capacity import Capacity, Deployment, capacities
 from engine_ext.cli.plan.sizes import WeightSizes, checked_quantization
 from quant_methods.formats import source_of
+from quant_methods.kept_layer import describe_kept
 from quant_methods.options import CHOICES, NAME, Options
 
 _GIB = 1 << 30
@@ -116,6 +117,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         # This public key has the table's columns. They have nothing to do with prefill and decode pools.
         "pools": {name: capacity._asdict() for name, capacity in columns.items()},
         "group_sizes_by_tensor_parallel_size": valid_sizes,
+        "kept_layers": weights.kept_layers(),
         "assumptions": _assumptions(arguments, model),
         "warnings": _warnings({"Without snug": columns["stock"], "With snug": with_snug}, model.context),
         "command": _serve_command(arguments, config, with_snug.tokens, model.context),
@@ -201,8 +203,10 @@ def render(plan: dict[str, Any]) -> str:
         "",
         f"Valid: {_list_valid_sizes(plan['group_sizes_by_tensor_parallel_size'])}",
         "",
-        *plan["assumptions"],
     ]
+    if plan["kept_layers"]:
+        lines.append(f"With snug, the experts are INT4, and {describe_kept(plan['kept_layers'])}.")
+    lines += plan["assumptions"]
     lines += [f"WARNING: {warning}" for warning in plan["warnings"]]
     if plan["command"]:
         lines += ["", plan["command"]]

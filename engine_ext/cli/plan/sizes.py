@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from engine_ext.cli.plan.architectures import Matrix, Model
 from quant_methods.formats import source_of
+from quant_methods.kept_layer import is_in_layer, kept_layer
 
 _WHOLE_AXIS = 0  # As the rows or the columns that share a scale, this means all of them.
 
@@ -136,14 +137,28 @@ class WeightSizes(NamedTuple):
 
     def _format_of(self, matrix: Matrix) -> Format:
         stored = _stored_format(self.quantization, matrix)
-        if self.group_size and matrix.role == "expert" and self._is_rounded(stored):
+        if self.group_size and self._can_be_rounded(matrix) and not self._is_kept(matrix):
             return _int4(self.group_size)
         return stored
 
-    def _is_rounded(self, stored: Format) -> bool:
+    def _can_be_rounded(self, matrix: Matrix) -> bool:
         """Experts that a quantized checkpoint's author left in a wider format stay so."""
+        if matrix.role != "expert":
+            return False
         kind = source_of(self.quantization).kind
-        return kind == "unquantized" or (kind == "fp8" and stored != _16_BITS)
+        return kind == "unquantized" or (kind == "fp8" and _stored_format(self.quantization, matrix) != _16_BITS)
+
+    def _is_kept(self, matrix: Matrix) -> bool:
+        return is_in_layer(matrix.name, kept_layer(self.model.num_layers))
+
+    def kept_layers(self) -> list[int]:
+        """The layers whose experts are not INT4, in a model where others' are."""
+        experts = [matrix for matrix in self.model.matrices if matrix.role == "expert"]
+        wide = [matrix for matrix in experts if self._format_of(matrix).bits != 4]
+        if len(wide) == len(experts):
+            return []
+        layers = range(self.model.num_layers)
+        return [index for index in layers if any(is_in_layer(matrix.name, index) for matrix in wide)]
 
     def in_all(self) -> int:
         """The bytes of the whole model, with its drafter."""

@@ -20,6 +20,7 @@ from engine_ext.handoff.parameters import Manifest, pack_lane, take_parameters
 from engine_ext.handoff.peer import Introduction, PeerScheduler, Refusal
 from engine_ext.handoff.prefill.staging import StagingOrder
 from engine_ext.handoff.prompts import first_sample_id, hash_media, hash_prompt, is_later_prompt
+from engine_ext.handoff.side_channel import HandshakeReplies
 
 _ASKED_TO_DECODE = Refusal(
     "This is a prefill pool, and was asked to decode; give it to the router as --prefill.", is_lasting=True
@@ -35,13 +36,6 @@ class Shipment:
     # vLLM asks for a request's parameters before it passes on that step's checksums, so this is filled in place.
     manifest: dict[str, Any] = field(default_factory=dict)
     parameters: dict[str, Any] | None = None  # Set when the request has finished.
-
-
-class _HandshakeReplies(dict):
-    """By rank. A request may name a rank that is not here, and a KeyError would end the thread that replies."""
-
-    def __missing__(self, rank: object) -> bytes:
-        return b""
 
 
 def _add_up_pipeline_stages(reports: Iterable[LaneChecksums]) -> dict[str, dict[int, np.ndarray]]:
@@ -72,7 +66,8 @@ class PrefillSide(PeerScheduler):
         self.free_block_ids = deque(range(num_blocks))
 
         self._require_side_channel()
-        self._handshake_data: dict[tuple[int, int], bytes] = _HandshakeReplies()
+        first = metadata[0, 0]
+        self._handshake_data: dict[tuple[int, int], bytes] = HandshakeReplies(first.fit_digest, first.fit_bytes)
         payloads = {}
         for rank, worker in metadata.items():
             payloads[rank] = NixlHandshakePayload(worker.compatibility_hash, worker.agent_metadata_bytes)

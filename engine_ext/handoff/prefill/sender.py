@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 from vllm.config import VllmConfig
+from vllm.distributed import get_pp_group
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
@@ -42,6 +43,10 @@ class Sender(PeerWorker):
     def _sync_block_size_with_kernel(self) -> None:
         """vLLM would split the blocks to suit the attention kernel, but none reads the staging buffer."""
         self._logical_num_blocks = self.num_blocks
+
+    def _fit_to_publish(self) -> bytes:
+        is_first_rank = self.tp_rank == 0 and get_pp_group().is_first_rank
+        return self.fit.to_bytes() if self.fit and is_first_rank else b""
 
     def describe(self) -> str:
         num_tokens = self.staging.num_blocks * self.block_size

@@ -36,7 +36,7 @@ _Item = TypeVar("_Item")
 class Sampling(NamedTuple):
     """The arguments that decide the samples."""
 
-    path: Path
+    path: Path | None  # Without one, a command makes its own tokens.
     tokens: int  # How many to draw. It is rounded up to a whole sample.
     length: int  # The most tokens in one sample.
     trust_remote_code: bool
@@ -85,6 +85,7 @@ class DrawnDocuments:
     """The documents that the samples will come from. Drawing them needs no tokenizer, and so no model."""
 
     def __init__(self, sampling: Sampling) -> None:
+        assert sampling.path is not None
         self.sampling = sampling
         passage_length = max(_CHARACTERS_PER_TOKEN * sampling.length, _MIN_PASSAGE_CHARACTERS)
         self.documents = _draw(
@@ -151,7 +152,3 @@ class DrawnDocuments:
         if not rows:
             raise ValueError(f"{self.sampling.path} holds only {len(row)} tokens; give more, or lower --sample-length.")
         return rows[: math.ceil(self.sampling.tokens / length)]
-
-
-def read_pieces(model: str, sampling: Sampling, revision: str | None = None) -> list[list[int]]:
-    return DrawnDocuments(sampling).pieces(model, revision)

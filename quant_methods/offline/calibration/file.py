@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -67,11 +68,14 @@ class Calibration(NamedTuple):
             hasher.update(tensor.numpy().tobytes())
         return hasher.hexdigest()[:32]
 
-    def write(self, path: Path) -> None:
+    def to_bytes(self) -> bytes:
         header = _Header(VERSION, self.model, self.fingerprint, self.weights_digest)
         # The whole header is under one key, because safetensors orders several keys at random.
         metadata = {NAME: msgspec.json.encode(header).decode()}
-        path.write_bytes(save(self._tensors(), metadata))
+        return save(self._tensors(), metadata)
+
+    def write(self, path: Path) -> None:
+        path.write_bytes(self.to_bytes())
 
 
 def _checked_layer(fields: dict[str, torch.Tensor]) -> LayerCalibration:
@@ -98,11 +102,12 @@ def _read_header(file: safe_open) -> _Header:
     return msgspec.json.decode(metadata[NAME], type=_Header)
 
 
-def _read_layers(file: safe_open) -> dict[int, LayerCalibration]:
+def layers_of(tensors: Mapping[str, torch.Tensor]) -> dict[int, LayerCalibration]:
+    """From the tensors of a calibration file. Raises ValueError or TypeError if they are not a sound one's."""
     fields_by_layer: dict[int, dict[str, torch.Tensor]] = defaultdict(dict)
-    for name in file.offset_keys():
+    for name, tensor in tensors.items():
         _, index, field = name.split(".")
-        fields_by_layer[int(index)][field] = file.get_tensor(name).clone()
+        fields_by_layer[int(index)][field] = tensor
     return {index: _checked_layer(fields) for index, fields in fields_by_layer.items()}
 
 
@@ -113,7 +118,8 @@ def read_calibration(path: str | Path) -> Calibration:
         with safe_open(path, "pt") as file:
             header = _read_header(file)
             if header.version == VERSION:
-                return Calibration(header.model, header.fingerprint, _read_layers(file), header.weights_digest)
+                layers = layers_of({name: file.get_tensor(name).clone() for name in file.offset_keys()})
+                return Calibration(header.model, header.fingerprint, layers, header.weights_digest)
     except PermissionError as error:
         raise ValueError(f"Cannot read the calibration {path} ({error.strerror}); let this user read it.") from None
     except RecursionError:

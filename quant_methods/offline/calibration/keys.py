@@ -27,9 +27,9 @@ from quant_methods.offline.checkpoint.weights import require_finite
 _BASE_IMPORTANCE = 0.1  # Every token counts this much more, since other traffic attends elsewhere.
 _DAMPING = 1e-3  # This share of a Hessian's mean diagonal is added to its diagonal.
 _EPSILON = 1e-30  # It keeps a head that is all zeros from a division by zero.
-# The largest value seen is scaled to at most an eighth of e4m3's largest, which leaves room for other traffic. The room
-# costs little, because e4m3 loses precision only below 2**-6.
-_TARGET_ABSMAX = 448 / 8
+# The largest value seen is scaled to at most this, far below e4m3's largest, which leaves room for other traffic. The
+# room costs little, because e4m3 loses precision only below 2**-6.
+_TARGET_ABSMAX = 448 / 32
 
 
 def fp8_scale_for(absmax: float) -> float:
@@ -88,8 +88,8 @@ def _hartley(size: int) -> torch.Tensor:
 
 def _balancing_key_matrix(query_hessian: torch.Tensor, key_hessian: torch.Tensor) -> torch.Tensor:
     """Lq U S^(-1/2) R of the module's docstring, in float64."""
-    query_factor = _damped_cholesky(query_hessian)
-    key_factor = _damped_cholesky(key_hessian)
+    query_factor = _damped_cholesky(query_hessian.cpu())  # On a GPU, a solver's workspace would outlive the fit.
+    key_factor = _damped_cholesky(key_hessian.cpu())
     left_vectors, singular_values, _ = torch.linalg.svd(query_factor.mT @ key_factor)
     balancing = query_factor @ left_vectors / singular_values[:, None].sqrt()
     rotation = _hartley(key_hessian.shape[1]).to(balancing)
@@ -145,8 +145,8 @@ class KeyTransformFitter:
         keys = keys - key_mean[:, None]
 
         exact_key_matrix = _balancing_key_matrix(_hessian(queries, query_importance), _hessian(keys, key_importance))
-        key_matrix = exact_key_matrix.float()
-        query_matrix = torch.linalg.inv(exact_key_matrix).mT.float()
+        key_matrix = exact_key_matrix.to(keys)
+        query_matrix = torch.linalg.inv(exact_key_matrix).mT.to(keys)
 
         # The cache has one key scale for all heads. So that stays 1, and each head's own goes into its matrices.
         key_absmax = (keys @ key_matrix).abs().amax((1, 2), keepdim=True)

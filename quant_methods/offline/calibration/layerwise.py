@@ -56,14 +56,15 @@ def _compute_dtype(weights: Weights) -> torch.dtype:
     return torch.float32
 
 
-def _model_without_weights(weights: Weights) -> Any:
+def model_without_weights(weights: Weights, has_head: bool = False) -> Any:
     if not is_implemented(weights.text_config):
         raise weights.cannot_run_data(f"transformers {transformers.__version__} does not implement it")
+    maker = transformers.AutoModelForCausalLM if has_head else transformers.AutoModel
     dtype = _compute_dtype(weights)
     # Only the parameters go to the meta device. Buffers such as RoPE's are computed, and are in no checkpoint.
     with blaming_the_config(), register_module_parameter_registration_hook(_parameter_on_meta):
         config = transformers_config(weights.text_config)
-        return transformers.AutoModel.from_config(config, dtype=dtype, trust_remote_code=False).eval()
+        return maker.from_config(config, dtype=dtype, trust_remote_code=False).eval()
 
 
 def _is_plain_gated(experts: Any) -> bool:
@@ -75,12 +76,13 @@ def _is_plain_gated(experts: Any) -> bool:
 
 
 class Layerwise:
-    """transformers' model for a checkpoint. It can run once."""
+    """transformers' model for a checkpoint. Call `run` once, or else `stream_weights` and then the model itself."""
 
     def __init__(self, weights: Weights, make_experts: ExpertsFactory = StreamedExperts) -> None:
         self.weights = weights
-        self.model = _model_without_weights(weights)
+        self.model = model_without_weights(weights)
         prefix = self._find_prefix()
+        self.embedding_name = prefix + _EMBEDDING
         self.stored_names = self._find_stored_names(prefix)
         self._replace_experts(prefix, make_experts)
         # A tensor that is really missing has been refused by `require_whole`.
@@ -124,27 +126,32 @@ class Layerwise:
 
     def _load_only_while_running(self, path: str, module: torch.nn.Module) -> None:
         def release(*_: Any) -> None:
-            module.to("meta")
+            """Buffers that are computed, such as RoPE's, are not in the state. No load would bring them back."""
+            state = {name: tensor.to("meta") for name, tensor in module.state_dict().items()}
+            module.load_state_dict(state, assign=True)
 
         module.register_forward_pre_hook(partial(self._load, path))
-        if module.state_dict():  # A part without weights, such as RoPE, has buffers that no load would bring back.
-            module.register_forward_hook(release)
+        module.register_forward_hook(release)
+
+    def stream_weights(self) -> None:
+        for path, module in self.model.named_children():
+            if path != "layers":
+                self._load_only_while_running(path, module)
+        for index, layer in enumerate(self.model.layers):
+            self._load_only_while_running(f"layers.{index}", layer)
 
     @torch.no_grad()
     def run(self, rows: torch.Tensor, positions: torch.Tensor) -> None:
         """`rows` has the tokens. Both are [sequences, length]."""
         rows = rows.to(self.weights.device)
         positions = positions.to(self.weights.device)
-        for path, module in self.model.named_children():
-            if path != "layers":
-                self._load_only_while_running(path, module)
+        self.stream_weights()
         with tqdm(desc="Calibrating", total=len(self.model.layers), unit="layer") as progress:
 
             def count_layer(*_: Any) -> None:
                 progress.update()
 
-            for index, layer in enumerate(self.model.layers):
-                self._load_only_while_running(f"layers.{index}", layer)
+            for layer in self.model.layers:
                 layer.register_forward_hook(count_layer)
                 attention = attention_of(layer)
                 if attention is not None:

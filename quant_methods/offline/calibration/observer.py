@@ -13,27 +13,6 @@ from quant_methods.offline.calibration.layerwise import attention_of
 from quant_methods.offline.checkpoint.weights import require_finite
 from quant_methods.options import NAME
 
-_NO_JUMP_EVERY = 4  # One sequence in this many keeps its positions.
-_JUMP_AFTER_SHARE = 1 / 4  # The others jump after this share of their tokens.
-
-
-def spread_positions(num_sequences: int, length: int, num_observed: int, context: int) -> torch.Tensor:
-    """The positions, as [sequences, length], that let short samples stand for long ones.
-
-    RoPE turns a key with its position, so matrices fitted to early positions alone do harm at late ones. So most of the
-    observed sequences jump ahead. The jumps grow geometrically, and the last one reaches the end of the context.
-    """
-    positions = torch.arange(length).repeat(num_sequences, 1)
-    max_jump = context - length
-    if max_jump <= 0:
-        return positions
-    jumping_rows = [row for row in range(min(num_observed, num_sequences)) if row % _NO_JUMP_EVERY != 0]
-    jump_start = int(length * _JUMP_AFTER_SHARE)
-    for step, row in enumerate(jumping_rows, start=1):
-        jump = round(length * (max_jump / length) ** (step / len(jumping_rows)))
-        positions[row, jump_start:] += min(jump, max_jump)
-    return positions
-
 
 def _observed_attention(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **kwargs: Any) -> Any:
     """An attention function for transformers, which shows its inputs to the observer. It gets one sequence at a time.
@@ -69,8 +48,8 @@ AttentionMaskInterface.register(NAME, AttentionMaskInterface()["sdpa"])
 class CacheObserver:
     """Looks at the first `num_sequences` of a run. When the run ends, `layers` has each layer's calibration."""
 
-    def __init__(self, model: Any, num_sequences: int) -> None:
-        self.num_sequences = num_sequences
+    def __init__(self, model: Any) -> None:
+        self.num_sequences = 0  # It is set before the run.
         self.layers: dict[int, LayerCalibration] = {}
         # These two hold what has been seen of the layer that is running: the first for GQA, the second for MLA.
         self._fitter: KeyTransformFitter | None = None

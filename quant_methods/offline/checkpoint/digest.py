@@ -27,11 +27,16 @@ def _sum_of_tensors(file: Path) -> int:
     return total
 
 
+def file_state(file: Path) -> str:
+    """A name for the file as it is now, which any change to it changes. It reads none of the file's bytes."""
+    status = file.stat()
+    state = (file.resolve(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return hashlib.sha256(repr(state).encode()).hexdigest()[:32]
+
+
 def _saved_sum(file: Path, saved_sums: Path) -> int:
     """Reads a file only once, until it changes. The lock makes a node's ranks wait for the one that reads it."""
-    status = file.stat()
-    file_state = (file.resolve(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    entry = saved_sums / hashlib.sha256(repr(file_state).encode()).hexdigest()[:32]
+    entry = saved_sums / file_state(file)
     with contextlib.suppress(OSError):  # Where nothing can be saved, the file is read each time.
         saved_sums.mkdir(parents=True, exist_ok=True)
         with FileLock(entry.with_suffix(".lock")):

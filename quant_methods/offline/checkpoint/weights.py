@@ -40,6 +40,14 @@ _USUAL_NAMES = ExpertModules(gate="gate_proj", up="up_proj", down="down_proj")
 _MIXTRAL_NAMES = ExpertModules(gate="w1", up="w3", down="w2")
 
 
+class CannotRunData(ValueError):
+    """transformers cannot run this model one layer at a time. Its experts can still be rounded plainly."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"{reason}. Use the model without a calibration.")
+        self.reason = reason
+
+
 def require_finite(*tensors: torch.Tensor) -> None:
     if not all(tensor.isfinite().all() for tensor in tensors):
         raise ValueError(
@@ -183,8 +191,5 @@ class Weights:
             "use the config.json that they were saved with."
         )
 
-    def cannot_run_data(self, cause: str) -> ValueError:
-        return ValueError(
-            f"snug cannot run data through a {self.text_config.get('model_type')} model: {cause}. "
-            "Use the model without a calibration."
-        )
+    def cannot_run_data(self, cause: str) -> "CannotRunData":
+        return CannotRunData(f"snug cannot run data through a {self.text_config.get('model_type')} model: {cause}")

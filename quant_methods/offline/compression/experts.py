@@ -19,13 +19,14 @@ from quant_methods.offline.calibration.experts import (
 )
 from quant_methods.offline.checkpoint.weights import ExpertModules, Weights
 from quant_methods.offline.compression.gptq import gptq_round
-from quant_methods.offline.compression.hessian import estimate_hessian
+from quant_methods.offline.compression.hessian import Damping, estimate_hessian
 from quant_methods.offline.compression.output import Output
-from quant_methods.offline.compression.scheme import EXPERTS_FILE_PREFIX, stored_tensors
+from quant_methods.offline.compression.scheme import experts_file, stored_tensors
 
 # Other text excites other directions, and above all other neurons, so the damping is far above the paper's 0.01.
-_GATE_UP_DAMPING = 0.3
-_DOWN_DAMPING = 1.0
+_GATE_UP_DAMPING = Damping(uniform=0.3)
+_DOWN_DAMPING = Damping(uniform=0.5, by_column=0.3)
+_MEASURED_TOKENS = 2048  # So many show what the rounding of a layer changes.
 # Experts are rounded in batches, whose Hessians have about this many elements in all.
 _BATCH_ELEMENTS = {"cpu": 1 << 23, "cuda": 1 << 30}
 
@@ -45,12 +46,17 @@ class RoundedExperts(StreamedExperts):
         super().__init__(weights, layer_prefix, activation)
         self.output = output
         self.group_size = group_size
-        layer_index = int(re.findall("[0-9]+", layer_prefix)[-1])
-        self.file_name = f"{EXPERTS_FILE_PREFIX}{layer_index:05}.safetensors"
+        self.file_name = experts_file(int(re.findall("[0-9]+", layer_prefix)[-1]))
+        self.source = StreamedExperts(weights, layer_prefix, activation)
+        self.changes = torch.empty(0)  # For each of the first tokens, how far the rounding has moved its output.
 
     def forward(self, inputs: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
         self.output.write(self.file_name, partial(self._round_and_save, inputs, topk_ids, topk_weights))
-        return super().forward(inputs, topk_ids, topk_weights)
+        outputs = super().forward(inputs, topk_ids, topk_weights)
+        measured = slice(_MEASURED_TOKENS)
+        source_outputs = self.source(inputs[measured], topk_ids[measured], topk_weights[measured])
+        self.changes = (outputs[measured].float() - source_outputs).norm(dim=1)
+        return outputs
 
     def read_matrix(self, module: str) -> torch.Tensor:
         with safe_open(self.output.folder / self.file_name, "pt") as file:
@@ -115,7 +121,7 @@ def _hessian_of_all_tokens(inputs: torch.Tensor) -> torch.Tensor:
     num_tokens, hidden_size = inputs.shape
     chunks = in_chunks(torch.arange(num_tokens, device=inputs.device), inputs.new_ones(num_tokens))
     identity = torch.eye(hidden_size, device=inputs.device)
-    return estimate_hessian(partial(inputs.index_select, 0), chunks, identity, damping=0)
+    return estimate_hessian(partial(inputs.index_select, 0), chunks, identity, Damping(uniform=0))
 
 
 def make_experts(

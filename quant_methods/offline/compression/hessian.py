@@ -6,6 +6,7 @@ GPTQ's codes do not depend on its scale, so it is normalized.
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
@@ -15,6 +16,13 @@ from quant_methods.offline.checkpoint.weights import require_finite
 _PRIOR_TOKENS_PER_COLUMN = 1  # The prior counts as much as this many tokens for each column of the matrix.
 _NUM_STRIPS = 4  # A Hessian is symmetric, and four strips cover its triangle with five eighths of the products.
 _EPSILON = 1e-30  # It keeps an expert without tokens from a division by zero.
+
+
+class Damping(NamedTuple):
+    """What is added to the diagonal, so that GPTQ trusts the data less."""
+
+    uniform: float  # As a share of the diagonal's mean.
+    by_column: float = 0  # As a share of each entry, which weakens the correlations of the strongest columns too.
 
 
 def _add_to_upper_triangle(hessian: torch.Tensor, inputs: torch.Tensor) -> None:
@@ -33,7 +41,7 @@ def _add_to_upper_triangle(hessian: torch.Tensor, inputs: torch.Tensor) -> None:
 
 
 def estimate_hessian(
-    inputs_at: Callable[[torch.Tensor], torch.Tensor], chunks: list[TokenChunk], prior: torch.Tensor, damping: float
+    inputs_at: Callable[[torch.Tensor], torch.Tensor], chunks: list[TokenChunk], prior: torch.Tensor, damping: Damping
 ) -> torch.Tensor:
     """The Hessian, as [columns, columns]. The fewer the tokens, the closer it is to `prior`.
 
@@ -54,5 +62,5 @@ def estimate_hessian(
     prior_tokens = _PRIOR_TOKENS_PER_COLUMN * len(prior)
     hessian = torch.lerp(prior, hessian, effective_tokens / (effective_tokens + prior_tokens))
 
-    hessian.diagonal().add_(damping)
+    hessian.diagonal().mul_(1 + damping.by_column).add_(damping.uniform)
     return hessian

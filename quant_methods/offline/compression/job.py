@@ -2,7 +2,7 @@
 
 All the checks come first. Then the output is written in this order:
 
-1. With data: a file of experts for each layer, rounded by GPTQ, and then the cache's calibration.
+1. Unless the rounding is plain, what rounding.py writes: above all, a file of experts for each layer.
 2. The source's shards, with plain rounding for any experts that are still to be rounded.
 3. The tokenizer and the source's other files, and the index.
 4. config.json. Nothing loads without it, so an unfinished output cannot be served.
@@ -11,27 +11,31 @@ All the checks come first. Then the output is written in this order:
 import hashlib
 import json
 import shutil
+import sys
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from tqdm import tqdm
 
+from quant_methods.kept_layer import is_in_layer, layer_to_keep
 from quant_methods.kernels.int4 import round_to_codes
-from quant_methods.offline.calibration.data import CACHE_TOKENS, DrawnDocuments, Sampling
+from quant_methods.offline.calibration.data import DrawnDocuments, Sampling
 from quant_methods.offline.calibration.file import IN_CHECKPOINT
 from quant_methods.offline.checkpoint.completeness import require_whole
 from quant_methods.offline.checkpoint.digest import weights_digest
 from quant_methods.offline.checkpoint.shards import INDEX, Shards, read_start, shards_in
-from quant_methods.offline.checkpoint.weights import FP8_SCALE_SUFFIX, Weights
+from quant_methods.offline.checkpoint.weights import FP8_SCALE_SUFFIX, CannotRunData, Weights
 from quant_methods.offline.compression.output import Output
 from quant_methods.offline.compression.scheme import (
     EXPERTS_FILE_PREFIX,
+    Scheme,
+    experts_file,
     is_rounded,
     quantization_config,
     require_compressible,
@@ -41,57 +45,98 @@ from quant_methods.offline.compression.scheme import (
 from quant_methods.options import NAME
 
 if TYPE_CHECKING:
-    from quant_methods.offline.calibration.job import Calibrator
+    from quant_methods.offline.compression.rounding import Rounding
 
 VERSION = 1  # This is the version of what config.json holds under "snug".
 
 
+class Recipe(NamedTuple):
+    """The arguments that decide the output."""
+
+    group_size: int
+    sampling: Sampling | None = None  # Without it, the rounding is plain.
+    may_keep_a_layer: bool = True
+
+
 def compress(
-    model: str,
-    config: Mapping[str, Any],
-    folder: Path,
-    group_size: int,
-    sampling: Sampling | None = None,
-    revision: str | None = None,
+    model: str, config: Mapping[str, Any], folder: Path, recipe: Recipe, revision: str | None = None
 ) -> dict[str, Any]:
     """Writes the compressed checkpoint to `folder`, and returns what `snug compress --json` prints."""
     # The model type and the data are checked before the weights, which may take hours to download.
     require_known_model_type(config)
-    documents = DrawnDocuments(sampling) if sampling else None
+    sampling = recipe.sampling
+    documents = DrawnDocuments(sampling) if sampling and sampling.path else None
     source = Shards(model, revision)
     weights = Weights(source, config)
-    _check_source(weights, group_size, folder)
+    _check_source(weights, recipe.group_size, folder)
 
     output = Output(folder)
-    output_config = _output_config(weights, group_size)
-    job_id = _job_id(source, output_config, documents)
+    job_id = _job_id(weights, recipe, documents)
+    rounding, obstacle = _prepare_rounding(weights, recipe, output)
     rows: list[list[int]] = []
-    calibrator = None
+    errors: dict[int, float] = {}
     try:
-        if documents is not None:
+        if rounding is not None and documents is not None:
             # A chat template may print today's date, so a resumed run takes the tokens of the run that began the job.
             saved_rows = output.saved_state(job_id)
             rows = json.loads(saved_rows) if saved_rows else documents.rows(model, revision)
-            calibrator = _rounding_calibrator(weights, rows, group_size, output)
+            rounding.calibrator.check(rows)
         with output.running(job_id, state=json.dumps(rows).encode()):
-            if calibrator is not None and not (folder / IN_CHECKPOINT).exists():
-                calibration = calibrator.run(model)
-                output.write(IN_CHECKPOINT, calibration.write)
-            _write_shards(weights, group_size, output)
-            _copy_companions(source, output)
-            output_bytes = _total_bytes(shards_in(folder))
-            _write_json(output, INDEX, {"metadata": {"total_size": output_bytes}, "weight_map": _weight_map(output)})
-            _write_config(output_config, output)
+            if rounding is not None and sampling is not None:
+                rows = rows or rounding.own_rows(sampling.tokens, sampling.length)
+                errors = rounding.run(rows, model)
+            scheme = _choose_scheme(weights, recipe, errors)
+            output_bytes = _write_checkpoint(weights, scheme, output)
     except (OSError, SafetensorError) as error:
         raise ValueError(f"Cannot write {folder} ({error}); mend that, and run this again to resume.") from None
     return {
         "model": model,
         "output": str(folder),
-        "group_size": group_size,
+        "group_size": recipe.group_size,
         "tokens": sum(len(row) for row in rows),
+        "has_data": documents is not None,
+        "plain_because": obstacle,
+        "layer_errors": errors,
+        "kept_layers": [] if scheme.kept_layer is None else [scheme.kept_layer],
         "source_bytes": _total_bytes(source.files),
         "output_bytes": output_bytes,
     }
+
+
+def _prepare_rounding(weights: Weights, recipe: Recipe, output: Output) -> tuple["Rounding | None", str | None]:
+    """None where the rounding is plain. If the user did not ask for that, the reason comes with it."""
+    if recipe.sampling is None:
+        return None, None
+    from quant_methods.offline.compression.rounding import Rounding  # It imports transformers' models.
+
+    # Without data, an engine fits its cache as well as this could, and a file would set it apart from its source.
+    has_data = recipe.sampling.path is not None
+    try:
+        rounding = Rounding(weights, recipe.group_size, output, fits_the_cache=has_data)
+    except CannotRunData as error:
+        if has_data:
+            raise
+        print(f"The rounding will be plain, because {error.reason}.", file=sys.stderr)
+        return None, error.reason
+    return rounding, None
+
+
+def _choose_scheme(weights: Weights, recipe: Recipe, errors: dict[int, float]) -> Scheme:
+    kept = layer_to_keep(errors, weights.text_config.get("num_hidden_layers", 0)) if recipe.may_keep_a_layer else None
+    has_experts_to_keep = any(is_in_layer(name, kept) and is_rounded(weights, name) for name in weights.expert_tensors)
+    return Scheme(recipe.group_size, kept if has_experts_to_keep else None)
+
+
+def _write_checkpoint(weights: Weights, scheme: Scheme, output: Output) -> int:
+    """Writes all that is still missing, and returns the bytes of the weights."""
+    if scheme.kept_layer is not None:  # It may have been rounded, to be measured.
+        (output.folder / experts_file(scheme.kept_layer)).unlink(missing_ok=True)
+    _write_shards(weights, scheme, output)
+    _copy_companions(weights.shards, output)
+    output_bytes = _total_bytes(shards_in(output.folder))
+    _write_json(output, INDEX, {"metadata": {"total_size": output_bytes}, "weight_map": _weight_map(output)})
+    _write_config(_output_config(weights, scheme), output)
+    return output_bytes
 
 
 def _check_source(weights: Weights, group_size: int, output_folder: Path) -> None:
@@ -105,10 +150,10 @@ def _check_source(weights: Weights, group_size: int, output_folder: Path) -> Non
         read_start(source.folder / path)
 
 
-def _output_config(weights: Weights, group_size: int) -> dict[str, Any]:
+def _output_config(weights: Weights, scheme: Scheme) -> dict[str, Any]:
     """The output's config.json, but for what `_write_config` adds at the end."""
     identity = weights.identity()
-    quantization = quantization_config(weights, group_size)
+    quantization = quantization_config(weights, scheme)
     config = dict(weights.config)
     config["quantization_config"] = quantization
     config[NAME] = {"version": VERSION, "source": identity.fingerprint, "source_digest": identity.digest}
@@ -122,22 +167,17 @@ def _file_states(files: list[Path]) -> list[tuple[str, int, int]]:
     return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
 
 
-def _job_id(source: Shards, output_config: dict[str, Any], documents: DrawnDocuments | None) -> str:
+def _job_id(weights: Weights, recipe: Recipe, documents: DrawnDocuments | None) -> str:
     """A run resumes only with the same settings, and from files that nobody has touched."""
-    data_inputs: list[Any] = []
+    source = weights.shards
+    token_inputs: list[Any] = []
     if documents is not None:
         companions = [source.folder / path for path in source.companions()]  # The tokenizer is among them.
-        data_inputs = [documents.digest(), _file_states(companions)]
-    inputs = [output_config, _file_states(source.files), data_inputs]
+        token_inputs = [documents.digest(), _file_states(companions)]
+    elif recipe.sampling is not None:
+        token_inputs = [recipe.sampling.tokens, recipe.sampling.length]
+    inputs = [weights.config, recipe.group_size, recipe.may_keep_a_layer, _file_states(source.files), token_inputs]
     return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
-
-
-def _rounding_calibrator(weights: Weights, rows: list[list[int]], group_size: int, output: Output) -> "Calibrator":
-    """As this calibrator runs, it also rounds each layer's experts and writes them."""
-    from quant_methods.offline.calibration.job import Calibrator
-    from quant_methods.offline.compression.experts import make_experts
-
-    return Calibrator(weights, rows, CACHE_TOKENS, partial(make_experts, output, group_size))
 
 
 def _weight_map(output: Output) -> dict[str, str]:
@@ -149,7 +189,7 @@ def _weight_map(output: Output) -> dict[str, str]:
     return weight_map
 
 
-def _remaining_tensors(weights: Weights, output: Output) -> dict[Path, list[str]]:
+def _remaining_tensors(weights: Weights, scheme: Scheme, output: Output) -> dict[Path, list[str]]:
     """For each shard of the source, the tensors that go into its counterpart."""
     rounded_by_gptq = set()
     for name, file_name in _weight_map(output).items():
@@ -163,19 +203,19 @@ def _remaining_tensors(weights: Weights, output: Output) -> dict[Path, list[str]
             first_module = weights.expert_tensors[name][0]
             if first_module in rounded_by_gptq:
                 continue
-        elif name.removesuffix(FP8_SCALE_SUFFIX) in weights.expert_tensors:
+        elif is_rounded(weights, name.removesuffix(FP8_SCALE_SUFFIX), scheme.kept_layer):
             continue  # An expert's FP8 scales are used up in its rounding.
         names_by_shard[info.file].append(name)
     return names_by_shard
 
 
-def _convert_shard(weights: Weights, group_size: int, names: Collection[str], source: Path, target: Path) -> None:
+def _convert_shard(weights: Weights, scheme: Scheme, names: Collection[str], source: Path, target: Path) -> None:
     tensors: dict[str, torch.Tensor] = {}
     with safe_open(source, "pt") as shard:
         for name in names:
-            if is_rounded(weights, name):
+            if is_rounded(weights, name, scheme.kept_layer):
                 for module in weights.expert_tensors[name]:
-                    tensors |= _round_plainly(weights, module, group_size)
+                    tensors |= _round_plainly(weights, module, scheme.group_size)
             else:
                 # compressed-tensors has its own name for the scales of block FP8.
                 new_name = name.replace(f".weight{FP8_SCALE_SUFFIX}", ".weight_scale")
@@ -188,12 +228,12 @@ def _round_plainly(weights: Weights, module: str, group_size: int) -> dict[str, 
     return stored_tensors(module, codes, scales)
 
 
-def _write_shards(weights: Weights, group_size: int, output: Output) -> None:
+def _write_shards(weights: Weights, scheme: Scheme, output: Output) -> None:
     """Writes all that GPTQ has not. Experts that no data reached, such as a drafter's, get the plain rounding."""
-    names_by_shard = _remaining_tensors(weights, output)
+    names_by_shard = _remaining_tensors(weights, scheme, output)
     for number, (source, names) in enumerate(tqdm(names_by_shard.items(), "Writing", unit="shard"), start=1):
         file_name = f"model-{number:05}-of-{len(names_by_shard):05}.safetensors"
-        output.write(file_name, partial(_convert_shard, weights, group_size, names, source))
+        output.write(file_name, partial(_convert_shard, weights, scheme, names, source))
 
 
 def _copy_companions(source: Shards, output: Output) -> None:

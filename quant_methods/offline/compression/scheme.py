@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, QuantizationScheme
 
 from quant_methods.formats import source_of
+from quant_methods.kept_layer import is_in_layer
 from quant_methods.offline.checkpoint.architecture import model_type_of
 from quant_methods.offline.checkpoint.weights import EXPERT_MODULE, FP8_SCALE_SUFFIX, Weights
 from quant_methods.options import CHOICES
@@ -115,17 +116,28 @@ def _require_whole_groups(weights: Weights, group_size: int) -> None:
     raise ValueError(f"--group-size {group_size} does not divide the experts' {min(undivided)} columns; {fix}.")
 
 
-def is_rounded(weights: Weights, name: str) -> bool:
+class Scheme(NamedTuple):
+    group_size: int
+    kept_layer: int | None  # Its experts stay as the source has them.
+
+
+def experts_file(layer: int) -> str:
+    return f"{EXPERTS_FILE_PREFIX}{layer:05}.safetensors"
+
+
+def is_rounded(weights: Weights, name: str, kept_layer: int | None = None) -> bool:
     """Whether this tensor of the source becomes INT4."""
-    if name not in weights.expert_tensors:
+    if name not in weights.expert_tensors or is_in_layer(name, kept_layer):
         return False
     first_module = weights.expert_tensors[name][0]
     return not weights.is_left_unquantized(first_module)
 
 
-def _int4_scheme(group_size: int) -> QuantizationScheme:
-    int4 = QuantizationArgs(num_bits=4, type="int", strategy="group", group_size=group_size)
-    return QuantizationScheme(targets=[f"re:{EXPERT_MODULE}$"], weights=int4, format="pack-quantized")
+def _int4_scheme(scheme: Scheme) -> QuantizationScheme:
+    """The pattern leaves the kept layer out, so that in an FP8 checkpoint it falls to the next group."""
+    int4 = QuantizationArgs(num_bits=4, type="int", strategy="group", group_size=scheme.group_size)
+    exception = "" if scheme.kept_layer is None else rf"(?!.*\blayers\.{scheme.kept_layer}\.)"
+    return QuantizationScheme(targets=[f"re:{exception}{EXPERT_MODULE}$"], weights=int4, format="pack-quantized")
 
 
 def _block_fp8_scheme(block_shape: list[int]) -> QuantizationScheme:
@@ -146,9 +158,9 @@ def _unquantized_modules(weights: Weights) -> list[str]:
     return sorted(modules)
 
 
-def quantization_config(weights: Weights, group_size: int) -> dict[str, Any]:
+def quantization_config(weights: Weights, scheme: Scheme) -> dict[str, Any]:
     """The output's "quantization_config". A layer gets the first group that matches it, so the experts come first."""
-    groups = {"group_0": _int4_scheme(group_size)}
+    groups = {"group_0": _int4_scheme(scheme)}
     overall_format = "pack-quantized"
     ignored = []
     if weights.fp8_block_shape:

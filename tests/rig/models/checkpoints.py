@@ -122,17 +122,30 @@ def round_to_int4(weight, group_size):
     return ((groups / scale).nan_to_num().round().clamp(-8, 7) * scale).flatten(-2)
 
 
+def _in_fp8(x, scale):
+    return (x.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
+
+
+def _in_fp8_under_a_fit(keys, values, fit):
+    """As docs/compression.md describes it. The keys come back to their own basis, so the queries need no change."""
+    mean, matrix = (part.to(keys.device, keys.dtype) for part in (fit.key_mean[:, None], fit.key_matrix))
+    cached = _in_fp8((keys - mean) @ matrix, 1.0)
+    return cached @ torch.linalg.inv(matrix.float()) + mean, _in_fp8(values, float(fit.scales[2]))
+
+
 class Fp8Cache(transformers.DynamicCache):
+    """`scales` are those of the keys and of the values, or else a fit's layers."""
+
     def __init__(self, scales):
         super().__init__()
         self.scales, self.reads_fresh = scales, False
 
-    def update(self, keys, values, *args, **kwargs):
-        rounded = (
-            ((x.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale).to(x.dtype)
-            for x, scale in zip((keys, values), self.scales, strict=True)
-        )
-        stored = super().update(*rounded, *args, **kwargs)
+    def update(self, keys, values, layer, *args, **kwargs):
+        if isinstance(self.scales, dict):
+            rounded = _in_fp8_under_a_fit(keys, values, self.scales[layer])
+        else:
+            rounded = map(_in_fp8, (keys, values), self.scales)
+        stored = super().update(*(x.to(keys.dtype) for x in rounded), layer, *args, **kwargs)
         return (keys, values) if self.reads_fresh else stored
 
     def update_indexer(self, keys, layer):
@@ -150,10 +163,12 @@ class Reference:
         self.model = transformers.AutoModelForCausalLM.from_pretrained(
             checkpoint, dtype="auto", attn_implementation="eager", experts_implementation="eager"
         ).to(device)
-        for weight in self.model.parameters():
-            weight.data = (round_to_int4(weight.data, group_size) if group_size and weight.ndim == 3 else weight).to(
-                dtype
-            )
+        num_layers = self.model.config.num_hidden_layers
+        for name, weight in self.model.named_parameters():
+            is_kept = num_layers >= 16 and f".layers.{num_layers - 1}." in name  # As docs/options.md says.
+            if group_size and weight.ndim == 3 and not is_kept:
+                weight.data = round_to_int4(weight.data, group_size)
+            weight.data = weight.data.to(dtype)
 
     @torch.no_grad()
     def logprobs(self, tokens, cache_scales=None, fresh=0):

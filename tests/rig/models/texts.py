@@ -3,7 +3,7 @@
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
-from quant_methods.offline.calibration.data import Sampling
+from quant_methods.offline.calibration.data import DrawnDocuments, Sampling
 
 from rig.models.checkpoints import VOCABULARY, random_tokens
 
@@ -43,6 +43,10 @@ def add_verbatim_tokenizer(folder):
 
 def verbatim(folder, pieces):
     return Tokenizer.from_file(f"{folder}/tokenizer.json").decode_batch(pieces)
+
+
+def read_pieces(folder, sampling):
+    return DrawnDocuments(sampling).pieces(folder)
 
 
 def save_text(folder, tokens=1024, length=64, seed=100):

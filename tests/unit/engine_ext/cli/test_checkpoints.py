@@ -130,7 +130,7 @@ def test_eval_checks_the_compressed_checkpoint_too(whole, tmp_path):
     out = tmp_path / "out"
     lost = "model.layers.1.block_sparse_moe.experts.3."
     data = ["--data", save_text(tmp_path).path, *SMALL]
-    snug("compress", model, out)
+    snug("compress", model, out, "--plain")
     snug("calibrate", out, *data, "--output", tmp_path / "whole")
     (shard,) = out.glob("*.safetensors")
     save_file({name: tensor.clone() for name, tensor in load_file(shard).items() if lost not in name}, shard)

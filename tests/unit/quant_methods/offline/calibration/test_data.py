@@ -14,10 +14,10 @@ import pyarrow.parquet
 import pytest
 
 from quant_methods.offline.calibration import prompts
-from quant_methods.offline.calibration.data import DrawnDocuments, Sampling, read_pieces
+from quant_methods.offline.calibration.data import DrawnDocuments, Sampling
 
 from rig.models.checkpoints import random_tokens, tiny_config
-from rig.models.texts import BOS, add_tokenizer, add_verbatim_tokenizer, verbatim
+from rig.models.texts import BOS, add_tokenizer, add_verbatim_tokenizer, read_pieces, verbatim
 
 CHAT = [{"role": "user", "content": "w8 w9"}]
 CALL = {"id": "1", "type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}}

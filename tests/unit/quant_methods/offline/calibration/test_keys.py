@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from quant_methods.offline.calibration.keys import KeyTransformFitter
-from quant_methods.offline.calibration.observer import spread_positions
+from quant_methods.offline.calibration.seeded import spread_positions
 
 TOKENS = 256
 SIZE = 24
@@ -40,7 +40,7 @@ def test_change_of_basis_is_exact_and_makes_fp8_keys_better():
     assert (attend(queries, keys, value) - exact).abs().max() < 1e-4
     assert (attend(queries, fp8(keys), value) - exact).norm() < 0.3 * (attend(query, fp8(key), value) - exact).norm()
     for part, scale in zip((queries, keys, value), layer.scales, strict=True):
-        assert 448 / 32 < part.abs().max() / scale < 448 / 4
+        assert 448 / 128 < part.abs().max() / scale < 448 / 16
 
 
 def test_keys_stay_uncentred_where_a_shift_would_show():

@@ -45,5 +45,5 @@ def test_mamba_layers_are_passed_over(tmp_path):
     model = save_tiny(tmp_path, "mamba")
     weights = Weights(Shards(model), read_config(model))
     rows = [random_tokens(seed, 40) for seed in range(4)]
-    calibration = Calibrator(weights, rows, cache_tokens=160).run(model)
+    calibration = Calibrator(weights, cache_tokens=160).run(rows, model)
     assert list(calibration.layers) == [1]

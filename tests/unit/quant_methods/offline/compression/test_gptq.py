@@ -3,14 +3,14 @@ import torch
 
 from quant_methods.offline.calibration.experts import in_chunks
 from quant_methods.offline.compression.gptq import gptq_round
-from quant_methods.offline.compression.hessian import estimate_hessian
+from quant_methods.offline.compression.hessian import Damping, estimate_hessian
 
 from rig.models.checkpoints import round_to_int4
 
 
 def hessian_of(inputs, router_weights, prior, damping):
     chunks = in_chunks(torch.arange(len(inputs)), router_weights)
-    return estimate_hessian(inputs.__getitem__, chunks, prior, damping)
+    return estimate_hessian(inputs.__getitem__, chunks, prior, Damping(damping))
 
 
 def random_problem(columns=128):

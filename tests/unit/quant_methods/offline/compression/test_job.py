@@ -18,7 +18,7 @@ from quant_methods.offline.calibration.data import Sampling
 from quant_methods.offline.calibration.file import IN_CHECKPOINT
 from quant_methods.offline.checkpoint.shards import INDEX
 from quant_methods.offline.compression import output
-from quant_methods.offline.compression.job import compress
+from quant_methods.offline.compression.job import Recipe, compress
 
 from rig.models.checkpoints import add_mtp_layer, save_tiny
 from rig.models.published import save_published
@@ -54,7 +54,7 @@ def source(pristine_source, tmp_path):
 
 
 def run(source, out, group_size=32, sampling=None):
-    compress(str(source), read_config(str(source)), out, group_size, sampling)
+    compress(str(source), read_config(str(source)), out, Recipe(group_size, sampling))
     return contents(out)
 
 
@@ -69,9 +69,9 @@ def tensors_in(folder):
     return {name: files[file][name].flatten().view(torch.uint8) for name, file in weight_map.items()}
 
 
-@pytest.mark.parametrize("has_data", [False, True])
-def test_run_that_dies_at_any_write_resumes_to_the_same_bytes(source, tmp_path, monkeypatch, has_data):
-    sampling = save_text(tmp_path, 256) if has_data else None
+@pytest.mark.parametrize("tokens", ["none", "own", "data"])
+def test_run_that_dies_at_any_write_resumes_to_the_same_bytes(source, tmp_path, monkeypatch, tokens):
+    sampling = {"none": None, "own": Sampling(None, 256, 64, False), "data": save_text(tmp_path, 256)}[tokens]
     before = contents(source)
     flush = output.flush
     snapshots = []
@@ -194,7 +194,7 @@ def test_file_that_may_not_be_read_is_named_as_such(source, name):
         os.seteuid(user or 65534)  # Root may read any file.
         try:
             with pytest.raises(ValueError, match=rf"Cannot read .*{name} \(Permission denied\)"):
-                compress(str(folder), config, Path(scratch, "out"), 32)
+                compress(str(folder), config, Path(scratch, "out"), Recipe(32))
         finally:
             os.seteuid(user)
         assert not Path(scratch, "out").exists()
@@ -243,6 +243,17 @@ def test_data_changes_only_the_experts_that_it_reaches(tmp_path):
     assert {name: len(tensor) for name, tensor in plain.items()} == {name: len(tensor) for name, tensor in data.items()}
     reached = {name for name in plain if ".experts." in name and ".layers.2." not in name and "shape" not in name}
     assert {name for name in plain if not torch.equal(plain[name], data[name])} == reached
+
+
+def test_own_tokens_change_the_experts_and_write_no_calibration(tmp_path):
+    """The source has no tokenizer."""
+    source = save_tiny(tmp_path / "source", "qwen")
+    run(source, tmp_path / "plain")
+    assert IN_CHECKPOINT not in run(source, tmp_path / "own", 32, Sampling(None, 256, 64, False))
+    plain = tensors_in(tmp_path / "plain")
+    own = tensors_in(tmp_path / "own")
+    experts = {name for name in plain if ".experts." in name and "shape" not in name}
+    assert {name for name in plain if not torch.equal(plain[name], own[name])} == experts
 
 
 def test_companions_come_along_and_remote_code_runs_only_if_trusted(source, tmp_path):

@@ -1,0 +1,65 @@
+"""Lets a model write the text on which its experts are rounded, with one layer's weights in memory at a time.
+
+GPTQ gains far more from a model's own text than from random tokens, and more than from a corpus of another kind than
+the traffic. Each new token takes one pass over the checkpoint. So the model writes many short passages side by side,
+and they are then joined into rows.
+"""
+
+import math
+from typing import Any
+
+import torch
+from tqdm import trange
+
+from quant_methods.offline.calibration.layerwise import Layerwise, model_without_weights
+from quant_methods.offline.calibration.seeded import seeded_rows
+from quant_methods.offline.checkpoint.weights import Weights, require_finite
+
+PASSAGE_LENGTH = 32
+_PROMPT_LENGTH = 2  # Seeded tokens set each passage off on a subject of its own. They are not kept.
+_HEAD = "lm_head.weight"
+
+
+def _with_head(layerwise: Layerwise) -> Any:
+    """transformers' model with a head knows how the logits are scaled. Its body becomes the streamed one."""
+    weights = layerwise.weights
+    model = model_without_weights(weights, has_head=True)
+    setattr(model, model.base_model_prefix, layerwise.model)
+    heads = [name for name in weights.shards.tensors if name.endswith(_HEAD)]
+    stored_name = min(heads, key=len) if heads else layerwise.embedding_name  # Without a head, the two are tied.
+    head = model.get_output_embeddings()
+    state = {"weight": weights.read(stored_name).to(head.weight.dtype)}
+    if head.bias is not None:
+        state["bias"] = weights.read(stored_name.removesuffix("weight") + "bias").to(head.weight.dtype)
+    head.load_state_dict(state, assign=True)
+    return model
+
+
+@torch.no_grad()
+def _write_passages(weights: Weights, num_passages: int) -> torch.Tensor:
+    """[passages, `PASSAGE_LENGTH`], sampled from the model's own distribution with a fixed seed."""
+    layerwise = Layerwise(weights)
+    layerwise.stream_weights()
+    model = _with_head(layerwise)
+    config = layerwise.model.config
+    prompts = seeded_rows(num_passages, _PROMPT_LENGTH, config.vocab_size, weights.text_config.get("bos_token_id"))
+
+    generator = torch.Generator(weights.device).manual_seed(0)
+    tokens = torch.tensor(prompts, device=weights.device)
+    cache = None
+    written = []
+    for _ in trange(PASSAGE_LENGTH, desc="Writing text", unit="pass"):
+        # The cache goes by position, because its name depends on the version of transformers.
+        logits, cache = model(tokens, None, None, cache, use_cache=True, logits_to_keep=1)[:2]
+        probabilities = logits[:, -1].float().softmax(-1)
+        require_finite(probabilities)
+        tokens = torch.multinomial(probabilities, 1, generator=generator)
+        written.append(tokens)
+    return torch.cat(written, 1)
+
+
+def own_rows(weights: Weights, num_tokens: int, length: int) -> list[list[int]]:
+    """Rows of `length` tokens, as many as it takes to reach `num_tokens`."""
+    num_rows = math.ceil(num_tokens / length)
+    passages = _write_passages(weights, math.ceil(num_rows * length / PASSAGE_LENGTH))
+    return passages.flatten()[: num_rows * length].view(num_rows, length).tolist()
