@@ -41,7 +41,7 @@ setup(
         "pools": ["nixl>=1.5", "vllm-router>=0.1.17"],
         "test": TESTS,
         "slow-test": [*TESTS, "boto3", "flask", "flask-cors", "moto[s3]", "ray", "runai-model-streamer[s3]", "uv"],
-        "benchmark": [*TESTS, "gguf", "llama-cpp-python", "lm_eval[api]", "matplotlib"],  # For scripts/.
+        "benchmark": [*TESTS, "gguf", "llama-cpp-python", "matplotlib"],  # For scripts/.
     },
     entry_points={
         "console_scripts": ["snug = engine_ext.cli.main:main"],

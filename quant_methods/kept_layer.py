@@ -1,16 +1,21 @@
 """The layer whose experts stay in the source's format under `"experts": "auto"`. It imports neither torch nor vLLM.
 
-It is the last one. A model's last layer has a few neurons with far larger weights than the rest, which shift and scale
-all the logits at once (Stolfo et al., 2024, "Confidence Regulation Neurons in Language Models"). A neuron multiplies
-its gate by its up, so its rounding error grows with the square of those weights, and no later layer damps it.
+It is the last one, for two reasons. Its error reaches the logits with no later layer to dilute it. And a prompt's first
+token, which attention uses as a sink, carries a massive activation through the model, which the last layers must take
+out again. A small relative error in doing so leaves more than the rest of that token's state.
 docs/performance.md has the measurements.
 """
 
+import statistics
 from collections.abc import Mapping
 
 # In a shallower model, one wide layer would take too much of the saving. At this depth, one in BF16 adds 0.7 bits to
 # the average weight.
 MIN_LAYERS = 16
+
+# An early layer's error counts for less than its size suggests, since the hidden state is still small there. So another
+# layer takes the last one's place only if its error is this many times the median layer's.
+_OUTSTANDING_ERROR = 4
 
 
 def kept_layer(num_layers: int) -> int | None:
@@ -19,11 +24,12 @@ def kept_layer(num_layers: int) -> int | None:
 
 
 def layer_to_keep(errors: Mapping[int, float], num_layers: int) -> int | None:
-    """`snug compress` measures each layer's error, and keeps the worst. Without those, it keeps the flag's."""
-    flags_choice = kept_layer(num_layers)
-    if flags_choice is None or not errors:
-        return flags_choice
-    return max(errors, key=errors.__getitem__)
+    """For `snug compress`, which may have measured each layer's error."""
+    last = kept_layer(num_layers)
+    if last is None or not errors:
+        return last
+    worst = max(errors, key=errors.__getitem__)
+    return worst if errors[worst] > _OUTSTANDING_ERROR * statistics.median(errors.values()) else last
 
 
 def is_in_layer(name: str, index: int | None) -> bool:

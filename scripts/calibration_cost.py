@@ -1,4 +1,4 @@
-"""Decode speed with a calibration and without, in two engines that take the same steps in turn."""
+"""Decode speed with the key transform and without, in two engines that take the same steps in turn."""
 
 import argparse
 import json
@@ -6,7 +6,7 @@ import json
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("calibration", help="a file from snug calibrate")
+    parser.add_argument("calibration", nargs="?", default="auto", help="a file from snug calibrate (default: the fit)")
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 8])
     parser.add_argument("--context", type=int, default=512, help="tokens in each prompt")

@@ -1,9 +1,10 @@
-"""Writes the two texts of the accuracy figures in docs/performance.md, from files that come with Python and pip.
+"""Writes the texts of the accuracy figures in docs/performance.md, from files that come with Python and pip.
 
     calibration.jsonl  for snug compress: the standard library's source, and as much from installed packages' READMEs
-    held-out.jsonl     for snug eval and accuracy.py: technical prose, from the Python reference that help() shows
+    held-out.jsonl     for snug eval: technical prose, from the Python reference that help() shows
+    held-out.txt       the same as one text, for samples that are longer than a document
 
-The two have different sources, so they share no document. Nothing is random. The held-out text depends only on the
+The first two have different sources, so they share no document. Nothing is random. The held-out text depends only on the
 release of Python, and the calibration also on the installed packages; the digests that are printed tell whether two
 machines have made the same files.
 """
@@ -122,6 +123,7 @@ def main() -> None:
     args.folder.mkdir(parents=True, exist_ok=True)
     write(args.folder / "calibration.jsonl", code + prose)
     write(args.folder / "held-out.jsonl", held_out)
+    (args.folder / "held-out.txt").write_text("\n\n".join(document.text for document in held_out) + "\n", "utf-8")
 
 
 if __name__ == "__main__":
