@@ -4,8 +4,8 @@
     held-out.jsonl     for snug eval: technical prose, from the Python reference that help() shows
     held-out.txt       the same as one text, for samples that are longer than a document
 
-The first two have different sources, so they share no document. Nothing is random. The held-out text depends only on the
-release of Python, and the calibration also on the installed packages; the digests that are printed tell whether two
+The first two have different sources, so they share no document. Nothing is random. The held-out text depends only on
+the release of Python, and the calibration also on the installed packages; the digests that are printed tell whether two
 machines have made the same files.
 """
 

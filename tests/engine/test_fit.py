@@ -4,10 +4,12 @@ import json
 import os
 import shutil
 from pathlib import Path
+from pydoc_data.topics import topics
 from unittest import mock
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 from vllm.config import KVTransferConfig
 from vllm.engine.arg_utils import EngineArgs
@@ -18,7 +20,7 @@ from quant_methods.offline.calibration.file import read_calibration
 
 from rig.commands import snug
 from rig.engines import fits_of, on_the_cpu, rounding_of, score, start
-from rig.models.checkpoints import Reference, random_tokens, save_tiny, skew_keys
+from rig.models.checkpoints import SMOL, Reference, random_tokens, save_tiny, skew_keys
 from rig.servers import serve
 from rig.tolerances import distance
 
@@ -168,3 +170,33 @@ def test_no_fit_where_it_would_do_harm_or_nothing(skewed, arguments, obstacle):
     assert not is_fitting(config)
     assert obstacle_to_fit(config).startswith(obstacle)
     assert bool(obstacle_to_fit(config)) == bool(obstacle)
+
+
+def save_smol_with_a_bias(folder, bias):
+    """The bias is in the two channels of each key head that RoPE turns most slowly, where Qwen2 has its own."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.bfloat16, attention_bias=True)
+    for name, parameter in model.named_parameters():
+        if name.endswith(".bias"):
+            parameter.data.zero_()
+        if name.endswith("k_proj.bias"):
+            parameter.data.view(-1, model.config.head_dim // 2)[:, -1] = bias
+    model.save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.slow
+@on_the_cpu
+def test_smollm2_with_a_large_bias_loses_no_more_than_it_does_unfitted_without(tmp_path):
+    data = tmp_path / "text.txt"
+    data.write_text(topics["types"] + topics["specialnames"])
+
+    def kl(model, row):
+        limits = ["--tokens", 4096, "--facts", 0, "--tool-calls", 0]
+        evaluation = json.loads(snug("eval", model, "--data", data, "--rows", row, "--json", *limits))
+        return evaluation["results"][row]["kl"]["value"]
+
+    unfitted = kl(SMOL, "plain_cache")
+    fitted = {bias: kl(save_smol_with_a_bias(tmp_path / str(bias), bias), "cache") for bias in (100, 600)}
+    print(f"KL of SmolLM2 without a fit: {unfitted:.4f}; with one, by the bias: {fitted}")
+    assert max(fitted.values()) <= unfitted

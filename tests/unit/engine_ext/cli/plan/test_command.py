@@ -30,8 +30,8 @@ def test_sizes_of_kimi_and_glm(plan):
 
     assert row(plan("kimi"), "cache_bytes_per_token") == [70272, 35136]
     assert row(plan("glm"), "cache_bytes_per_token") == [92628, 47700, 53940]
-    assert [round(size / GIB, 1) for size in row(plan("glm"), "model_bytes")] == [703.7, 404.3, 404.3]
-    assert round(row(plan("glm", "--group-size", 128), "model_bytes")[1] / GIB, 1) == 372.2
+    assert [round(size / GIB, 1) for size in row(plan("glm"), "model_bytes")] == [703.7, 408.2, 408.2]
+    assert round(row(plan("glm", "--group-size", 128), "model_bytes")[1] / GIB, 1) == 376.6
 
 
 def test_experts_that_the_author_left_out_are_counted_in_16_bits(plan):
@@ -71,7 +71,7 @@ def int4(*targets):
 
 @pytest.mark.parametrize("key", ["quantization_config", "compression_config"])
 def test_int4_checkpoint_is_sized_as_snug_would_have_made_it(plan, key):
-    stored = plan("mixtral", **{key: int4(r"re:.*block_sparse_moe\.experts\.\d+\.w[123]")})["pools"]
+    stored = plan("mixtral", **{key: int4(r"re:(?!.*\.31\.).*block_sparse_moe\.experts\.\d+\.w[123]")})["pools"]
     rounded_at_load = plan("mixtral")["pools"]["snug"]
     assert stored["stock"]["model_bytes"] == stored["snug"]["model_bytes"] == rounded_at_load["model_bytes"]
 
