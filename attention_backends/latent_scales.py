@@ -49,6 +49,11 @@ def latent_factor(layer: Any) -> float:
     return vars(layer).get("snug_latent_factor", 1.0)
 
 
+def has_factor(layer: Any) -> bool:
+    """Whether a factor was chosen for the layer, which may have come out as 1."""
+    return "snug_latent_factor" in vars(layer)
+
+
 def stored_scale(layer: Any) -> float:
     """The checkpoint's `k_scale`, before vLLM has processed the layer."""
     loaded = dict(layer.named_parameters(recurse=False)).get("k_scale")
@@ -89,9 +94,9 @@ def fold_scales(model: torch.nn.Module, scales: dict[Any, float | None]) -> None
         if scale == 1.0 or norm is None or not powers:
             continue
         factor = factor_for(scale, norm.get_parameter("weight"))
+        layer.snug_latent_factor = factor
         if factor == 1.0:
             continue
-        layer.snug_latent_factor = factor
         _multiply_parameters(norm, {"weight": factor})
         _multiply_parameters(layer.kv_b_proj, {name: factor**power for name, power in powers.items()})
 

@@ -84,3 +84,10 @@ def prefill_checkpoints(input_batch: Any) -> dict[int, dict[int, tuple[int, int]
     if _IS_0_35:
         return {}
     return input_batch.mamba_prefill_checkpoints or {}
+
+
+def shares_its_weights(config: Any) -> bool:
+    """Whether the engine maps another process's weights, or lets others map its own. The latter came with 0.36."""
+    if config.load_config.load_format in ("ipc_cache", "model_share"):
+        return True
+    return not _IS_0_35 and config.model_share_config is not None

@@ -17,8 +17,9 @@ from rig.stub.stub_gpus import build_driver
 # Granite's stacked experts have no form in block FP8.
 ONLY_BF16 = ("kimi_linear", "phimoe", "granitemoe", "granitemoeshared")
 FEW_TOKENS = ("--tokens", 64)
+WIDE_FP8 = MODELS["Qwen3-MoE"] | {"moe_intermediate_size": 2048}
 # These keep a layer.
-DEEP = {"deep": {"family": "qwen"}, "deep-granite": {"family": "granite"}, "deep-fp8": MODELS["Qwen3-MoE"]}
+DEEP = {"deep": {"family": "qwen"}, "deep-granite": {"family": "granite"}, "deep-fp8": WIDE_FP8}
 CASES = [*MODEL_TYPES, *DEEP, *(f"{name}-fp8" for name in MODEL_TYPES if name not in ONLY_BF16)]
 
 

@@ -157,6 +157,7 @@ SEVERAL = {"connectors": [{"kv_connector": name, "kv_role": "kv_both"} for name 
     ("arguments", "obstacle"),
     [
         ({"load_format": "dummy"}, "the weights are random"),
+        ({"load_format": "ipc_cache"}, "the weights are shared"),
         (connected("ExampleConnector"), "ExampleConnector would mix"),
         (connected("NixlConnector"), "NixlConnector would mix"),
         (connected("MultiConnector", kv_connector_extra_config=SEVERAL), "ExampleConnector would mix"),

@@ -17,7 +17,7 @@ pytestmark = on_the_cpu
 
 PROMPT = random_tokens(0, 60)
 DEEP = {"num_hidden_layers": 16, "initializer_range": 0.04}
-SOURCES = {"bf16": {"family": "qwen"} | DEEP, "fp8": MODELS["Qwen3-MoE"] | DEEP | {"moe_intermediate_size": 128}}
+SOURCES = {"bf16": {"family": "qwen"} | DEEP, "fp8": MODELS["Qwen3-MoE"] | DEEP | {"moe_intermediate_size": 2048}}
 WIDE_TYPES = {"bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn}
 FEW_TOKENS = ("--tokens", 256)
 
@@ -80,6 +80,11 @@ def test_compress_keeps_the_layer_that_it_measures_as_the_worst(tmp_path):
     assert result["kept_layers"] == [5]
     with start(str(tmp_path / "out")) as llm:
         assert wide_layers(llm) == {5: torch.bfloat16}
+
+
+def test_fp8_layer_that_few_ranks_could_share_is_not_kept(published, tmp_path):
+    source = published(**SOURCES["fp8"] | {"moe_intermediate_size": 384}).path
+    assert not json.loads(snug("compress", source, tmp_path / "out", "--plain", "--json"))["kept_layers"]
 
 
 def test_transformers_loads_a_deep_output_only_if_no_layer_is_kept(published, tmp_path):

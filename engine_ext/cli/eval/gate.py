@@ -26,8 +26,19 @@ def failures(
     for name in arguments.rows or ():
         if name in skipped and _is_gated(name):
             found.append(f"{name} was not measured.")
+    if arguments.max_drop is not None:
+        found += _measures_that_cannot_drop(results[REFERENCE])
     if is_finished and not found and not any(map(_is_gated, results)):
         found.append("No row was measured that the thresholds apply to.")
+    return found
+
+
+def _measures_that_cannot_drop(reference: Mapping[str, Any]) -> list[str]:
+    found = []
+    if "recall" in reference and reference["recall"]["value"] == 0:
+        found.append("The reference recalls no fact, so no drop can show; lower --recall-length, or pass --facts 0.")
+    if "tool_calls" in reference and reference["tool_calls"]["value"] == 0:
+        found.append("The reference calls no tool, so no drop can show; pass --tool-call-parser, or --tool-calls 0.")
     return found
 
 

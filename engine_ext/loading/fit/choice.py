@@ -2,6 +2,7 @@
 
 from vllm.config import KVTransferConfig, VllmConfig
 
+from engine_ext.extend.releases import shares_its_weights
 from engine_ext.loading.calibration import digest_of
 from quant_methods.formats import FP8_CACHES
 from quant_methods.options import NAME, Options
@@ -44,6 +45,8 @@ def obstacle_to_fit(config: VllmConfig) -> str:
 def _obstacle(config: VllmConfig, options: Options) -> str:
     if config.load_config.load_format == "dummy":  # Real weights may be sent later, and would overflow such a fit.
         return "the weights are random"
+    if shares_its_weights(config):  # A fit writes to the layers' scales, and for MLA to their weights.
+        return "the weights are shared with other processes"
     if config.parallel_config.enable_elastic_ep:
         return "ranks that join later could not take part"
     if config.model_config.is_diffusion:

@@ -41,7 +41,11 @@ class KeptFit:
             weights = [sorted(file_state(Path(file)) for file in self._files), self._rounding]
         else:
             return None
-        name = hashed([VERSION, weights, settings_of(self._config), self._config.model_config.max_model_len])
+        model = self._config.model_config
+        # Two implementations of one model may order a head's channels differently.
+        name = hashed(
+            [VERSION, weights, settings_of(self._config), model.max_model_len, model.using_transformers_backend()]
+        )
         return Path(envs.VLLM_CACHE_ROOT) / "snug" / "fits" / f"{name}.safetensors"
 
     def read(self) -> Calibration | None:

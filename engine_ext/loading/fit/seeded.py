@@ -36,6 +36,7 @@ def fit_layers(config: VllmConfig, runner: Any, layers: list[Attention]) -> dict
     step_size = config.scheduler_config.max_num_batched_tokens  # vLLM's buffers hold no more.
     with contextlib.ExitStack() as stack:
         stack.enter_context(set_current_vllm_config(config))
+        stack.enter_context(torch.compiler.set_stance("force_eager"))  # Compilation mode 1 ignores `skip_compiled`.
         for observer in observers:
             stack.enter_context(replacing(observer.layer, "forward", observer.forward))
         for row, row_positions in zip(rows, positions, strict=True):

@@ -10,6 +10,7 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
 from attention_backends.calibrated import calibrate, is_bypassed
+from attention_backends.latent_scales import has_factor
 from engine_ext.loading.fit.choice import VERSION, is_fitting, obstacle_to_fit
 from engine_ext.loading.fit.kept import KeptFit
 from engine_ext.loading.fit.seeded import fit_layers
@@ -31,11 +32,13 @@ NO_FIT = Fit()
 def fit_cache(config: VllmConfig, options: Options, runner: Any) -> Fit:
     if not is_fitting(config):
         return Fit(obstacle=obstacle_to_fit(config))
-    if config.model_config.use_mla:  # Its fit was folded in as the weights loaded, and depends on them alone.
-        return Fit(hashed([VERSION, settings_of(config)]))
-
     model = runner.get_model()
     layers = [layer for layer in model.modules() if isinstance(layer, AttentionLayerBase)]
+    if config.model_config.use_mla:  # Its fit was folded in as the weights loaded, and depends on them alone.
+        if any(_from_every_rank(any(map(has_factor, layers)))):
+            return Fit(hashed([VERSION, settings_of(config)]))
+        return Fit(obstacle="the latent's weights cannot take a factor in this format, or from this loader")
+
     for obstacle in _from_every_rank(
         _obstacle_in(config, model, layers)
     ):  # Each pipeline stage knows only its own layers.

@@ -23,7 +23,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from tqdm import tqdm
 
-from quant_methods.kept_layer import is_in_layer, layer_to_keep
+from quant_methods.kept_layer import layer_to_keep
 from quant_methods.kernels.int4 import round_to_codes
 from quant_methods.offline.calibration.data import DrawnDocuments, Sampling
 from quant_methods.offline.calibration.file import IN_CHECKPOINT
@@ -35,6 +35,7 @@ from quant_methods.offline.compression.output import Output
 from quant_methods.offline.compression.scheme import (
     EXPERTS_FILE_PREFIX,
     Scheme,
+    can_keep,
     experts_file,
     is_rounded,
     quantization_config,
@@ -71,8 +72,8 @@ def compress(
     _check_source(weights, recipe.group_size, folder)
 
     output = Output(folder)
-    job_id = _job_id(weights, recipe, documents)
     rounding, obstacle = _prepare_rounding(weights, recipe, output)
+    job_id = _job_id(weights, recipe if rounding else recipe._replace(sampling=None), documents)
     rows: list[list[int]] = []
     errors: dict[int, float] = {}
     try:
@@ -123,8 +124,7 @@ def _prepare_rounding(weights: Weights, recipe: Recipe, output: Output) -> tuple
 
 def _choose_scheme(weights: Weights, recipe: Recipe, errors: dict[int, float]) -> Scheme:
     kept = layer_to_keep(errors, weights.text_config.get("num_hidden_layers", 0)) if recipe.may_keep_a_layer else None
-    has_experts_to_keep = any(is_in_layer(name, kept) and is_rounded(weights, name) for name in weights.expert_tensors)
-    return Scheme(recipe.group_size, kept if has_experts_to_keep else None)
+    return Scheme(recipe.group_size, kept if can_keep(weights, kept) else None)
 
 
 def _write_checkpoint(weights: Weights, scheme: Scheme, output: Output) -> int:

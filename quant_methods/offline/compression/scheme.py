@@ -15,6 +15,7 @@ from quant_methods.offline.checkpoint.weights import EXPERT_MODULE, FP8_SCALE_SU
 from quant_methods.options import CHOICES
 
 EXPERTS_FILE_PREFIX = "experts-"  # The experts that GPTQ rounds go into a file for each layer, named so.
+_MOST_RANKS = 16  # A kept layer must divide among this many tensor parallel ranks.
 
 # Each of vLLM's models loads its experts in its own way, and some drop INT4 ones without a word. So a model type is
 # listed only once a test has loaded its output.
@@ -131,6 +132,19 @@ def is_rounded(weights: Weights, name: str, kept_layer: int | None = None) -> bo
         return False
     first_module = weights.expert_tensors[name][0]
     return not weights.is_left_unquantized(first_module)
+
+
+def can_keep(weights: Weights, layer: int | None) -> bool:
+    """Whether the layer has experts that would be rounded, and the output would load as widely with them kept.
+
+    In a compressed-tensors checkpoint, vLLM refuses FP8 experts whose blocks cross two ranks.
+    """
+    names = [name for name in weights.expert_tensors if is_in_layer(name, layer) and is_rounded(weights, name)]
+    if not names or not weights.fp8_block_shape:
+        return bool(names)
+    gate = weights.experts_of(names[0].partition(".experts.")[0])[0].gate
+    intermediate_size, _hidden_size = weights.shards.tensors[f"{gate}.weight"].shape
+    return intermediate_size % (_MOST_RANKS * max(weights.fp8_block_shape)) == 0
 
 
 def _int4_scheme(scheme: Scheme) -> QuantizationScheme:

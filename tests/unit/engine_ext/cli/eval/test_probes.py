@@ -100,10 +100,12 @@ def row(kl, recall_change=0.0):
         ({"cache": row(0, -0.08)}, {}, None, ["cache loses 8 points of recall"]),
         ({"experts": row(0)}, {"cache": ""}, None, []),
         ({"experts": row(0)}, {"cache": ""}, ["cache", "experts"], ["cache was not measured"]),
-        ({"reference": row(0)}, {"cache": ""}, None, ["No row was measured"]),
+        ({}, {"cache": ""}, None, ["No row was measured"]),
+        ({"reference": {"tool_calls": {"value": 0}}, "cache": row(0)}, {}, None, ["The reference calls no tool"]),
     ],
 )
 def test_gate(results, skipped, rows, expected):
+    results = {"reference": row(0)} | results
     found = failures(argparse.Namespace(max_kl=0.02, max_drop=7, rows=rows), results, skipped, is_finished=True)
     assert len(found) == len(expected)
     assert all(map(str.startswith, found, expected))
