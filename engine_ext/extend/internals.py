@@ -304,7 +304,6 @@ ATTRIBUTES: dict[str, str] = {
     f"{_NIXL}.base_worker": "_recving_metadata _logical_num_blocks compat_hash enforce_compat_hash",
     f"{_NIXL_SCHEDULER}._nixl_handshake_listener": "encoded_data target_pp_rank target_tp_rank",
     "vllm.v1.attention.backends.flash_attn:FlashAttentionImpl": "scale sinks logits_soft_cap",
-    "vllm.v1.attention.backends.flashinfer:FlashInferImpl": "scale sinks logits_soft_cap",
     "vllm.v1.attention.backends.triton_attn:TritonAttentionImpl": "scale sinks logits_soft_cap",
     "nixl._api": "nixlBind nixlAgent pthrDelay",
     "vllm.forward_context:ForwardContext": "is_padding attn_metadata",

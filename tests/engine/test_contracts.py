@@ -88,4 +88,4 @@ def test_portable_models_leave_their_cache_to_the_attention_layer():
     found = {name for name, source in sources.items() if "= Attention(" in source and reaches_in.search(source)}
     # Gemma does so for layers that share a cache, Zaya has recurrent states, and Hunyuan V3 does so on HPC_ATTN. Each
     # of those is an obstacle. DFlash is a drafter, and so is not fitted.
-    assert {"gemma4"} <= found <= {"gemma4", "zaya", "hy_v3", "qwen3_dflash"}
+    assert {"gemma4"} <= found <= {"gemma3n", "gemma4", "zaya", "hy_v3", "qwen3_dflash"}

@@ -423,7 +423,7 @@ class TestRecompute:
         prompt = fresh()
         parameters = as_protocol_1(prefiller.prefill(prompt))
         assert answer(traffic, prompt, parameters).finish_reason == "error"
-        assert_errors(errors, 500, "The prefill pool speaks protocol '1 on vLLM 0.35.0', and this pool '2 on vLLM")
+        assert_errors(errors, 500, "The prefill pool speaks protocol '1 on vLLM 0.35.0', and this pool '3 on vLLM")
         assert_errors(errors, 500, "install the same releases")
         prefiller.call(expire_leases)
 

@@ -1,5 +1,6 @@
 """What loading makes, what it costs in memory, and what it refuses."""
 
+import re
 from typing import NamedTuple
 
 import pytest
@@ -93,7 +94,7 @@ def test_experts_take_four_and_a_half_bits_and_the_message_says_so(with_defaults
     weights_per_layer = 4 * 3 * 128 * 256
     assert [8 * num_bytes / weights_per_layer for num_bytes in with_defaults.expert_bytes] == [4.5, 4.5]
     assert "experts: INT4 in groups of 32, 0.42 MiB on this rank, 1.08 MiB saved, on " in with_defaults.log
-    assert "cache:   fp8_e4m3, 8,1" in with_defaults.log
+    assert re.search(r"cache:   fp8_e4m3, fitted \(\w{8}\), 8,1", with_defaults.log)
     assert "guard:   abort, " in with_defaults.log
 
 

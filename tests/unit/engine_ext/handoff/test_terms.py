@@ -15,7 +15,7 @@ OURS = Terms(version="2 on vLLM 0.36.0", name="ours", model="fingerprint", cache
         ({"block_size": 32}, "has blocks of 32 tokens, and this pool 64; use one --block-size."),
         ({"calibration": "0123456789"}, "has another calibration ('01234567') than this pool ('none')"),
         ({"layers": "another"}, "give both the same --speculative-config."),
-        ({"scales": "another"}, "give both checkpoints with the same k_scale and v_scale."),
+        ({"scales": "another"}, "give both checkpoints with the same k_scale and v_scale,"),
     ],
 )
 def test_each_difference_is_named_with_its_fix(change, sentence):
