@@ -72,7 +72,6 @@ class KeptFit:
                 unfinished = self._path.with_suffix(".partial")
                 fit.write(unfinished)
                 unfinished.replace(self._path)
-            logger.info("The cache's fit is kept in %s.", self._path)
         except OSError as error:
             logger.warning(
                 "Every start will fit the cache again (%s); set VLLM_CACHE_ROOT to a writable folder.", error

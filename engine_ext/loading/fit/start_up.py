@@ -1,11 +1,13 @@
 """Gives every rank of an engine one and the same fit. They all call `fit_cache` together, once the model has loaded."""
 
 import re
+import time
 from typing import Any, NamedTuple
 
 import torch
 from vllm.config import VllmConfig
 from vllm.distributed import get_world_group
+from vllm.logger import init_logger
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
@@ -17,6 +19,8 @@ from engine_ext.loading.fit.seeded import fit_layers
 from engine_ext.loading.identity import hashed, settings_of
 from quant_methods.offline.calibration.file import Calibration
 from quant_methods.options import CALIBRATION_OFF, Options
+
+logger = init_logger("vllm.snug.fit")
 
 
 class Fit(NamedTuple):
@@ -45,9 +49,13 @@ def fit_cache(config: VllmConfig, options: Options, runner: Any) -> Fit:
         if obstacle:
             return Fit(obstacle=obstacle)
 
+    started = time.perf_counter()
     calibration = _find_or_make(config, options, runner, layers)
     calibrate(model, calibration)
-    return Fit(calibration.digest())
+    fit = Fit(calibration.digest())
+    if get_world_group().is_first_rank:
+        logger.info("The cache's fit took %.2f s.", time.perf_counter() - started)
+    return fit
 
 
 def _obstacle_in(config: VllmConfig, model: torch.nn.Module, layers: list[Any]) -> str:
