@@ -2,6 +2,9 @@
 
 import argparse
 import json
+import os
+
+os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
 
 
 def main() -> None:

@@ -33,7 +33,7 @@ def main() -> None:
     weights = Weights(source, config)
     args.folder.mkdir(parents=True)
 
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     left_out = []
     for name in source.tensors:
         if name in weights.expert_tensors:

@@ -35,7 +35,7 @@ def wide_layers(llm):
 @pytest.mark.parametrize("source", ["bf16", *slow("fp8")])
 def test_flag_plan_and_plain_compression_keep_the_last_layer(published, tmp_path, log, source):
     model = published(**SOURCES[source])
-    with start(model.path) as llm:
+    with start(model.path, max_model_len=128) as llm:
         assert wide_layers(llm) == {15: WIDE_TYPES[source]}
         tokens, logprobs = score(llm, PROMPT, 4)
         assert_agrees(model.twin, tokens, logprobs, 32, rounding_of(llm))
@@ -45,7 +45,7 @@ def test_flag_plan_and_plain_compression_keep_the_last_layer(published, tmp_path
 
     assert clause in snug("compress", model.path, tmp_path / "out", "--plain")
     assert json.loads(snug("plan", tmp_path / "out", "--gpu", "h100", "--json"))["kept_layers"] == [15]
-    with start(str(tmp_path / "out")) as llm:
+    with start(str(tmp_path / "out"), max_model_len=128) as llm:
         assert wide_layers(llm) == {15: WIDE_TYPES[source]}
         assert torch.equal(score(llm, PROMPT, 4)[1], logprobs)
 
