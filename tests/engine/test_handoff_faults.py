@@ -470,7 +470,9 @@ def test_pools_with_other_scales_are_refused_even_as_one_model(prefiller, publis
     plain = published(**MODELS["Mixtral"], scaled=False).path
     scaled = published(**MODELS["Mixtral"], scaled=True).path
     settings = {"kv_connector_extra_config": {"enforce_handshake_compat": False}}
-    with pair(prefiller, plain, prefill={"checkpoint": scaled}, kv_transfer_config=settings) as traffic:
+    unfitted = {"calibration": "off"}  # A fit would take the place of both checkpoints' scales.
+    prefill = {"checkpoint": scaled, "options": unfitted}
+    with pair(prefiller, plain, unfitted, prefill, kv_transfer_config=settings) as traffic:
         assert hand_over(prefiller, traffic, fresh()).finish_reason == "error"
     assert "The prefill pool has other cache scales than this pool" in log.text
 
