@@ -43,9 +43,8 @@ def fit_cache(config: VllmConfig, options: Options, runner: Any) -> Fit:
             return Fit(hashed([VERSION, settings_of(config)]))
         return Fit(obstacle="the latent's weights cannot take a factor in this format, or from this loader")
 
-    for obstacle in _from_every_rank(
-        _obstacle_in(config, model, layers)
-    ):  # Each pipeline stage knows only its own layers.
+    # Each pipeline stage knows only its own layers.
+    for obstacle in _from_every_rank(_obstacle_in(config, model, layers)):
         if obstacle:
             return Fit(obstacle=obstacle)
 
