@@ -4,14 +4,13 @@ import argparse
 import json
 import math
 import shlex
-import tempfile
 from pathlib import Path
 from typing import Any
 
 from engine_ext.cli.configs import read_config
+from engine_ext.cli.files import require_writable, write_whole
 from engine_ext.cli.sampling import add_sampling_arguments, sampling_of
 from quant_methods.offline.calibration.data import CACHE_TOKENS, DrawnDocuments
-from quant_methods.offline.compression.output import flush
 from quant_methods.options import NAME
 
 
@@ -50,17 +49,9 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     else:
         rows = documents.rows(model, arguments.revision)
     calibrator.check(rows)
-    try:
-        # The scratch folder is made before the long run, so that a place that cannot be written shows at once.
-        output.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=output.parent, prefix=".snug-") as scratch:
-            calibration = calibrator.run(rows, model)
-            unfinished = Path(scratch) / output.name
-            calibration.write(unfinished)
-            flush(unfinished)
-            unfinished.replace(output)
-    except OSError as error:
-        raise ValueError(f"Cannot write {output} ({error}); give another --output.") from None
+    require_writable(output, "--output")
+    calibration = calibrator.run(rows, model)
+    write_whole(output, "--output", calibration.to_bytes())
     return {
         "model": model,
         "output": str(output),

@@ -14,8 +14,8 @@ from engine_ext.cli.eval import tool_calls
 from engine_ext.cli.eval.gate import failures
 from engine_ext.cli.eval.inputs import Outputs
 from engine_ext.cli.eval.measures import compare, compare_scores, interval
-from engine_ext.cli.eval.preparation import kept_inputs, new_inputs, require_writable
-from engine_ext.cli.eval.reference import Reference, read_reference, write_reference, write_whole
+from engine_ext.cli.eval.preparation import kept_inputs, new_inputs
+from engine_ext.cli.eval.reference import Reference, read_reference, write_reference
 from engine_ext.cli.eval.settings import (
     CALIBRATED_PREFIX,
     PLAIN_PREFIX,
@@ -27,6 +27,7 @@ from engine_ext.cli.eval.settings import (
     part_of,
 )
 from engine_ext.cli.eval.table import one_row
+from engine_ext.cli.files import require_writable, write_whole
 from engine_ext.cli.flags import parse_flags
 from quant_methods.formats import source_of
 from quant_methods.offline.calibration.prompts import Prompter
@@ -71,7 +72,7 @@ class Evaluation:
                 self._estimates[name] = self._measure(name, outputs)
                 print(one_row(name, self._results()[name]), file=sys.stderr)
             if self._arguments.output is not None:
-                write_whole(self._arguments.output, json.dumps(self._summary(), indent=2).encode())
+                write_whole(self._arguments.output, "--output", json.dumps(self._summary(), indent=2).encode())
         return self._summary()
 
     def _outputs_of(self, name: str, setting: Setting, label: str) -> Outputs | Skipped:
@@ -166,9 +167,9 @@ def _check_arguments(arguments: argparse.Namespace) -> None:
         is_the_reference = arguments.reference and arguments.reference.resolve() == arguments.output.resolve()
         if arguments.output.exists() or is_the_reference:
             raise ValueError(f"{arguments.output} exists, or is the reference; give another --output.")
-        require_writable(arguments.output)
+        require_writable(arguments.output, "--output")
     if arguments.reference is not None and not _has_reference(arguments):
-        require_writable(arguments.reference)
+        require_writable(arguments.reference, "--reference")
 
 
 def _context_of(arguments: argparse.Namespace, flags: list[str]) -> int:

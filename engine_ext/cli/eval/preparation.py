@@ -1,8 +1,6 @@
 """Turns the arguments into an evaluation's inputs: new ones, or those that a reference keeps."""
 
 import argparse
-import tempfile
-from pathlib import Path
 
 from engine_ext.cli.configs import Config
 from engine_ext.cli.eval.arguments import DEFAULT_FACTS, DEFAULT_RECALL_LENGTH, DEFAULT_TOKENS, DEFAULT_TOOL_CALLS
@@ -13,15 +11,6 @@ from quant_methods.offline.calibration.data import DrawnDocuments
 from quant_methods.offline.calibration.prompts import Prompter
 
 _USE_ANOTHER = "remove it, or give --reference a new path"
-
-
-def require_writable(path: Path) -> None:
-    """So that a place that cannot be written shows before the first engine, and not after it."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=path.parent).close()
-    except OSError as error:
-        raise ValueError(f"Cannot write {path} ({error.strerror}); give another path.") from None
 
 
 def _text_config(config: Config) -> Config:

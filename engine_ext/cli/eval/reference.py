@@ -1,6 +1,5 @@
 """The file of `--reference`: an evaluation's inputs, and the reference's outputs. It depends on no machine."""
 
-import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +10,7 @@ from safetensors.numpy import save
 
 from engine_ext.cli.eval.inputs import Inputs, Outputs
 from engine_ext.cli.eval.measures import Predictions
+from engine_ext.cli.files import write_whole
 
 VERSION = 1
 _HEADER_KEY = "snug_reference"
@@ -33,17 +33,6 @@ class _Header(_AnyHeader):
     tool_replies: list[list[int]]
 
 
-def write_whole(path: Path, content: bytes) -> None:
-    """Whenever the command is stopped, the file is either as it was or complete."""
-    try:
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".snug-") as scratch:
-            unfinished = Path(scratch) / path.name
-            unfinished.write_bytes(content)
-            unfinished.replace(path)
-    except OSError as error:
-        raise ValueError(f"Cannot write {path} ({error.strerror}); give another path.") from None
-
-
 def write_reference(path: Path, reference: Reference) -> None:
     outputs = reference.outputs
     header = _Header(VERSION, reference.weights_digest, reference.inputs, outputs.recalled, outputs.tool_replies)
@@ -51,7 +40,7 @@ def write_reference(path: Path, reference: Reference) -> None:
         "tokens": np.concatenate([sample.tokens for sample in outputs.predictions]).astype(np.int32),
         "logprobs": np.concatenate([sample.logprobs for sample in outputs.predictions]).astype(np.float32),
     }
-    write_whole(path, save(tensors, {_HEADER_KEY: msgspec.json.encode(header).decode()}))
+    write_whole(path, "--reference", save(tensors, {_HEADER_KEY: msgspec.json.encode(header).decode()}))
 
 
 def read_reference(path: Path) -> Reference:
