@@ -12,7 +12,7 @@ from quant_methods.offline.calibration.data import CACHE_TOKENS
 from quant_methods.options import CHOICES, Options
 
 _DEFAULT_TOKENS = 65_536
-_DEFAULT_OWN_TOKENS = 16_384  # The model holds a cache for all that it writes.
+_DEFAULT_OWN_TOKENS = 32_768  # The model holds a cache for all that it writes.
 _GIB = 1 << 30
 
 

@@ -18,6 +18,7 @@ from quant_methods.offline.calibration.experts import (
     tokens_routed_to,
 )
 from quant_methods.offline.checkpoint.weights import ExpertModules, Weights
+from quant_methods.offline.compression.descent import descend
 from quant_methods.offline.compression.gptq import gptq_round
 from quant_methods.offline.compression.hessian import Damping, estimate_hessian
 from quant_methods.offline.compression.output import Output
@@ -104,7 +105,9 @@ class RoundedExperts(StreamedExperts):
     def _round(self, modules_by_expert: list[list[str]], hessians: list[torch.Tensor]) -> _Tensors:
         """Each expert has one Hessian. Its modules share their inputs, so they are rounded as one taller matrix."""
         matrices = torch.stack([self._read_source(modules) for modules in modules_by_expert])
-        codes, scales = gptq_round(matrices, torch.stack(hessians), self.group_size, self.weights.dtype)
+        stacked_hessians = torch.stack(hessians)
+        codes, scales = gptq_round(matrices, stacked_hessians, self.group_size, self.weights.dtype)
+        codes, scales = descend(matrices, stacked_hessians, codes, scales)
         tensors: _Tensors = {}
         for index, modules in enumerate(modules_by_expert):
             codes_by_module = codes[index].chunk(len(modules))
