@@ -21,10 +21,10 @@ groups:
           severity: ticket
         annotations:
           summary: "{{ $labels.instance }} serves requests, but no cache guard checks their blocks."
-      - alert: SnugScrubSlow
-        expr: vllm:snug_scrub_seconds > 300  # Five times the default scrub_seconds.
-        for: 15m
+      - alert: SnugStagingFull
+        expr: avg_over_time(vllm:snug_staging_usage_perc[5m]) > 0.9
+        for: 5m
         labels:
           severity: ticket
         annotations:
-          summary: "A scrub on {{ $labels.instance }} takes {{ $value | humanizeDuration }}, so changed bytes are found late."
+          summary: "The staging buffer of {{ $labels.instance }} is full, so prompts wait for it."

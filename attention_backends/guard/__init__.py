@@ -5,8 +5,8 @@
     records.py    the tensors that the rules compare
     findings.py   how a kernel reports a broken rule
     tags/         the kernels that stamp what a step wrote, and check what it read
-    checksums/    the kernel that seals and verifies the bytes of full blocks
+    checksums/    the kernels that sum the bytes of each slot as it is written, and later compare them
 
-Each kernel is written three times: reference.py in plain torch, cpu.py in numba, and cuda.py in Triton (for tags,
-with cuda_kernels.py). Read the reference first. engine_ext/guard fills the records, and launches the kernels.
+Each kernel is written three times: reference.py in plain torch, cpu.py in numba, and cuda.py with
+cuda_kernels.py in Triton. Read the reference first. engine_ext/guard fills the records, and launches the kernels.
 """

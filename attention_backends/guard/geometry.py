@@ -40,6 +40,13 @@ class Geometry(NamedTuple):
             return max(first_written + 1 - self.window, 0)
         return 0
 
+    def num_on_rank(self, num_positions: Any) -> Any:
+        """How many of the first positions this rank holds. It takes a number or a tensor, and so has no `min`."""
+        period = self.cp_interleave * self.cp_size
+        into_run = num_positions % period - self.cp_rank * self.cp_interleave
+        past_run = into_run - self.cp_interleave
+        return num_positions // period * self.cp_interleave + into_run * (into_run > 0) - past_run * (past_run > 0)
+
     def locate(self, position: Any) -> Location:
         run = position // self.cp_interleave
         local_position = run // self.cp_size * self.cp_interleave + position % self.cp_interleave

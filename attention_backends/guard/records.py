@@ -4,12 +4,13 @@ A tag is the number of one grant of one block. It is positive, which leaves the 
 
     in `owners`     NO_TAG     the null block
                     POISONED   a request wrote into the block without owning it
-                    CORRUPT    the block's bytes no longer match their checksum
     in `expected`   NO_TAG     the null block, or past the request's last block
                     -tag       a false hit: the block has this tag, but was not published under the request's hash
 
-A block with a mark in `owners` gets no tag until it is granted again. After a false hit the request still writes under
-the tag itself, so that it does not also poison the block.
+A poisoned block gets no tag until it is granted again. After a false hit the request still writes under the tag
+itself, so that it does not also poison the block.
+
+A slot that a connector has loaded has the bare tag as its stamp, which passes for any position and token.
 """
 
 from typing import Any, NamedTuple
@@ -20,8 +21,6 @@ from attention_backends.guard.geometry import Geometry
 
 NO_TAG = 0
 POISONED = -1
-CORRUPT = -2
-UNSEALED = 0  # In `checksums`.
 
 CHECK_TILE = 512  # The positions that one entry of `Records.tile_sums` covers.
 
@@ -35,7 +34,7 @@ class Records(NamedTuple):
 
     owners: torch.Tensor  # int64 [blocks]: the tag of each block's present grant
     stamps: torch.Tensor  # int32 [blocks, at least block size]: for what each slot was last written
-    checksums: torch.Tensor  # int64 [blocks]: UNSEALED from a grant or a write until the block is sealed
+    lengths: torch.Tensor  # int64 [blocks]: how many of each block's first slots have a checksum
     expected: torch.Tensor  # int64 [rows, block indices]: the tag that each of a request's blocks must have
     tile_sums: torch.Tensor  # int64 [rows, tiles]: for Triton, the sum of a tile's stamps once it has passed; else 0
 

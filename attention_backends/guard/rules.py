@@ -13,4 +13,4 @@ class Rule(IntEnum):
     POISON = 1  # A request wrote into this block without owning it.
     OWNER = 2  # The block is not the one that the request was granted for this position.
     STAMP = 3  # The slot was never written, or was written for another position or token.
-    CHECKSUM = 4  # The bytes of a full block have changed since it was sealed.
+    OVERWRITE = 4  # The block no longer matches its sentinel: something has written over it, or over one layer of it.

@@ -11,6 +11,7 @@ from engine_ext.configuration.idle_options import refuse_idle_options
 from engine_ext.configuration.method_names import has_int4_experts
 from engine_ext.extend.requested import QUANTIZATION_KEY, has_flag
 from engine_ext.extend.subclasses import is_extended
+from engine_ext.guard.connectors import use_kv_checksums
 from engine_ext.handoff.configure import join_pool
 from engine_ext.hashing.stores import refuse_calibration_by_tokens
 from engine_ext.loading.calibration import choose_calibration
@@ -44,6 +45,7 @@ def choose_formats(config: VllmConfig, options: Options) -> None:
     else:
         _choose_for_the_guard_alone(config, options)
     _settle_drafters_method(config, options)
+    use_kv_checksums(config, options)
 
 
 def _require_supported_device() -> None:

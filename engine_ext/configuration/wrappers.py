@@ -7,6 +7,7 @@ only an engine with snug needs is imported inside the wrapper.
 from typing import Any
 
 from vllm.config import ModelConfig, VllmConfig
+from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.model_executor.model_loader import BaseModelLoader
 from vllm.platforms import current_platform
 from vllm.v1.attention import selector
@@ -20,13 +21,15 @@ from engine_ext.configuration.configure import choose_formats
 from engine_ext.configuration.method_names import under_vllms_names
 from engine_ext.extend.releases import require_supported_vllm
 from engine_ext.extend.replacing import Stock, wrap
-from engine_ext.extend.requested import can_stop_requests, is_guarded, is_requested, requested_options
+from engine_ext.extend.requested import can_stop_requests, is_requested, requested_options
+from engine_ext.handoff.secret import check_server_arguments
 from engine_ext.hashing import block_hashes
 from quant_methods.options import Options, given_options, read_options
 
 
 def install() -> None:
     wrap(VllmConfig, "__post_init__", _post_init)
+    wrap(AsyncEngineArgs, "from_cli_args", check_server_arguments)
     wrap(Executor, "get_class", _get_executor_class)
     wrap(StatLoggerManager, "__init__", _add_metrics)
     # Overriding a member of vLLM's registry of backends instead would change every engine in the process.
@@ -78,7 +81,8 @@ def _join_front_ends(options: Options) -> None:
 def _add_metrics(stock: Stock, manager: StatLoggerManager, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
     """A stat logger plugin would do instead, but it turns statistics on in every server and is not loaded offline."""
     stock(manager, vllm_config, *args, **kwargs)
-    if is_guarded(vllm_config):
+    options = requested_options(vllm_config)
+    if options is not None and can_stop_requests(options):
         from engine_ext.guard.metrics import GuardMetrics
 
         manager.stat_loggers.insert(0, GuardMetrics(vllm_config, manager.engine_indexes))

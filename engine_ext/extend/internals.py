@@ -8,6 +8,7 @@ from engine_ext.extend.releases import CALLABLES_BY_RELEASE, FIELDS_BY_RELEASE, 
 
 _LOADER = "vllm.model_executor.model_loader:BaseModelLoader"
 _RESPONSES = "vllm.entrypoints.openai.responses.serving:OpenAIServingResponses"
+_PROCESSOR = "vllm.v1.engine.output_processor:OutputProcessor"
 _CORE = "vllm.v1.engine.core:EngineCore"
 _NIXL = "vllm.distributed.kv_transfer.kv_connector.v1.nixl"
 _NIXL_CONNECTOR = f"{_NIXL}.connector:NixlPullConnector"
@@ -18,6 +19,7 @@ _NIXL_WORKER = f"{_NIXL}.pull_worker:NixlPullConnectorWorker"
 CALLABLES: dict[str, str] = {
     # Wrapped once, in wrappers.py.
     "vllm.config:VllmConfig.__post_init__": "self",
+    "vllm.engine.arg_utils:AsyncEngineArgs.from_cli_args": "args",
     "vllm.v1.executor.abstract:Executor.get_class": "vllm_config",
     "vllm.v1.attention.selector:_cached_get_attn_backend": "backend attn_selector_config num_heads _run_kv_cache_dtype",
     "vllm.v1.metrics.loggers:StatLoggerManager.__init__": (
@@ -111,10 +113,15 @@ CALLABLES: dict[str, str] = {
         "self spec_decoding_stats kv_connector_stats cudagraph_stats perf_stats ec_connector_stats"
     ),
     "vllm.v1.core.sched.scheduler:Scheduler._preempt_request": "self request timestamp drop_stale_output",
+    "vllm.v1.core.sched.scheduler:Scheduler._free_request": "self request delay_free_blocks",
+    "vllm.v1.core.sched.scheduler:Scheduler._free_request_blocks": "self request",
+    "vllm.v1.core.sched.scheduler:Scheduler._update_from_kv_xfer_finished": "self kv_connector_output",
+    "vllm.v1.core.sched.scheduler:Scheduler.reset_prefix_cache": "self reset_running_requests reset_connector",
+    "vllm.v1.core.kv_cache_manager:KVCacheManager.pop_blocks_for_free": "self request",
     "vllm.v1.core.sched.scheduler:Scheduler._holds_kv_blocks": "request",
     "vllm.v1.core.sched.scheduler:Scheduler._refresh_queued_workload": "self request",
     "vllm.v1.core.block_pool:BlockPool.free_blocks": "self ordered_blocks evict_first",
-    "vllm.v1.core.block_pool:BlockPool.reset_prefix_cache": "self",
+    "vllm.v1.core.block_pool:BlockPool.move_block_hashes": "self src_block dst_block",
     "vllm.v1.core.block_pool:BlockHashToBlockMap.pop": "self key block_id",
     "vllm.v1.core.block_pool:BlockPool.get_new_blocks": "self num_blocks",
     "vllm.v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager.add_local_computed_blocks": (
@@ -136,6 +143,9 @@ CALLABLES: dict[str, str] = {
     "vllm.v1.engine.output_processor:RequestState.make_request_output": (
         "self new_token_ids pooling_output finish_reason stop_reason kv_transfer_params ec_transfer_params error"
     ),
+    f"{_PROCESSOR}.add_request": "self request prompt parent_req request_index queue",
+    f"{_PROCESSOR}._finish_request": "self req_state",
+    f"{_PROCESSOR}._update_stats_from_finished": "self req_state finish_reason iteration_stats",
     "vllm.v1.engine.utils:CoreEngineProcManager.__init__": (
         "self local_engine_count start_index local_start_index vllm_config local_client handshake_address "
         "executor_class collect_stats client_handshake_address tensor_queue"
@@ -162,6 +172,8 @@ CALLABLES: dict[str, str] = {
     "vllm.v1.executor.multiproc_executor:MultiprocExecutor.collective_rpc": (
         "self method timeout args kwargs non_block unique_reply_rank kv_output_aggregator ec_output_aggregator"
     ),
+    "vllm.v1.executor.multiproc_executor:WorkerProc.worker_busy_loop": "self",
+    "vllm.v1.executor.multiproc_executor:WorkerProc.async_output_busy_loop": "self",
     "vllm.v1.worker.gpu_worker:Worker.load_model": "self load_dummy_weights",
     "vllm.v1.worker.gpu_worker:Worker.initialize_from_config": "self kv_cache_config",
     "vllm.v1.worker.gpu_worker:Worker.compile_or_warm_up_model": "self",
@@ -192,6 +204,8 @@ CALLABLES: dict[str, str] = {
     f"{_NIXL_SCHEDULER}._num_prefill_backoff_tokens": "self num_prompt_tokens",
     f"{_NIXL_WORKER}.register_kv_caches": "self kv_caches",
     f"{_NIXL_WORKER}.get_transfer_results": "self",
+    f"{_NIXL_WORKER}.start_load_kv": "self metadata",
+    f"{_NIXL_WORKER}._handle_heartbeat": "self payload",
     f"{_NIXL_WORKER}._compat_backend_name": "self",
     f"{_NIXL_WORKER}._sync_block_size_with_kernel": "self",
     f"{_NIXL_WORKER}._nixl_handshake": (
@@ -288,12 +302,19 @@ ATTRIBUTES: dict[str, str] = {
     "vllm.v1.metrics.loggers:StatLoggerManager": "stat_loggers engine_indexes",
     "vllm.v1.simple_kv_offload.metadata": "store_gpu_blocks store_cpu_blocks load_gpu_blocks load_cpu_blocks",
     "vllm.distributed.kv_transfer.kv_connector.v1.multi_connector:MultiConnector": "_connectors",
-    "vllm.v1.simple_kv_offload.worker": "num_cpu_blocks",
-    "vllm.distributed.kv_transfer.kv_connector.v1.simple_cpu_offload_connector": "worker_handler",
+    "vllm.distributed.kv_transfer.kv_connector.v1.base:KVConnectorBase_V1": "_kv_transfer_config",
+    "vllm.distributed.kv_transfer.kv_connector.v1.offloading.scheduler": "blocks_per_chunk",
+    "vllm.distributed.kv_transfer.kv_connector.v1.offloading.worker": (
+        "_is_store_writer load_jobs store_jobs jobs_to_flush src_spec dst_spec"
+    ),
+    "vllm.v1.kv_offload.base:GPULoadStoreSpec": "group_sizes block_indices",
+    "vllm.v1.executor.multiproc_executor:WorkerProc": "use_async_scheduling async_output_queue",
+    "vllm.v1.engine.async_llm:AsyncLLM": "output_processor",
+    "vllm.v1.engine.llm_engine:LLMEngine": "output_processor",
     "vllm.model_executor.layers.attention_layer_base": "is_draft_layer",
     "vllm.v1.core.block_pool:BlockPool": "cached_block_hash_to_block hash_block_size",
     "vllm.v1.core.single_type_kv_cache_manager": (
-        "req_to_blocks _partial_hit_reqs sliding_window attention_chunk_size num_speculative_blocks"
+        "req_to_blocks sliding_window attention_chunk_size num_speculative_blocks"
     ),
     "vllm.v1.worker.gpu.model_runner:GPUModelRunner": (
         "block_tables req_states kv_cache_config kv_caches max_num_reqs"
@@ -301,7 +322,7 @@ ATTRIBUTES: dict[str, str] = {
     f"{_NIXL}.base_scheduler": (
         "_handshake_data _kv_lease_duration _kv_cache_manager side_channel_host side_channel_port"
     ),
-    f"{_NIXL}.base_worker": "_recving_metadata _logical_num_blocks compat_hash enforce_compat_hash",
+    f"{_NIXL}.base_worker": "_recving_metadata _reqs_to_send _logical_num_blocks compat_hash enforce_compat_hash",
     f"{_NIXL_SCHEDULER}._nixl_handshake_listener": "encoded_data target_pp_rank target_tp_rank",
     "vllm.v1.attention.backends.flash_attn:FlashAttentionImpl": "scale sinks logits_soft_cap",
     "vllm.v1.attention.backends.triton_attn:TritonAttentionImpl": "scale sinks logits_soft_cap",

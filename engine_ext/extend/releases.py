@@ -12,6 +12,9 @@ _BLOCK_POOL = "vllm.v1.core.block_pool:BlockPool"
 _FULL_BLOCKS = "self request blocks num_cached_blocks num_full_blocks block_size kv_cache_group_id block_mask"
 _PARTIAL_BLOCK = "self request block num_tokens kv_cache_group_id block_size"
 _GENERATE = "vllm.entrypoints.generate.api_router:init_generate_state"
+_PROCESS_OUTPUTS = "vllm.v1.engine.output_processor:OutputProcessor.process_outputs"
+_OUTPUTS = "self engine_core_outputs engine_core_timestamp iteration_stats weight_version"
+_KV_CHECKSUMS = "vllm.distributed.kv_transfer.kv_checksum.scheduler:KVChecksumScheduler"
 _GENERATE_STATE = "engine_client state args request_logger supported_tasks"
 
 # The entries of `internals.CALLABLES` whose parameters depend on the release.
@@ -20,11 +23,15 @@ CALLABLES_BY_RELEASE = {
         f"{_BLOCK_POOL}.cache_full_blocks": _FULL_BLOCKS,
         f"{_BLOCK_POOL}.cache_partial_block": f"{_PARTIAL_BLOCK} replace_existing_hashes",
         _GENERATE: f"{_GENERATE_STATE} default_chat_template_kwargs",
+        _PROCESS_OUTPUTS: _OUTPUTS,
     },
     "0.36": {
         f"{_BLOCK_POOL}.cache_full_blocks": f"{_FULL_BLOCKS} materialized",
         f"{_BLOCK_POOL}.cache_partial_block": _PARTIAL_BLOCK,
         _GENERATE: _GENERATE_STATE,
+        _PROCESS_OUTPUTS: f"{_OUTPUTS} packed_logprobs first_output_idx",
+        f"{_KV_CHECKSUMS}._verify": "self req_id pending",
+        f"{_KV_CHECKSUMS}._compare": "self pending",
         "vllm.v1.core.single_type_kv_cache_manager:MambaManager.prepare_prefill_checkpoint": (
             "self request total_computed_tokens num_tokens_main_model prefill_end num_prompt_tokens retention_interval"
         ),
@@ -69,11 +76,12 @@ def require_supported_vllm() -> None:
 
 
 _IS_0_35 = installed_release() == "0.35"
+HAS_KV_CHECKSUMS = not _IS_0_35  # vLLM's own, of the blocks that one engine sends to another.
 
 
 def has_kv_checksum(transfer_config: Any) -> bool:
-    """Whether vLLM's own checksums of transferred blocks are on. They came with 0.36."""
-    return not _IS_0_35 and transfer_config.enable_kv_checksum
+    """Whether those are on."""
+    return HAS_KV_CHECKSUMS and transfer_config.enable_kv_checksum
 
 
 def prefill_checkpoints(input_batch: Any) -> dict[int, dict[int, tuple[int, int]]]:

@@ -11,14 +11,15 @@ Stock = Callable[..., Any]  # vLLM's own function, as a wrapper gets it.
 
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """From now on, `owner.name(...)` calls `wrapper(stock, ...)`. `owner` is a module or a class."""
-    stock = getattr(owner, name)
+    definition = inspect.getattr_static(owner, name)
+    is_decorated = isinstance(definition, staticmethod | classmethod)
+    stock = definition.__func__ if is_decorated else getattr(owner, name)
 
     @functools.wraps(stock)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         return wrapper(stock, *args, **kwargs)
 
-    is_static = isinstance(inspect.getattr_static(owner, name), staticmethod)
-    setattr(owner, name, staticmethod(wrapped) if is_static else wrapped)
+    setattr(owner, name, type(definition)(wrapped) if is_decorated else wrapped)
 
 
 @contextlib.contextmanager

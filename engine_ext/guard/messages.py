@@ -1,6 +1,7 @@
-"""What the scheduler, the workers and the front end tell each other. Only a `Load` holds any of a prompt."""
+"""What the scheduler, the workers and the front end tell each other. None of it holds any of a prompt."""
 
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -17,17 +18,21 @@ BLOCK_FAILED = RequestError(
     retryable=True,
 )
 
+# The request id of a clearance, which no request has, so vLLM ignores it. Its stop reason names the request to clear.
+CLEARANCE_ID = "snug:clearance"
+
 
 def name_of(rule: Rule) -> str:
     """As the log and the metrics show it."""
     return rule.name.lower()
 
 
-# The rules that the scheduler checks itself, without a kernel.
+# The rules that the scheduler applies itself, and that are not in a finding.
+CHECKSUM = "checksum"
 RACE = "race"
 NO_VERDICT = "no verdict"
 HANDOFF = "handoff"
-RULES = (*map(name_of, Rule), RACE, NO_VERDICT, HANDOFF)
+RULES = (*map(name_of, Rule), CHECKSUM, RACE, NO_VERDICT, HANDOFF)
 
 
 def int64_array() -> array:
@@ -37,27 +42,36 @@ def int64_array() -> array:
 
 # (request id, cache group, first block index, the entries of `Records.expected` from there to the request's last).
 # A plain tuple, because a step may carry hundreds, and a named one takes several times as long to pickle.
-Expectation = tuple[str, int, int, array]
+Expectation = tuple[str, int, int, Sequence[int]]
+
+
+NO_STORE_SLOT = -1
 
 
 class Load(NamedTuple):
-    """Positions that a connector fills without a slot mapping."""
+    """Blocks that a connector has filled, without a slot mapping. Each array is int64 [blocks]."""
 
     group: int
-    start: int  # The position of the first of `tokens`.
-    tokens: np.ndarray
-    block_ids: np.ndarray  # All the request's blocks, from block index 0.
-    expected_tags: np.ndarray  # Likewise.
+    block_ids: np.ndarray
+    tags: np.ndarray
+    num_positions: np.ndarray  # That were loaded into each. Only the last block may have fewer than all.
+    store_slots: np.ndarray  # Where in this engine's own store each came from, or NO_STORE_SLOT.
 
-    @property
-    def end(self) -> int:
-        return self.start + len(self.tokens)
 
-    def count_blocks(self, span: int) -> int:
-        """Those that it fills, without the null blocks of a window."""
-        first_index = self.start // span
-        end_index = (self.end + span - 1) // span
-        return int(np.count_nonzero(self.block_ids[first_index:end_index]))
+class Audit(NamedTuple):
+    """Blocks of one cache group to compare with their checksums, each with the tag that it must still have."""
+
+    block_ids: array
+    tags: array
+
+
+@dataclass(slots=True)
+class BlockWork:
+    """What a worker does with the bytes of whole blocks, in this order."""
+
+    loads: list[Load] = field(default_factory=list)
+    stores: dict[int, int] = field(default_factory=dict)  # For each slot of the store that is filled, the block's id.
+    audits: dict[int, Audit] = field(default_factory=dict)  # By cache group.
 
 
 class Copy(NamedTuple):
@@ -83,12 +97,19 @@ class Update:
     step: int
     grants: dict[int, int] = field(default_factory=dict)  # Block id to tag. Of two grants in a step, the later stands.
     expectations: list[Expectation] = field(default_factory=list)
-    loads: list[Load] = field(default_factory=list)
-    loads_are_sync: bool = False  # Such a connector may also write over the blocks of a local prefix hit.
     copies: list[Copy] = field(default_factory=list)
     checkpoints: dict[tuple[str, int], StateCheckpoint] = field(default_factory=dict)  # By request id and cache group.
-    due_blocks: array = field(default_factory=int64_array)  # The ids of the blocks to seal or verify.
-    due_labels: array = field(default_factory=int64_array)  # And the label of each.
+    before: BlockWork | None = None  # Ahead of all that the step does to the cache, which may reuse these blocks.
+    after: BlockWork | None = None  # Once the forward pass has filled them.
+    output_rank: int | None = None  # If the executor sets it, every other rank replies with its verdict alone.
+
+    def work_before(self) -> BlockWork:
+        self.before = self.before or BlockWork()
+        return self.before
+
+    def work_after(self) -> BlockWork:
+        self.after = self.after or BlockWork()
+        return self.after
 
 
 def attach_update(output: SchedulerOutput, update: Update) -> None:
@@ -117,4 +138,4 @@ class Verdict(NamedTuple):
     rank: int
     blocks_checked: int
     violations: list[Violation]
-    blocks_unverified: int = 0
+    changed_tags: list[int]  # Of the blocks that differ from their checksums. The scheduler knows who holds them.

@@ -21,11 +21,12 @@ RECOMPUTED = "snug_requests_recomputed"
 VERIFIED = "snug_handoff_pages_verified"
 UNVERIFIED = "snug_pages_unverified"
 VIOLATIONS = {rule: f"snug_violations:{rule}" for rule in RULES}
-_SCRUB_MICROSECONDS = "snug_scrub"
+_STAGING_PARTS = "snug_staging_usage"  # vLLM's dictionary holds whole numbers, so this is in parts of _WHOLE.
+_WHOLE = 1_000_000
 
 _COUNTERS = {
     CHECKED: "Blocks whose tags the cache guard has checked, once for each step and request that read them.",
-    CHECKSUMMED: "Full blocks whose bytes the cache guard has sealed or verified.",
+    CHECKSUMMED: "Blocks whose every byte the cache guard has compared with its checksums.",
     ABORTED: "Requests that the cache guard has ended with an error.",
     RECOMPUTED: "Requests whose cache the guard has rebuilt.",
     VERIFIED: "Blocks from a prefill pool that matched their checksums.",
@@ -33,10 +34,10 @@ _COUNTERS = {
 }
 
 
-def attach(stats: SchedulerStats, counts: Counter[str], scrub_seconds: float) -> None:
+def attach(stats: SchedulerStats, counts: Counter[str], staging_usage: float) -> None:
     """Moves the counts, so each is sent once."""
     stats.num_kv_fetch_reqs_by_stage.update(counts)
-    stats.num_kv_fetch_reqs_by_stage[_SCRUB_MICROSECONDS] = int(scrub_seconds * 1e6)
+    stats.num_kv_fetch_reqs_by_stage[_STAGING_PARTS] = int(staging_usage * _WHOLE)
     counts.clear()
 
 
@@ -48,16 +49,16 @@ class GuardMetrics(AggregateStatLoggerBase):
         violations = prometheus_client.Counter(
             "vllm:snug_violations", "Failed checks, once for each request and rank.", [*labels, "rule"]
         )
-        scrub = prometheus_client.Gauge(
-            "vllm:snug_scrub_seconds",
-            "The time in steps that the last full scrub took.",
+        staging = prometheus_client.Gauge(
+            "vllm:snug_staging_usage_perc",
+            "The share of a prefill pool's staging buffer that is in use. 1 means all of it.",
             labels,
             multiprocess_mode="mostrecent",
         )
 
         # Every series starts at zero, so that an alert sees its first increase.
         model = vllm_config.model_config.served_model_name
-        self._scrub = {engine: scrub.labels(model, engine) for engine in engine_indexes}
+        self._staging = {engine: staging.labels(model, engine) for engine in engine_indexes}
         self._series = {}  # By engine, and by the key under which the scheduler counts.
         for engine in engine_indexes:
             series = {name: counter.labels(model, engine) for name, counter in counters.items()}
@@ -71,9 +72,9 @@ class GuardMetrics(AggregateStatLoggerBase):
         if scheduler_stats is None:
             return
         carried = scheduler_stats.num_kv_fetch_reqs_by_stage
-        if _SCRUB_MICROSECONDS not in carried:  # These statistics did not come through `attach`.
+        if _STAGING_PARTS not in carried:  # These statistics did not come through `attach`.
             return
-        self._scrub[engine_idx].set(carried.pop(_SCRUB_MICROSECONDS) / 1e6)
+        self._staging[engine_idx].set(carried.pop(_STAGING_PARTS) / _WHOLE)
         series = self._series[engine_idx]
         for key in carried.keys() & series.keys():
             series[key].inc(carried.pop(key))

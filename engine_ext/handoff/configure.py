@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from importlib.util import find_spec
 
+from vllm import envs
 from vllm.config import KVTransferConfig, VllmConfig
 
 from engine_ext.extend.releases import has_kv_checksum
+from engine_ext.handoff.secret import read_secret, require_secret_to_listen
 from quant_methods.formats import HANDOFF_FORMATS
 from quant_methods.options import Options
 
@@ -22,6 +24,9 @@ def join_pool(config: VllmConfig, options: Options) -> None:
     if config.kv_transfer_config is None:
         config.kv_transfer_config = KVTransferConfig()
     _refuse_unsupported(config, options.role)
+    read_secret()  # A weak one is refused before any weight loads.
+    if options.role == "prefill":
+        require_secret_to_listen(envs.VLLM_NIXL_SIDE_CHANNEL_HOST)
 
     transfer = config.kv_transfer_config
     transfer.kv_connector = "NixlConnector"  # vLLM's rules for NIXL go by this name, so our class has the same one.

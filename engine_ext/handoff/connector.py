@@ -21,7 +21,6 @@ from engine_ext.handoff.layers import LAYOUT
 from engine_ext.handoff.prefill.scheduler import PrefillSide
 from engine_ext.handoff.prefill.sender import Sender
 from engine_ext.handoff.prefill.staging import StagingBuffer
-from quant_methods.options import read_options
 
 
 class NixlConnector(NixlPullConnector):
@@ -37,8 +36,7 @@ class NixlConnector(NixlPullConnector):
         elif self._is_prefill:
             self._make_sender = partial(Sender, vllm_config, self.engine_id, kv_cache_config)
         else:
-            options = read_options(vllm_config.additional_config)
-            self.connector_worker = Receiver(vllm_config, self.engine_id, kv_cache_config, options)
+            self.connector_worker = Receiver(vllm_config, self.engine_id, kv_cache_config)
 
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> str:

@@ -1,7 +1,9 @@
 """A handoff's `kv_transfer_params`. They pass through the router and perhaps a client, so every field has bounds."""
 
 import hashlib
-from collections.abc import Iterable
+import hmac
+import json
+from collections.abc import Iterable, Mapping
 from copy import copy
 from typing import Annotated, Any, Literal
 
@@ -10,6 +12,7 @@ import numpy as np
 from msgspec import Meta, Struct
 from vllm.v1.request import Request
 
+from engine_ext.handoff.secret import signature_of
 from engine_ext.handoff.terms import Terms, Text
 
 Count = Annotated[int, Meta(ge=0, lt=2**24)]
@@ -17,6 +20,7 @@ NumRanks = Annotated[int, Meta(ge=1, le=256)]
 # One lane's checksums. Ranks that hold copies of a head need not agree to the bit, so each distinct copy is listed.
 PackedLane = Annotated[list[bytes], Meta(max_length=256)]
 
+EXPIRY_DIGITS = 3  # A lease's end is given in whole milliseconds.
 _WIRE_DTYPE = np.dtype("<i8")  # Of a checksum.
 
 
@@ -27,6 +31,7 @@ class Manifest(Struct):
     prompt: Text  # From `hash_prompt`.
     media: Text  # From `hash_media`.
     checksums: Annotated[dict[Text, PackedLane], Meta(max_length=4096)]  # By lane.
+    signature: Text = ""  # Of all the other `Parameters`.
 
 
 class Parameters(Struct):
@@ -63,6 +68,22 @@ class _ParametersOfAnyProtocol(Struct):
 def read_version(given: dict[str, Any]) -> str:
     """That of the prefill pool which wrote these parameters. Raises ValueError if they have none."""
     return msgspec.convert(given, _ParametersOfAnyProtocol).snug.terms.version
+
+
+def sign(parameters: Mapping[str, Any], secret: bytes) -> str:
+    """The value of `Manifest.signature`, given the parameters as JSON holds them.
+
+    It survives a router that reorders keys, or changes the last digit of a float.
+    """
+    signed = {name: parameters[name] for name in Parameters.__struct_fields__}
+    signed["snug"] = {**parameters["snug"], "signature": ""}
+    signed["remote_blocks_expiry_time"] = round(parameters["remote_blocks_expiry_time"], EXPIRY_DIGITS)
+    return signature_of(json.dumps(signed, sort_keys=True).encode(), secret)
+
+
+def is_signed(parameters: Parameters, secret: bytes) -> bool:
+    given = parameters.snug.signature
+    return given.isascii() and hmac.compare_digest(given, sign(msgspec.to_builtins(parameters), secret))
 
 
 def take_parameters(request: Request) -> dict[str, Any]:

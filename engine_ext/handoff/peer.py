@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import msgspec
 import torch
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import NixlHandshakePayload
@@ -16,6 +17,7 @@ from vllm.v1.request import Request
 from attention_backends.calibrated import applied_calibration
 from engine_ext.handoff.checksums import Checksummer
 from engine_ext.handoff.layers import TransferLayer
+from engine_ext.handoff.secret import name_of_secret, read_secret
 from engine_ext.handoff.terms import FITTED, Terms, terms_of, with_layers
 from engine_ext.loading.identity import hashed
 
@@ -113,6 +115,14 @@ class PeerScheduler(NixlPullConnectorScheduler):
 
     terms: Terms
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._secret = read_secret()
+
+    def staging_usage(self) -> float:
+        """From 0 to 1. Only a prefill pool has a staging buffer."""
+        return 0
+
     def screen(self, request: Request) -> Refusal | None:
         """Sees a new request before vLLM does, and leaves it only the `kv_transfer_params` that vLLM is to act on."""
         raise NotImplementedError
@@ -123,7 +133,8 @@ class PeerScheduler(NixlPullConnectorScheduler):
         for worker in workers:
             layers.update(worker.layers)
             group_ids.update(worker.group_ids)
-        self.terms = with_layers(workers[0].terms, layers, group_ids)
+        terms = msgspec.structs.replace(workers[0].terms, secret=name_of_secret(self._secret))
+        self.terms = with_layers(terms, layers, group_ids)
 
     def _num_blocks_for(self, num_tokens: int) -> int:
         return cdiv(num_tokens, self.terms.block_size)

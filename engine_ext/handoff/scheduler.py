@@ -1,6 +1,5 @@
 """What a pool's scheduler does about a handoff that fails. The `guard` option decides, as for the guard's own rules."""
 
-from collections import Counter
 from typing import Any
 
 from vllm.logger import init_logger
@@ -39,10 +38,11 @@ class PoolScheduler(StoppingScheduler):
     """A mixin over vLLM's scheduler, for either pool. Its side of the connector finds the faults, and this acts."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        # A guarded scheduler replaces these counts with its own. With the guard off, nobody reads them.
-        self.guard_counts: Counter[str] = Counter()
         super().__init__(*args, **kwargs)
         self._side = self.connector.connector_scheduler  # A PrefillSide or a DecodeSide.
+
+    def staging_usage(self) -> float:
+        return self._side.staging_usage()
 
     def add_request(self, request: Request) -> None:
         refusal = self._side.screen(request)
@@ -53,7 +53,7 @@ class PoolScheduler(StoppingScheduler):
         self._report_refusal(request, refusal)
         if refusal.is_lasting or self.options.guard == "abort":
             self._abort_refused(request, refusal)
-        elif self.options.guard == "recompute":
+        else:
             self.guard_counts[metrics.RECOMPUTED] += 1
 
     def update_from_output(
@@ -77,10 +77,8 @@ class PoolScheduler(StoppingScheduler):
         return outputs
 
     def _verify_arrivals(self, output: KVConnectorOutput) -> None:
-        arrivals = self._side.take_arrived(output)
-        if self.options.guard == "off":
-            return
-        for request_id, arrival in arrivals.items():
+        """In every mode, because a prefill pool that is short of staging blocks may have reused them."""
+        for request_id, arrival in self._side.take_arrived(output).items():
             fault = arrival.first_fault(self.parallel_config.tensor_parallel_size)
             if fault is None:
                 self.guard_counts[metrics.VERIFIED] += arrival.count_received_blocks()
@@ -89,10 +87,11 @@ class PoolScheduler(StoppingScheduler):
 
     def _handle_bad_arrival(self, request: Request, refusal: Refusal) -> None:
         self._report_refusal(request, refusal)
-        if self.options.guard == "log":
-            return
-        if not self._recompute(request):  # The guard's scheduler does so only in its "recompute" mode.
+        if self.options.guard == "abort":
             self._abort_refused(request, refusal)
+        else:
+            self.discard_load(request)
+            self.guard_counts[metrics.RECOMPUTED] += 1
 
     def _explain_failed_reads(self, outputs: dict[int, EngineCoreOutputs], request_ids: set[str]) -> None:
         """vLLM itself ends a request whose read has failed, but gives the client no cause. Its log has NIXL's error."""

@@ -9,11 +9,12 @@ from vllm.config import VllmConfig
 
 from attention_backends.calibrated import applied_calibration
 from engine_ext.handoff.layers import TransferLayer
+from engine_ext.handoff.secret import SECRET_VARIABLE
 from engine_ext.loading.calibration import digest_of
 from engine_ext.loading.identity import hashed, name_of_weights, settings_of, source_of_weights
 from quant_methods.offline.checkpoint.identity import Identity
 
-PROTOCOL = 3  # Raise this with any change to the checksums or to the transfer parameters.
+PROTOCOL = 4  # Raise this with any change to the checksums or to the transfer parameters.
 
 FITTED = "fitted"  # Two fits need not be the same, because a decode pool can move blocks from one into the other.
 
@@ -34,6 +35,7 @@ class Terms(msgspec.Struct, frozen=True):
     scales: Text = ""  # A hash of each layer's cache scales and latent factor.
     weights_digest: Text = ""
     settings: Text = ""  # A hash of config.json and the dtype.
+    secret: Text = ""  # Its name, or empty without one.
 
     @property
     def weights(self) -> Identity:
@@ -76,6 +78,13 @@ def version_difference(theirs: str, ours: str) -> str | None:
     if theirs == ours:
         return None
     return f"The prefill pool speaks protocol {theirs!r}, and this pool {ours!r}; install the same releases."
+
+
+def secret_difference(theirs: Terms, ours: Terms) -> str | None:
+    """With another secret, nothing else that the prefill pool says can be believed."""
+    if theirs.secret == ours.secret:
+        return None
+    return f"The prefill pool does not have this pool's secret; give both the same {SECRET_VARIABLE}."
 
 
 def terms_difference(theirs: Terms, ours: Terms, require_same_model: bool) -> str | None:

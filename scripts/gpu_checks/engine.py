@@ -22,7 +22,7 @@ from gpu_checks.report import Report
 from rig.engines import TINY, Traffic, rounding_of, scheduler_of, score, start
 from rig.logs import listening
 from rig.models.checkpoints import add_mtp_layer, random_tokens, save_tiny
-from rig.outcomes import assert_stopped
+from rig.outcomes import assert_caught
 from rig.sound_traffic import mixed_traffic
 from rig.tolerances import assert_agrees
 
@@ -78,7 +78,7 @@ class Checks:
         self.logprob_error = 0.0  # The largest mean error so far.
 
     def under_graphs(self) -> None:
-        with start(self.checkpoint, SNUG_KERNELS | {"scrub_seconds": 1e-3}, self.limits) as llm:
+        with start(self.checkpoint, SNUG_KERNELS, self.limits) as llm:
             graph_class = torch.cuda.CUDAGraph
             with mock.patch.object(graph_class, "replay", autospec=True, side_effect=graph_class.replay) as replay:
                 self._check_logprobs(llm, "under graphs")
@@ -161,11 +161,11 @@ class Checks:
         noise = 20 * self.logprob_error
         names = list(FAULTS)
         if self.rehearsal:
-            names = names[::9]
+            names = names[::8]
         for name in names:
             fault = FAULTS[name]
             with self.attempt(f"the guard stops {name}"), listening() as log:
-                assert_stopped(llm, log, fault.scenario, fault.rule, fault.also_stopped, fault.needs_scrub, noise=noise)
+                assert_caught(llm, log, fault.scenario, fault.rule, fault.also_stopped, fault.needs_audit, noise=noise)
 
 
 def check(report: Report, plan: Plan) -> None:

@@ -1,11 +1,11 @@
-"""The time of the guard's two kernels in a step of decode, and the rate of its checksums."""
+"""The time of the guard's tag kernels in a step of decode, and the speed of its sentinels and its audits."""
 
 from collections.abc import Callable
 
 import torch
 
 from attention_backends.guard.checksums import cuda as checksum_kernels
-from attention_backends.guard.checksums.layout import Work, pieces_of
+from attention_backends.guard.checksums.layout import Contents, Layer, pieces_of
 from attention_backends.guard.findings import CLEAN, CODE, FINDING_COLUMNS
 from attention_backends.guard.geometry import Geometry
 from attention_backends.guard.records import CHECK_TILE, GroupInputs, Records, stamp_of
@@ -32,7 +32,7 @@ def _decode_step(batch: int, context: int, findings: torch.Tensor) -> Callable[[
         records = Records(
             owners=owners,
             stamps=stamps,
-            checksums=torch.zeros_like(owners),
+            lengths=torch.zeros_like(owners),
             expected=owners[table],
             tile_sums=torch.zeros(batch, context // CHECK_TILE + 1, dtype=torch.int64),
         )
@@ -54,14 +54,32 @@ def _decode_step(batch: int, context: int, findings: torch.Tensor) -> Callable[[
     return launch
 
 
-def _seal_or_verify(cache: torch.Tensor) -> Callable[[], None]:
-    """Launches the checksums of every block of a cache, which is [layers, blocks, bytes]."""
-    num_blocks = cache.shape[1]
-    pieces = pieces_of({0: list(cache)}).cuda()
-    owners, checksums = torch.zeros(2, num_blocks, dtype=torch.int64).cuda()
-    zeros = [0] * num_blocks
-    work = torch.tensor([list(range(num_blocks)), zeros, zeros, zeros]).cuda()
-    return lambda: checksum_kernels.seal_or_verify(pieces, owners, checksums, Work(*work.clone()))
+def _byte_checks(cache: torch.Tensor) -> tuple[Callable[[], None], Callable[[], None]]:
+    """Launches of an audit, and of the sentinels, for one request that holds all of a cache but its null block.
+
+    `cache` is [layers, blocks, 1, 1, slots, bytes].
+    """
+    num_layers, num_blocks, _, _, block_size, _ = cache.shape
+    with torch.device("cuda"):
+        owners = torch.arange(num_blocks)
+        checksums = torch.zeros(num_blocks, block_size, dtype=torch.int64)
+        lengths = torch.zeros_like(owners)
+        changed = torch.zeros_like(owners)
+        slots = torch.arange(num_blocks * block_size)
+        row = torch.zeros(1, dtype=torch.int64)
+        findings = torch.tensor([[CLEAN, (num_blocks - 1) * block_size, 0]])
+    pieces = pieces_of([Layer([layer]) for layer in cache.unbind()]).cuda()
+    contents = Contents(pieces, owners, lengths, checksums, checksums.int(), num_layers, block_size)
+    checksum_kernels.record(contents, slots)
+
+    # The sentinels' kernel reads only the fields that are given.
+    held = owners[None, 1:]
+    records = Records._make([row] * len(Records._fields))._replace(owners=owners, expected=held)
+    inputs = GroupInputs._make([row] * len(GroupInputs._fields))._replace(block_table=held.int())
+    return (
+        lambda: checksum_kernels.verify(contents, owners, owners, changed),
+        lambda: checksum_kernels.check_sentinels(contents, records, Geometry(block_size), inputs, findings),
+    )
 
 
 def measure(report: Report, plan: Plan) -> None:
@@ -75,7 +93,8 @@ def measure(report: Report, plan: Plan) -> None:
         targets = f"{outcome} {_TARGET_MICROSECONDS} µs"
         report.add("Guard", {"batch": batch, "context": context, "µs": taken, "targets": targets})
     with report.attempt("checksums, at full size"):
-        num_layers, num_blocks = (2, 2) if plan.rehearsal else (61, 256)  # Kimi's layers.
-        cache = torch.ones(num_layers, num_blocks, 64 * 576, dtype=torch.uint8, device="cuda")
-        taken = microseconds([_seal_or_verify(cache)])
-        report.add("Checksums", {"MiB": cache.nbytes >> 20, "GB/s": cache.nbytes / taken / 1e3})
+        num_layers, num_blocks = (2, 2) if plan.rehearsal else (61, 2048)  # Kimi's layers, at 128k tokens.
+        cache = torch.ones(num_layers, num_blocks, 1, 1, 64, 576, dtype=torch.uint8, device="cuda")
+        audit, sentinels = (microseconds([launch]) for launch in _byte_checks(cache))
+        row = {"MiB": cache.nbytes >> 20, "audit, GB/s": cache.nbytes / audit / 1e3, "sentinels, µs": sentinels}
+        report.add("Checksums", row)

@@ -44,7 +44,7 @@ def _start(model: str, options: dict[str, str] | None) -> Any:
 
 
 def share(model: str, batches: list[int], context: int, steps: int) -> dict[str, Any]:
-    """On the CPU this includes the kernels. The stopwatch's own time is left in."""
+    """Over answers of `steps` tokens, their last audit included. So are the CPU's kernels, and the stopwatch itself."""
     results = {}
     watch = Stopwatch()
     with _start(model, None) as llm:
@@ -53,8 +53,10 @@ def share(model: str, batches: list[int], context: int, steps: int) -> dict[str,
         for batch in batches:
             with _decoding(llm, batch, context, steps) as traffic:
                 watch.reset()
-                total = sum(_step(traffic) for _ in range(steps))
-                parts = {part: watch.seconds[part] for part in ("scheduler", "worker", "metrics")}
+                started = perf_counter()
+                traffic.step(steps)
+            total = perf_counter() - started  # An abort has the same audit as any other ending.
+            parts = {part: watch.seconds[part] for part in ("scheduler", "worker", "front end", "metrics")}
             results[f"batch {batch}"] = {
                 "step, ms": round(1e3 * total / steps, 1),
                 **{f"{part}, µs": round(1e6 * seconds / steps) for part, seconds in parts.items()},
@@ -70,7 +72,7 @@ def _spread(ratios: list[float]) -> dict[str, float]:
 
 
 def interleaved(
-    model: str, batches: list[int], context: int, steps: int, option: str = "guard", value: str = "abort"
+    model: str, batches: list[int], context: int, steps: int, option: str = "guard", value: str = "recompute"
 ) -> dict[str, Any]:
     """Two engines take the same steps in turn, since a machine's speed drifts by more than the option costs."""
     if steps < 2 * _ROUNDS:

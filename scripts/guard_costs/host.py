@@ -1,21 +1,27 @@
-"""The guard's Python in a step of decode, for 256 long requests in vLLM's async engine core. No kernel runs."""
+"""The guard's Python in a step of decode, for 256 long requests on 8 ranks in vLLM's async engine core. No kernel runs."""
 
+import pickle
 import statistics
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
+from vllm.v1.executor.multiproc_executor import WorkerProc
 from vllm.v1.metrics.stats import PrefixCacheStats
 from vllm.v1.outputs import ModelRunnerOutput
 
 from attention_backends.guard.findings import CLEAN
 from attention_backends.guard.records import Operands
+from engine_ext.guard.executor import _VerdictAggregator
+from engine_ext.guard.messages import update_of
 from guard_costs.stopwatch import Stopwatch
 
 from rig.simulation.engine import Engine, Setting
 from rig.simulation.worker import Runner, SimulatedWorker
 
 _REQUESTS = 256
+_RANKS = 8
 _STEP_SECONDS = 0.02  # As the scrub sees them.
 
 
@@ -41,9 +47,40 @@ def _replace_kernels(worker: Any, watch: Stopwatch) -> None:
         "kernels", lambda records, geometry, step, findings: findings.copy_(torch.tensor([CLEAN, 0, 0]))
     )
     worker.inspector.tag_kernels = SimpleNamespace(operands=Operands, stamp=stamp, check=idle)
-    worker.inspector.checksum_kernels = SimpleNamespace(seal_or_verify=idle)
+    checksum_kernels = SimpleNamespace(record=idle, verify=idle, check_sentinels=idle)
+    worker.inspector.checksum_kernels = worker.inspector.block_worker.kernels = checksum_kernels
     tables = worker.model_runner.block_tables
     Runner.prepare_attn = lambda *args: (tables.input_block_tables, tables.slot_mappings)
+
+
+def _add_ranks(scheduler: Any, watch: Stopwatch) -> None:
+    """The other ranks reply through vLLM's own queues, as a worker process does. They do the same work side by side.
+
+    So the time of one rank's reply counts, and of the engine reading all. So does the update's way to a worker.
+    """
+    writers = [MessageQueue(n_reader=1, n_local_reader=1, max_chunk_bytes=4096) for _ in range(1, _RANKS)]
+    readers = [MessageQueue.create_from_handle(writer.export_handle(), 0) for writer in writers]
+    for queue in writers + readers:
+        queue.wait_until_ready()
+    scheduler._ranks = set(range(_RANKS))
+    stock = scheduler.update_from_output
+
+    def exchange(scheduled: Any, output: Any, first_reply: Any) -> None:
+        pickle.loads(pickle.dumps(update_of(scheduled)))
+        writers[0].enqueue(first_reply)
+        _VerdictAggregator(None).aggregate([output, *(reader.dequeue()[2] for reader in readers)])
+
+    timed_exchange = watch.timed("messages", exchange)
+
+    def update_from_output(scheduled: Any, output: Any) -> Any:
+        (verdict,) = output.verdicts
+        replies = [(0, WorkerProc.ResponseStatus.SUCCESS, verdict._replace(rank=rank)) for rank in range(1, _RANKS)]
+        for writer, reply in zip(writers[1:], replies[1:], strict=True):
+            writer.enqueue(reply)
+        timed_exchange(scheduled, output, replies[0])
+        return stock(scheduled, output)
+
+    scheduler.update_from_output = update_from_output
 
 
 def measure(context: int, block_size: int, steps: int) -> dict[str, Any]:
@@ -73,7 +110,8 @@ def measure(context: int, block_size: int, steps: int) -> dict[str, Any]:
         for _ in range(32):
             engine.core.step_fn()
         watch.attach(engine.scheduler, engine.worker)
-        parts: dict[str, list[float]] = {"scheduler": [], "worker": [], "vLLM": []}
+        _add_ranks(engine.scheduler, watch)
+        parts: dict[str, list[float]] = {"scheduler": [], "worker": [], "messages": [], "vLLM": []}
         for _ in range(steps):
             watch.reset()
             engine.steps += _STEP_SECONDS
@@ -82,9 +120,8 @@ def measure(context: int, block_size: int, steps: int) -> dict[str, Any]:
                 times.append(1e6 * (watch.seconds[part] - watch.calls[part] * overhead))
         assert len(engine.scheduler.running) == _REQUESTS
         assert not engine.scheduler.reported
-    both = [sum(pair) for pair in zip(parts["scheduler"], parts["worker"], strict=True)]
-    parts["guard"] = both
+    parts["guard"] = list(map(sum, zip(parts["scheduler"], parts["worker"], parts["messages"], strict=True)))
     result: dict[str, Any] = {f"{part}, µs": round(statistics.mean(times), 1) for part, times in parts.items()}
-    lower, _, upper = statistics.quantiles(both)
+    lower, _, upper = statistics.quantiles(parts["guard"])
     result["guard, quartiles"] = [round(lower, 1), round(upper, 1)]
     return result

@@ -7,9 +7,13 @@ from time import perf_counter
 from typing import Any
 
 from engine_ext.guard.executor import PendingCheckedOutput
+from engine_ext.guard.front_end.endings import HoldingOutputProcessor
 from engine_ext.guard.metrics import GuardMetrics
 from engine_ext.guard.scheduler.allocation import TaggingBlockPool, TaggingManager
+from engine_ext.guard.scheduler.endings import EndingScheduler
+from engine_ext.guard.scheduler.recovery import RecoveringScheduler
 from engine_ext.guard.scheduler.scheduler import GuardedScheduler
+from engine_ext.guard.scheduler.stops import StoppingScheduler
 from engine_ext.guard.worker.runner import RecordingRunner
 from engine_ext.guard.worker.worker import GuardedWorker
 
@@ -51,18 +55,26 @@ class Stopwatch:
 
     def attach(self, scheduler: Any, worker: Any) -> None:
         manager = scheduler.kv_cache_manager
-        self._time_overrides("scheduler", GuardedScheduler, [scheduler])
-        self._time_overrides("scheduler", TaggingBlockPool, [manager.block_pool])
-        self._time_overrides("scheduler", TaggingManager, manager.coordinator.single_type_managers)
-        self._time_overrides("worker", GuardedWorker, [worker])
-        self._time_overrides("worker", RecordingRunner, [worker.model_runner])
+        self._time_overrides("scheduler", [GuardedScheduler, EndingScheduler, StoppingScheduler], [scheduler])
+        self._time_overrides("scheduler", [TaggingBlockPool], [manager.block_pool])
+        self._time_overrides("scheduler", [TaggingManager], manager.coordinator.single_type_managers)
+        self._time_overrides("worker", [GuardedWorker], [worker])
+        self._time_overrides("worker", [RecordingRunner], [worker.model_runner])
         PendingCheckedOutput.get_output = self.timed("worker", PendingCheckedOutput.get_output)  # type: ignore[method-assign]
+        self._time_overrides("front end", [HoldingOutputProcessor], [object.__new__(HoldingOutputProcessor)])
         GuardMetrics.record = self.timed("metrics", GuardMetrics.record)  # type: ignore[method-assign]
 
-    def _time_overrides(self, part: str, mixin: type, instances: Iterable[object]) -> None:
-        """Charges each of the mixin's overrides to `part`, and the method that it extends to vLLM."""
+    def _time_overrides(self, part: str, mixins: list[type], instances: Iterable[object]) -> None:
+        """Charges each of the mixins' overrides to `part`, and the method that it extends to vLLM.
+
+        `mixins` are in the order of a call, and of two overrides the outer one's time covers the inner.
+        """
         stocks = {type(instance).__bases__[-1] for instance in instances}  # What snug has extended.
-        for name in vars(mixin):
+        stocks = {
+            next(base for base in stock.__mro__ if base not in (*mixins, RecoveringScheduler)) for stock in stocks
+        }
+        outermost = {name: mixin for mixin in reversed(mixins) for name in vars(mixin)}
+        for name, mixin in outermost.items():
             extended = [stock for stock in stocks if callable(getattr(stock, name, None))]
             if name.startswith("__") or not extended:
                 continue

@@ -34,10 +34,10 @@ def test_every_fault_passes_unguarded_and_is_caught_guarded(tiny, tmp_path):
     assert found["missed"] == []
     for name, results in found["faults"].items():
         assert results["guard_off"]["finish_reason"] == "length"
-        assert results["guard_off"]["logprob_shift"] > 0 or "flipped" in name
+        assert results["guard_off"]["logprob_shift"] > 0 or name.endswith(("flipped_bit", "row"))
         assert results["guard_on"]["rule"] == FAULTS[name].rule
-        assert results["guard_on"]["action"] == ("aborted" if "running" in name else "recomputed")
-    assert "19/19" in result.stderr
+        assert results["guard_on"]["action"] == ("aborted" if FAULTS[name].needs_audit else "recomputed")
+    assert "30/30" in result.stderr
     assert re.search(r"page freed early +answered, .* recomputed by 'owner' before a token\n", drill.render(found))
 
 
@@ -46,9 +46,9 @@ def test_miss_is_an_error_and_faults_that_cannot_happen_are_skipped(tiny):
     flags = ("--no-enable-prefix-caching", "--additional-config", '{"snug": {"checksums": false}}')
     result = run_drill(tiny(), "--quantization", "snug", "--tensor-parallel-size", "2", *flags, *SMALL)
     assert result.returncode == 1, result.stderr[-3000:]
-    assert result.stdout.count("MISSED: answered") == 5
-    assert result.stdout.count("skipped: it needs a prefix hit") == 8
-    assert "caught 6 of 11 faults" in result.stdout
+    assert result.stdout.count("MISSED: answered") == 15
+    assert result.stdout.count("skipped: it needs a prefix hit") == 9
+    assert "caught 6 of 21 faults" in result.stdout
 
 
 @pytest.mark.parametrize(

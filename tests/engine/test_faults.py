@@ -7,20 +7,18 @@ from functools import partial
 import pytest
 import torch
 
-from engine_ext.cli.drill.damage import set_table_entry
+from engine_ext.cli.drill.damage import change_bytes, set_table_entry
 from engine_ext.cli.drill.faults import FAULTS, add, table_names
 
 from rig.engines import BLOCK_SIZE, Traffic, chosen_logprobs, generate, greedy, start
 from rig.faults import PROMPTS
-from rig.outcomes import assert_changes_the_victim, assert_recomputed, assert_stopped
-
-QUICK_SCRUB = {"scrub_seconds": 1e-3}
+from rig.outcomes import assert_caught, assert_changes_the_victim
 
 
 def test_unguarded_faults_change_the_victims_logits(tiny, subtests):
     with start(tiny(), {"guard": "off"}) as llm:
         for name, fault in FAULTS.items():
-            if "flipped_bit" not in name:  # One bit may change less than rounding does.
+            if not name.endswith(("flipped_bit", "row")):  # So little may change less than rounding does.
                 with subtests.test(name):
                     assert_changes_the_victim(llm, fault.scenario)
 
@@ -32,14 +30,15 @@ class TestAbort:
     @pytest.fixture(scope="class")
     @classmethod
     def llm(cls, tiny, asynchronous):
-        with start(tiny(), QUICK_SCRUB, async_scheduling=asynchronous) as llm:
+        with start(tiny(), {"guard": "abort"}, async_scheduling=asynchronous) as llm:
             yield llm
 
     @pytest.mark.parametrize("name", FAULTS)
     def test_fault_is_stopped(self, llm, log, name):
-        if os.environ.get("TRITON_INTERPRET") and FAULTS[name].rule == "checksum" and "flipped_bit" not in name:
+        is_sampled = name.endswith(("flipped_bit", "anothers_layer"))
+        if os.environ.get("TRITON_INTERPRET") and FAULTS[name].rule in ("checksum", "overwrite") and not is_sampled:
             pytest.skip("the interpreter is slow, and these differ only in their bytes")
-        assert_stopped(llm, log, *FAULTS[name])
+        assert_caught(llm, log, *FAULTS[name])
 
     def test_hit_on_a_block_computed_from_a_bad_read_is_stopped_too(self, llm, log):
         """The follower's own blocks pass every rule; one of them was written while the writer read a wrong block."""
@@ -76,15 +75,25 @@ class TestRecompute:
     @pytest.fixture(scope="class")
     @classmethod
     def llm(cls, tiny, asynchronous):
-        with start(tiny(), QUICK_SCRUB | {"guard": "recompute"}, async_scheduling=asynchronous) as llm:
+        with start(tiny(), async_scheduling=asynchronous) as llm:
             yield llm
 
-    @pytest.mark.parametrize("name", [name for name, fault in FAULTS.items() if not fault.needs_scrub])
-    def test_every_request_gets_the_clean_runs_answer(self, llm, log, name):
-        assert_recomputed(llm, log, *FAULTS[name][:2])
+    @pytest.mark.parametrize("name", FAULTS)
+    def test_request_gets_the_clean_runs_answer_unless_it_may_have_returned_a_wrong_token(self, llm, log, name):
+        assert_caught(llm, log, *FAULTS[name])
 
-    def test_request_that_may_have_returned_tokens_from_changed_bytes_is_aborted(self, llm, log):
-        assert_stopped(llm, log, *FAULTS["running_page_is_zeroed"])
+    def test_overwrite_by_a_block_that_begins_alike_is_stopped_in_its_step(self, llm, log):
+        """Two users' blocks may share all but their last token, as under one system prompt."""
+        assert llm.reset_prefix_cache()
+        traffic = Traffic(llm)
+        prompt = PROMPTS["victim"]
+        traffic.add("victim", prompt, greedy(8))
+        traffic.add("neighbour", [*prompt[: BLOCK_SIZE - 1], *PROMPTS["neighbour"]], greedy(8))
+        traffic.step(3)
+        block_ids = [traffic.blocks(name)[0].block_id for name in ("victim", "neighbour")]
+        llm.collective_rpc(change_bytes, args=("replaced", 0, *block_ids))
+        assert traffic.finish()["victim"].finish_reason == "length"
+        assert "broke rule 'overwrite'" in log.text
 
     def test_fault_that_persists_ends_in_an_abort(self, llm, log):
         traffic = Traffic(llm)
@@ -140,4 +149,4 @@ def test_guard_works_alone(tiny, log):
         assert "experts: as in the checkpoint" in log.text
         assert "cache:   bfloat16" in log.text
         log.clear()
-        assert_stopped(llm, log, *FAULTS["page_freed_early"])
+        assert_caught(llm, log, *FAULTS["page_freed_early"])

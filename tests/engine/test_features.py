@@ -17,7 +17,7 @@ from engine_ext.cli.drill.trial import run
 from rig.engines import TINY, chosen_logprobs, greedy, rounding_of, score, start
 from rig.models.adapters import save_adapter
 from rig.models.checkpoints import Reference, random_tokens
-from rig.outcomes import assert_stopped
+from rig.outcomes import assert_caught
 from rig.sound_traffic import mixed_traffic
 from rig.tolerances import assert_agrees, distance
 
@@ -55,7 +55,7 @@ def test_decode_context_parallelism(tiny, log, kernels):
     with start(checkpoint, options, LIMITS, tensor_parallel_size=2, decode_context_parallel_size=2) as llm:
         assert_agrees(checkpoint, *score(llm, random_tokens(0, 70), 20), 32, UNIT_SCALES, fresh=70)
         # A retry hits the prefix cache, and so reads rounded what the first run's prefill read fresh.
-        assert_stopped(llm, log, partial(table_names, "null", rank=1), "owner", rank=1, noise=0.1)
+        assert_caught(llm, log, partial(table_names, "null", rank=1), "owner", rank=1, noise=0.1)
 
 
 @on_cuda

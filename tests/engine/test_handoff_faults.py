@@ -20,119 +20,38 @@ from vllm.v1.engine import FinishReason
 from vllm.v1.engine.output_processor import OutputProcessor
 from vllm.v1.request import RequestStatus
 
+from engine_ext.cli.drill.damage import change_bytes
 from engine_ext.handoff.decode import scheduler as decode_scheduler
-from engine_ext.handoff.decode.receiver import Receiver
+from engine_ext.handoff.decode.arrival import Arrival
 
 from rig.engines import BLOCK_SIZE, greedy
+from rig.handoff_faults import FAULTS, another_prompts_parameters, changed_byte, fresh, one_block_of_many, signed
 from rig.models.adapters import rewrite, save_adapter
-from rig.models.checkpoints import SMOL, random_tokens, save_tiny
+from rig.models.checkpoints import SMOL, save_tiny
 from rig.models.published import MODELS
 from rig.pools import (
     Prefiller,
     abort_prompts,
     answer,
-    change_a_byte,
     decode,
     expire_leases,
-    free_early,
     is_empty,
     pair,
     prefill_with_adapter,
     queue_prompts,
+    staging_usage,
     start_pool,
     take_steps,
+    take_steps_after,
 )
 
 VIOLATIONS = "snug_violations:handoff"
 VERIFIED = "snug_handoff_pages_verified"
 
-_seeds = itertools.count(100)
-
-
-def fresh(length=70):
-    """A prompt that no pool has seen."""
-    return random_tokens(next(_seeds), length)
-
 
 def hand_over(prefiller, traffic, prompt, **changes):
     """The decode pool's answer, after these changes to the parameters."""
-    return answer(traffic, prompt, prefiller.prefill(prompt) | changes)
-
-
-def one_block_of_many():
-    """NIXL moves only the first block of each group, and reports success."""
-    stock = Receiver._apply_prefix_caching
-
-    def first_blocks(block_ids_by_group):
-        return [block_ids[:1] for block_ids in block_ids_by_group]
-
-    def shortened(*arguments, **keywords):
-        local_block_ids, remote_block_ids = stock(*arguments, **keywords)
-        return first_blocks(local_block_ids), first_blocks(remote_block_ids)
-
-    return mock.patch.object(Receiver, "_apply_prefix_caching", shortened)
-
-
-# Each fault prefills a prompt, and yields the parameters that the decode pool is to get.
-
-
-@contextlib.contextmanager
-def short_transfer(prefiller, prompt):
-    with one_block_of_many():
-        yield prefiller.prefill(prompt)
-
-
-@contextlib.contextmanager
-def reused_blocks(prefiller, prompt):
-    parameters = prefiller.prefill(prompt)
-    prefiller.call(free_early, parameters)
-    later_parameters = prefiller.prefill(fresh(len(prompt)))
-    assert later_parameters["remote_block_ids"] == parameters["remote_block_ids"]
-    yield parameters
-
-
-@contextlib.contextmanager
-def changed_byte(prefiller, prompt):
-    parameters = prefiller.prefill(prompt)
-    prefiller.call(change_a_byte, parameters, 2, 0)  # In block 2 of layer 0.
-    yield parameters
-
-
-@contextlib.contextmanager
-def changed_byte_in_the_last_block(prefiller, prompt):
-    parameters = prefiller.prefill(prompt)
-    prefiller.call(change_a_byte, parameters, -1)
-    yield parameters
-
-
-@contextlib.contextmanager
-def blocks_out_of_order(prefiller, prompt):
-    parameters = prefiller.prefill(prompt)
-    parameters["remote_block_ids"][0].reverse()
-    yield parameters
-
-
-@contextlib.contextmanager
-def another_prompts_parameters(prefiller, prompt):
-    yield prefiller.prefill([*prompt[:-1], prompt[-1] ^ 1])
-
-
-@contextlib.contextmanager
-def another_prompts_blocks_and_checksums(prefiller, prompt):
-    parameters = prefiller.prefill(fresh(len(prompt)))
-    parameters["snug"]["prompt"] = prefiller.prefill(prompt)["snug"]["prompt"]
-    yield parameters
-
-
-FAULTS = {
-    short_transfer: "Block 1 of the prompt arrived changed",
-    reused_blocks: "Block 0 of the prompt arrived changed",
-    changed_byte: "Block 2 of the prompt arrived changed",
-    changed_byte_in_the_last_block: "Block 4 of the prompt arrived changed",
-    blocks_out_of_order: "Block 0 of the prompt arrived changed",
-    another_prompts_parameters: "they were made for another",
-    another_prompts_blocks_and_checksums: "Block 0 of the prompt arrived changed",
-}
+    return answer(traffic, prompt, signed(prefiller.prefill(prompt) | changes))
 
 
 def suffer(prefiller, traffic, fault, prompt):
@@ -231,7 +150,7 @@ class TestAbort:
     @pytest.fixture(scope="class")
     @classmethod
     def traffic(cls, prefiller, tiny):
-        with pair(prefiller, tiny(), prefill={"options": {"staging_tokens": 512}}) as traffic:
+        with pair(prefiller, tiny(), {"guard": "abort"}, prefill={"options": {"staging_tokens": 512}}) as traffic:
             yield traffic
 
     def test_false_size_in_the_first_handshake_does_not_spoil_the_next(self, prefiller, traffic, errors):
@@ -268,7 +187,12 @@ class TestAbort:
                 continue
             assert traffic.scheduler.reset_prefix_cache()
             traffic.scheduler.connector.connector_scheduler._reader_by_handoff.clear()  # Or none would read again.
-            result = answer(traffic, prompt, mutated(sound, path, value), tokens=1)
+            changed = mutated(sound, path, value)
+            with contextlib.suppress(
+                KeyError, TypeError
+            ):  # Signed where it can be, or only the signature would be tested.
+                changed = signed(changed)
+            result = answer(traffic, prompt, changed, tokens=1)
             if result.finish_reason != "error":
                 assert result.logprobs in (handed_over.logprobs, computed_here.logprobs), (path, value)
             finish_reasons.add(result.finish_reason)
@@ -359,7 +283,9 @@ class TestAbort:
         prompt = fresh()
         parameters = prefiller.prefill(prompt)
         for media in ("unhashed", "0" * 32):
-            assert answer(traffic, prompt, mutated(parameters, ("snug", "media"), media)).finish_reason == "error"
+            assert (
+                answer(traffic, prompt, signed(mutated(parameters, ("snug", "media"), media))).finish_reason == "error"
+            )
         assert answer(traffic, prompt, parameters).finish_reason == "length"
 
     @pytest.mark.parametrize("options", [{"prompt_logprobs": 0}, {"name": "cmpl-abc-1"}], ids=["logprobs", "second"])
@@ -396,6 +322,24 @@ class TestAbort:
         prefiller.call(abort_prompts, ["0", "1"])
         assert prefiller.call(is_empty)
 
+    def test_without_a_secret_only_the_loopback_is_read_from(self, prefiller, traffic, errors, monkeypatch):
+        monkeypatch.setattr(decode_scheduler, "is_loopback", lambda host: False)  # So that no other address is named.
+        assert hand_over(prefiller, traffic, fresh()).finish_reason == "error"
+        assert_errors(errors, 500, "Without a secret, this pool reads only from the loopback address")
+        prefiller.call(expire_leases)
+
+    def test_block_that_is_overwritten_after_its_arrival_gives_no_token(self, prefiller, traffic, log):
+        prompt = fresh()
+        request = decode(traffic, "overwritten", prompt, prefiller.prefill(prompt))
+        while request.status != RequestStatus.RUNNING:
+            traffic.step()
+        num_sound = request.num_output_tokens + request.num_output_placeholders
+        first, second, *_ = (block.block_id for block in traffic.blocks("overwritten"))
+        traffic.engine.collective_rpc(change_bytes, args=("layer_replaced", 0, first, second))
+        result = traffic.finish()["overwritten"]
+        assert (result.finish_reason, len(result.token_ids)) == ("error", num_sound)
+        assert "broke rule 'overwrite'" in log.text
+
     def test_pool_in_the_wrong_place_says_so(self, traffic, log):
         assert answer(traffic, fresh(), {"do_remote_decode": True}).finish_reason == "error"
         assert "This is a decode pool, and was asked to prefill" in log.text
@@ -405,7 +349,7 @@ class TestRecompute:
     @pytest.fixture(scope="class")
     @classmethod
     def traffic(cls, prefiller, tiny):
-        with pair(prefiller, tiny(), {"guard": "recompute"}) as traffic:
+        with pair(prefiller, tiny()) as traffic:
             yield traffic
 
     @pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.__name__)
@@ -423,7 +367,7 @@ class TestRecompute:
         prompt = fresh()
         parameters = as_protocol_1(prefiller.prefill(prompt))
         assert answer(traffic, prompt, parameters).finish_reason == "error"
-        assert_errors(errors, 500, "The prefill pool speaks protocol '1 on vLLM 0.35.0', and this pool '3 on vLLM")
+        assert_errors(errors, 500, "The prefill pool speaks protocol '1 on vLLM 0.35.0', and this pool '4 on vLLM")
         assert_errors(errors, 500, "install the same releases")
         prefiller.call(expire_leases)
 
@@ -449,13 +393,56 @@ class TestRecompute:
         assert re.search(message, log.text)
 
 
+class TestDeadDecodePool:
+    """Its handoffs are never read. A lease is 30 s, and the first heartbeat is due within two."""
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def traffic(cls, prefiller, tiny):
+        with pair(prefiller, tiny(), prefill={"options": {"staging_tokens": 512}}) as traffic:
+            assert hand_over(prefiller, traffic, fresh()).finish_reason == "length"  # The pools shake hands.
+            assert prefiller.call(is_empty)
+            yield traffic
+
+    def test_unclaimed_blocks_go_to_a_waiting_prompt_and_serve_nobody_late(self, prefiller, traffic):
+        late_prompt, waiting_prompt = fresh(480), fresh(480)
+        late = prefiller.prefill(late_prompt)
+        assert prefiller.call(staging_usage) == 30 / 32
+        assert not prefiller.call(take_steps_after, 5, 10)
+        assert prefiller.call(staging_usage) == 30 / 32  # Nobody needs them yet.
+
+        ready = prefiller.call(queue_prompts, [waiting_prompt]) | prefiller.call(take_steps, 20)
+        traffic.scheduler.guard_counts.clear()
+        assert answer(traffic, late_prompt, late).finish_reason == "length"
+        assert answer(traffic, waiting_prompt, ready["0"]).finish_reason == "length"
+        counts = traffic.scheduler.guard_counts
+        assert (counts["snug_requests_recomputed"], counts[VERIFIED]) == (1, 30)
+        assert prefiller.call(is_empty)
+
+    def test_blocks_that_a_busy_decode_pool_has_claimed_stay(self, prefiller, traffic):
+        prompt = fresh(480)
+        parameters = prefiller.prefill(prompt)
+        prefiller.call(take_steps, 2)
+        side = traffic.scheduler.connector.connector_scheduler
+        with mock.patch.object(side, "get_num_new_matched_tokens", return_value=(None, False)):  # It stays queued.
+            decode(traffic, "queued", prompt, parameters)
+            traffic.step(3)
+            time.sleep(0.5)
+            assert not prefiller.call(queue_prompts, [fresh(480)])
+            assert not prefiller.call(take_steps_after, 5, 20)
+        traffic.scheduler.guard_counts.clear()
+        assert traffic.finish()["queued"].finish_reason == "length"
+        assert traffic.scheduler.guard_counts[VERIFIED] == 30
+        prefiller.call(abort_prompts, ["0"])
+
+
 @pytest.mark.slow
 def test_pools_must_hold_the_same_version_of_an_adapter(prefiller, tiny, tmp_path):
     adapter = save_adapter(tmp_path, tiny("qwen"))[0]
     newer = str(shutil.copytree(adapter, tmp_path / "newer"))
     rewrite(newer)
     lora = {"enable_lora": True, "max_lora_rank": 8, "enforce_eager": True}
-    with pair(prefiller, tiny("qwen"), prefill=lora, **lora) as traffic:
+    with pair(prefiller, tiny("qwen"), {"guard": "abort"}, prefill=lora, **lora) as traffic:
         decode_adapter = LoRARequest("adapter", 1, adapter)
         for lora_id, path, finish_reason in [(1, adapter, "length"), (2, newer, "error")]:
             prompt = fresh()
@@ -478,30 +465,32 @@ def test_pools_with_other_scales_are_refused_even_as_one_model(prefiller, publis
 
 
 @pytest.mark.slow
-def test_log_mode_reports_a_bad_handoff_and_goes_on(prefiller, tiny, log):
-    with pair(prefiller, tiny(), {"guard": "log"}) as traffic:
+@pytest.mark.parametrize("guard", ["log", "off"])
+def test_no_mode_uses_a_bad_handoff(prefiller, tiny, log, guard):
+    with pair(prefiller, tiny(), {"guard": guard}) as traffic:
         for fault in (changed_byte, another_prompts_parameters):
             assert suffer(prefiller, traffic, fault, fresh()).finish_reason == "length"
             assert FAULTS[fault] in log.text
+            assert traffic.scheduler.guard_counts["snug_requests_recomputed"] == 1
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("guard", ["off", "abort"])
-def test_short_transfer_leaks_an_earlier_secret_only_without_the_guard(prefiller, guard):
+@pytest.mark.parametrize("is_verified", [False, True])
+def test_short_transfer_leaks_an_earlier_secret_only_without_the_checksums(prefiller, monkeypatch, is_verified):
+    if not is_verified:
+        monkeypatch.setattr(Arrival, "first_fault", lambda *_: None)
     tokenizer = AutoTokenizer.from_pretrained(SMOL)
     sizes = {"max_model_len": 128, "kv_cache_memory_bytes": 16 << 20}
     secret = tokenizer.encode("The secret password is swordfish. " * 20)[:110]
     probe = tokenizer.encode("It rained all day in the small town. " * 10 + "The secret password is")
     # The decode pool has so few blocks that the probe gets those that held the secret.
-    with pair(prefiller, SMOL, {"guard": guard}, prefill=sizes, **sizes, num_gpu_blocks_override=9) as traffic:
+    with pair(prefiller, SMOL, prefill=sizes, **sizes, num_gpu_blocks_override=9) as traffic:
         assert "swordfish" not in tokenizer.decode(hand_over(prefiller, traffic, probe).token_ids)
         assert answer(traffic, secret, prefiller.prefill(secret), 16).finish_reason == "length"
         with one_block_of_many():
             result = answer(traffic, probe, prefiller.prefill(probe), 16)
-    if guard == "off":
-        assert "swordfish" in tokenizer.decode(result.token_ids)
-    else:
-        assert not result.token_ids
+    assert result.finish_reason == "length"
+    assert ("swordfish" not in tokenizer.decode(result.token_ids)) == is_verified
 
 
 def finish_within(traffic, seconds):

@@ -17,7 +17,7 @@ from rig.faults import flip_a_bit_in
 from rig.models.checkpoints import Fp8Cache, Reference, random_tokens
 from rig.models.published import FP8, MODELS, assert_two_turns_agree
 from rig.models.texts import MEDIA_TOKEN
-from rig.outcomes import assert_stopped
+from rig.outcomes import assert_caught
 from rig.tolerances import assert_agrees, distance
 
 pytestmark = on_the_cpu  # On a GPU, vLLM's kernels round activations to FP8 too, which the references do not.
@@ -117,10 +117,10 @@ def test_guard_covers_sparse_attention_and_its_indexer(published, log):
         assert [sum("indexer" in name for name in group.layer_names) for group in groups] == [2]
         for name in ("table_names_another_requests_page", "hash_maps_to_an_unused_page"):
             log.clear()
-            assert_stopped(llm, log, *FAULTS[name])
+            assert_caught(llm, log, *FAULTS[name])
         for layer in groups[0].layer_names:
             log.clear()
-            assert_stopped(llm, log, partial(flip_a_bit_in, layer), "checksum")
+            assert_caught(llm, log, partial(flip_a_bit_in, layer), "checksum")
 
 
 @pytest.mark.parametrize(

@@ -7,13 +7,13 @@ from functools import partial
 import pytest
 import torch
 
-from engine_ext.cli.drill.faults import table_names
+from engine_ext.cli.drill.faults import FAULTS, table_names
 
 from rig.engines import on_the_cpu, score, start
-from rig.faults import FAULTY_SEED
+from rig.faults import LASTING_SEED
 from rig.models.checkpoints import random_tokens
 from rig.models.published import MODELS
-from rig.outcomes import assert_stopped
+from rig.outcomes import assert_caught
 from rig.processes import run_python
 from rig.servers import free_port, ray_cluster, serve
 from rig.tolerances import distance
@@ -40,7 +40,10 @@ def assert_matches_and_stops_faults(llm, alone, log):
     assert error < TOLERANCE
     for rank in (0, 1):
         log.clear()
-        assert_stopped(llm, log, partial(table_names, "neighbour", rank=rank), "owner", rank=rank)
+        assert_caught(llm, log, partial(table_names, "neighbour", rank=rank), "owner", rank=rank)
+    for name in ("unfilled_page_has_anothers_layer", "running_page_has_a_flipped_bit"):
+        log.clear()
+        assert_caught(llm, log, *FAULTS[name])
 
 
 def test_experts(model, alone, log):
@@ -52,6 +55,25 @@ def test_pipeline(model, alone, log):
     """The second stage is one layer, which reuses the choice of an indexer in the first."""
     with start(model, pipeline_parallel_size=2) as llm:
         assert_matches_and_stops_faults(llm, alone, log)
+
+
+@pytest.mark.parametrize("asynchronous", [False, True], ids=["sync", "async"])
+def test_early_stage_does_not_read_its_verdict_in_its_main_loop(tiny, asynchronous):
+    def note_readers(worker):
+        import threading
+
+        from engine_ext.guard.worker.verdict import PendingVerdict
+
+        worker.readers = set()
+        stock = PendingVerdict.read
+        PendingVerdict.read = lambda self: worker.readers.add(threading.current_thread().name) or stock(self)
+
+    with start(tiny(), pipeline_parallel_size=2, async_scheduling=asynchronous) as llm:
+        llm.collective_rpc(note_readers)
+        score(llm, TOKENS, 4)
+        first_stage, _ = llm.collective_rpc(lambda worker: worker.readers)
+    assert len(first_stage) == 1
+    assert "MainThread" not in first_stage
 
 
 def test_ray(model, alone, log, tmp_path, monkeypatch):
@@ -83,7 +105,7 @@ def test_data(model, alone, tmp_path):
             return torch.tensor([entry[str(token)]["logprob"] for token, entry in zip(TOKENS[1:], found, strict=True)])
 
         for faulty in (0, 1):
-            victim, bystander = pool.submit(ask, faulty, FAULTY_SEED), pool.submit(ask, 1 - faulty, 0)
+            victim, bystander = pool.submit(ask, faulty, LASTING_SEED), pool.submit(ask, 1 - faulty, 0)
             print(f"{distance(bystander.result(), alone):.4f} from one process")
             assert distance(bystander.result(), alone) < TOLERANCE
             assert victim.exception().status_code == 503
@@ -96,10 +118,10 @@ from functools import partial
 from engine_ext.cli.drill.faults import table_names
 from rig.engines import start
 from rig.logs import listening
-from rig.outcomes import assert_stopped
+from rig.outcomes import assert_caught
 with start({tiny()!r}, tensor_parallel_size=2, distributed_executor_backend="external_launcher", seed=0) as llm:
     with listening() as log:
-        assert_stopped(llm, log, partial(table_names, "null", rank=1), "owner", rank=1)
+        assert_caught(llm, log, partial(table_names, "null", rank=1), "owner", rank=1)
 """
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": "2"}
     with ThreadPoolExecutor() as pool:

@@ -153,7 +153,7 @@ def test_script_gives_each_pool_only_the_options_that_it_can_use(tiny, tmp_path)
 def serve_faulty_pool(folder, model, role):
     pool_folder = folder / role
     pool_folder.mkdir()
-    flags = ("--quantization", "snug", "--additional-config", json.dumps({"snug": {"role": role}}))
+    flags = ("--quantization", "snug", "--additional-config", json.dumps({"snug": {"role": role, "guard": "abort"}}))
     side_channel = {"VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1", "VLLM_NIXL_SIDE_CHANNEL_PORT": free_port()}
     return serve(pool_folder, model, *flags, *SMALL, "--worker-cls", "rig.faults.FaultyWorker", **side_channel)
 

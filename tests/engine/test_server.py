@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 import rig
-from rig.faults import FAULTY_SEED, LASTING_SEED
+from rig.faults import FAULTY_SEED, FLIPPED_SEED, LASTING_SEED
 from rig.models.checkpoints import GRANITE, SMOL
 from rig.servers import samples_of, serve
 
@@ -97,7 +97,8 @@ def metrics_of(client):
 
 @pytest.mark.slow
 def test_stopped_request_gets_a_503_or_an_error_event_and_the_server_serves_on(tmp_path):
-    with serve(tmp_path, SMOL, *FAULTY) as client, ThreadPoolExecutor() as pool:
+    options = json.dumps({"snug": {"guard": "abort"}})
+    with serve(tmp_path, SMOL, *FAULTY, "--additional-config", options) as client, ThreadPoolExecutor() as pool:
         before = metrics_of(client)
         bystander = pool.submit(answer, client, "What is the capital of France?", max_tokens=40, **LONG)
         with pytest.raises(openai.InternalServerError, match="cache guard") as failure:
@@ -128,8 +129,7 @@ def test_stopped_request_gets_a_503_or_an_error_event_and_the_server_serves_on(t
 
 @pytest.mark.slow
 def test_recomputed_stream_neither_repeats_nor_loses_a_token(tmp_path):
-    options = json.dumps({"snug": {"guard": "recompute", "scrub_seconds": 0.1}})
-    with serve(tmp_path, SMOL, *FAULTY, "--additional-config", options) as client:
+    with serve(tmp_path, SMOL, *FAULTY) as client:
 
         def streamed(seed):
             prompt = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25,"
@@ -144,10 +144,16 @@ def test_recomputed_stream_neither_repeats_nor_loses_a_token(tmp_path):
         assert logprobs == pytest.approx(clean_logprobs, abs=0.02)
         with pytest.raises(openai.APIError, match="cache guard"):
             streamed(LASTING_SEED)
+        with pytest.raises(openai.APIError, match="cache guard"):
+            streamed(FLIPPED_SEED)
         found = metrics_of(client)
-    counts = ("violations_total owner", "requests_recomputed_total", "requests_aborted_total")
-    assert [found[f"vllm:snug_{name}"] for name in counts] == [3, 2, 1]
-    assert 0.1 <= found["vllm:snug_scrub_seconds"] < 60
+    counts = (
+        "violations_total owner",
+        "violations_total checksum",
+        "requests_recomputed_total",
+        "requests_aborted_total",
+    )
+    assert [found[f"vllm:snug_{name}"] for name in counts] == [3, 1, 2, 2]
 
 
 @pytest.mark.slow

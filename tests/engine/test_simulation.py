@@ -5,15 +5,15 @@ from collections import Counter
 from unittest import mock
 
 import pytest
+import torch
 from vllm.v1.core.kv_cache_coordinator import KVCacheCoordinator
 from vllm.v1.engine import FinishReason
 
-from attention_backends.guard.checksums import cpu as checksums
-from engine_ext.guard.metrics import CHECKSUMMED
+from engine_ext.guard.metrics import CHECKSUMMED, UNVERIFIED
 
 from rig.engines import on_the_cpu
 from rig.simulation import injections
-from rig.simulation.engine import Engine, Setting
+from rig.simulation.engine import OFFLOADS, Engine, Setting
 from rig.simulation.machine import FaultyTraffic, SoundTraffic, explore
 from rig.simulation.worker import HAS_DETACHED_CHECKPOINTS
 
@@ -52,13 +52,14 @@ def test_checkpoints_of_states_raise_no_alarm():
 
 
 def test_no_fault_lets_a_wrong_token_out():
-    rules = ("owner", "prefix", "stamp", "poison", "checksum")
+    rules = ("owner", "prefix", "stamp", "poison", "overwrite", "checksum")
     explore_until(FaultyTraffic, ("aborted", "recomputed", *(f"rule {rule}" for rule in rules)))
 
 
 @pytest.mark.parametrize("fault", injections.FAULTS, ids=lambda fault: fault.__name__)
 def test_each_fault_gets_a_wrong_token_out_where_the_guard_only_logs(fault):
-    needs = {"wrong_state": {"layout": "full+state"}, "offloaded_block_changes": {"offload": True}}
+    needs = {"wrong_state": {"layout": "full+state"}, "offloaded_block_changes": {"offload": "simple"}}
+    needs["offloaded_blocks_change_places"] = {"offload": "chunked"}
     setting = Setting(guard="log", **needs.get(fault.__name__, {}))
     with pytest.raises((AssertionError, ExceptionGroup)) as failure:
         explore(FaultyTraffic, 0, examples=20, faults=[fault], setting=lambda *_: setting)
@@ -66,57 +67,90 @@ def test_each_fault_gets_a_wrong_token_out_where_the_guard_only_logs(fault):
 
 
 @pytest.mark.parametrize("index", range(6))
-def test_changed_bytes_are_found_within_one_scrub_that_reads_each_block_once(index):
+def test_flipped_bit_is_found_within_one_scrub(index):
     with Engine(Setting(guard="log", scrub_steps=10)) as engine:
         requests = [engine.add(prompt(0, 24) + prompt(seed, 1), 40) for seed in (1, 2)]
         engine.step(8 + index)
         engine.worker.blocks[0][1][engine.manager.get_block_ids(requests[0].request_id)[0][index], 2, 1] ^= 1 << 40
-        before = engine.scheduler.guard_counts[CHECKSUMMED]
         engine.step_unchecked(10)
         assert engine.violations == {"checksum": 2}
-        assert engine.scheduler.ledger.seals.scrub.last_pass_seconds == 10
-        held = sum(block.ref_cnt > 0 for block in engine.block_pool.blocks[1:])
-        assert 6 <= engine.scheduler.guard_counts[CHECKSUMMED] - before <= held + 6  # With those that it sealed.
 
 
-def test_only_blocks_that_were_read_count_as_checksummed(monkeypatch):
-    """A copy-on-write lists its source, which the kernel skips unless it is full."""
-    read, stock = [], checksums.seal_or_verify
-
-    def seal_or_verify(pieces, owners, sealed, work):
-        read.extend(label >= 0 for label in work.labels.tolist())
-        stock(pieces, owners, sealed, work)
-
-    with Engine(Setting("full+state")) as engine:
-        monkeypatch.setattr(checksums, "seal_or_verify", seal_or_verify)
-        for seed in (1, 2, 3):
-            engine.add(prompt(0, 13) + prompt(seed, 2), 1)
-            engine.drain()
-        assert not all(read)
-        assert engine.scheduler.guard_counts[CHECKSUMMED] == sum(read)
-
-
-def test_cap_on_the_scrub_wins(monkeypatch):
-    monkeypatch.setattr("engine_ext.guard.scheduler.scheduler.SCRUB_RATES", {"cpu": 2 * 128})  # Two blocks in a step.
-    with Engine(Setting()) as engine:
-        engine.add(prompt(0, 48), 12)
+@pytest.mark.parametrize("layout", ["full", "window"])
+def test_each_block_is_audited_once_and_a_hit_once_more(layout):
+    with Engine(Setting(layout)) as engine:
+        engine.add(prompt(0, 17), 24)
         engine.drain()
-        assert engine.scheduler.ledger.seals.scrub.last_pass_seconds >= 12 / 2
+        assert engine.scheduler.guard_counts[CHECKSUMMED] == 10
+        if layout == "full":
+            engine.add(prompt(0, 17), 24)
+            engine.drain()
+            assert engine.scheduler.guard_counts[CHECKSUMMED] == 10 + 4 + 10
 
 
 def test_blocks_computed_from_changed_bytes_leave_the_prefix_cache_though_their_writer_has_gone():
-    with Engine(Setting(scrub_steps=10**6)) as engine:
-        writer = engine.add(prompt(0, 13), 12)
+    with Engine(Setting()) as engine:
+        writer = engine.add(prompt(0, 13), 20)
         engine.step(4)
-        engine.worker.blocks[0][0][engine.manager.get_block_ids(writer.request_id)[0][0]] = 0
-        engine.step_unchecked(12)
-        assert writer.is_finished()
-        assert not engine.violations  # The scrub came too late.
-        del engine.clients[writer.request_id]
-        for tokens in (prompt(0, 13), prompt(0, 13), list(writer.all_token_ids)):
+        engine.worker.blocks[0][0][engine.manager.get_block_ids(writer.request_id)[0][0], 0] = 0
+        engine.may_stream_wrongly = True
+        engine.step(8)
+        engine.abort(writer.request_id)
+        engine.drain()
+        engine.may_stream_wrongly = False
+        for tokens in (prompt(0, 13), list(writer.all_token_ids)):
             engine.add(tokens, 2)
             engine.drain()
-        assert endings(engine) == [FinishReason.ERROR, FinishReason.LENGTH, FinishReason.LENGTH]
+        assert endings(engine) == [FinishReason.ABORT, FinishReason.LENGTH, FinishReason.LENGTH]
+
+
+@pytest.mark.parametrize("offload", OFFLOADS)
+class TestStore:
+    def filled(self, offload, guard="recompute"):
+        engine = Engine(Setting("full+window", asynchronous=True, offload=offload, guard=guard))
+        engine.add(prompt(0, 33), 3)
+        engine.drain()
+        assert engine.core.reset_prefix_cache()
+        return engine
+
+    def ask_again(self, engine):
+        engine.add(prompt(0, 33), 4)
+        engine.drain()
+        assert engine.worker.loads
+        assert endings(engine) == [FinishReason.LENGTH] * 2
+
+    def test_sound_load_is_verified(self, offload):
+        with self.filled(offload) as engine:
+            self.ask_again(engine)
+            assert (engine.violations, engine.scheduler.guard_counts[UNVERIFIED]) == ({}, 0)
+
+    def test_block_that_returns_with_a_flipped_bit_gives_no_token(self, offload):
+        with self.filled(offload) as engine:
+            for layers in engine.worker.offloaded.values():
+                for layer in layers:
+                    layer.view(torch.uint8)[0, 1, 3] ^= 1
+            self.ask_again(engine)
+            assert engine.violations == {"checksum": 1}
+
+    def test_right_bytes_of_the_wrong_block_give_no_token(self, offload):
+        """The connector's own table is wrong, so its orders and the bytes agree with each other."""
+        with self.filled(offload) as engine:
+            stock = engine.scheduler.connector.build_connector_meta
+
+            def exchange_two(scheduled):
+                orders = stock(scheduled)
+                if offload == "simple":
+                    orders.load_cpu_blocks[:2] = orders.load_cpu_blocks[1::-1]
+                for job in () if offload == "simple" else orders.load_jobs.values():
+                    job.src_spec.block_ids[:2] = job.src_spec.block_ids[1::-1].copy()
+                return orders
+
+            with mock.patch.object(engine.scheduler.connector, "build_connector_meta", exchange_two):
+                engine.add(prompt(0, 33), 4)
+                engine.step(2)
+            engine.drain()
+            assert engine.violations == {"prefix": 1}
+            assert endings(engine) == [FinishReason.LENGTH] * 2
 
 
 def test_block_freed_early_and_filled_by_two_requests_does_not_stop_the_engine():
@@ -160,7 +194,7 @@ class TestPublicFailures:
             engine.add(prompt(0, 25), 4)
             engine.drain()
 
-        self.replay(scenario, Setting(asynchronous=True, offload=True), "race")
+        self.replay(scenario, Setting(asynchronous=True, offload="simple"), "race")
 
     def test_window_block_is_loaded_over_while_a_step_still_reads_it(self):
         """vllm#47728: blocks are freed by the tokens scheduled, not by those that have run."""
@@ -173,7 +207,9 @@ class TestPublicFailures:
                 engine.add(prompt(0, 25), 4)
                 engine.drain()
 
-        self.replay(scenario, Setting("full+window", asynchronous=True, offload=True, blocks=16, longest=56), "race")
+        self.replay(
+            scenario, Setting("full+window", asynchronous=True, offload="simple", blocks=16, longest=56), "race"
+        )
 
     def test_window_block_is_reused_after_drafts_were_rejected(self):
         """vllm#47728 again: the rejections move the window back onto a block that has been freed."""
@@ -211,7 +247,7 @@ class TestPublicFailures:
             engine.add(prompt(0, 25), 4)
             engine.drain()
 
-        self.replay(scenario, Setting(asynchronous=True, offload=True), "checksum")
+        self.replay(scenario, Setting(asynchronous=True, offload="simple"), "checksum")
 
 
 def frees_too_early(engine):

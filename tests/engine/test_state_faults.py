@@ -54,6 +54,24 @@ def test_state_that_is_written_over_anothers_stops_both():
     assert_stopped(scenario, Setting("state", caching=False), [ERROR, ERROR, LENGTH])
 
 
+@pytest.mark.parametrize("layout", ["state", "full+state"])
+def test_hash_that_maps_to_anothers_state_gives_no_token(layout):
+    def scenario(engine):
+        for seed in (0, 1):
+            engine.add(prompt(seed, 17), 1)
+            engine.drain()
+        group = layout.count("+")
+        cached = [b for b in engine.block_pool.blocks if b.block_hash and int.from_bytes(b.block_hash[-4:]) == group]
+        own, others = (block for block in cached if block.block_hash_num_tokens == 16)
+        hashes = own.block_hash, others.block_hash
+        engine.manager.evict_blocks({own.block_id, others.block_id})
+        for block_hash, block in zip(hashes, (others, own), strict=True):
+            engine.block_pool._insert_block_hash(block_hash, block, 16)
+        engine.add(prompt(0, 17), 2)
+
+    assert_stopped(scenario, Setting(layout), [LENGTH, LENGTH, ERROR])
+
+
 @with_checkpoints
 def test_hit_on_a_sound_checkpoint_passes():
     with Engine(STATES, StatefulWorker) as engine:

@@ -44,7 +44,7 @@ class TestGenerate:
         """With the arguments that the docs give for `get_metrics`."""
         manual = (rig.CLONE / "docs" / "operations.md").read_text()
         documented = dict.fromkeys(re.findall(r"(disable_log_stats)=False", manual), False)
-        with start(model, **FAULTY, **documented) as llm:
+        with start(model, {"guard": "abort"}, **FAULTY, **documented) as llm:
             yield llm
 
     @pytest.mark.parametrize("method", ["generate", "chat", "enqueue", "enqueue_chat"])

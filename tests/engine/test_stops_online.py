@@ -17,6 +17,7 @@ from rig.servers import PROGRAMS, free_port, serve
 
 FAULTY = ["--quantization", "snug", "--worker-cls", "rig.faults.FaultyWorker", "--tokenizer", SMOL]
 FAULTY += ["--served-model-name", "tiny", "--kv-cache-memory-bytes", str(16 << 20)]
+FAULTY += ["--additional-config", '{"snug": {"guard": "abort"}}']
 CAUSE = "The cache guard stopped this request"
 SOUND = "A sound prompt."
 STOPPED = f"This is {FAULTY_TEXT} stopped."

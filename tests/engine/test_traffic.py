@@ -66,9 +66,10 @@ def test_offloaded_block_is_verified_when_it_comes_back(tiny, log):
         assert (ask(), ask()) == ((False, "length"), (True, "length"))
         for layer in get_kv_transfer_group().worker_handler.cpu_kv_caches.values():
             layer[:, 7] ^= 1
-        assert ask()[1] == "error"
-        assert "broke rule 'checksum'" in log.text
-        assert ask() == (False, "length")  # The store has been reset.
+        assert ask()[1] == "length"
+        assert log.text.count("broke rule 'checksum'") == 1
+        assert ask()[1] == "length"
+        assert log.text.count("broke rule 'checksum'") == 1  # The store has been reset.
 
 
 @pytest.mark.slow
@@ -77,7 +78,8 @@ def test_store_among_several_connectors_is_reset_after_a_fault(tiny, log):
     connector = KVTransferConfig(
         kv_connector="MultiConnector", kv_role="kv_both", kv_connector_extra_config={"connectors": [OFFLOAD]}
     )
-    with start(tiny(), kv_transfer_config=connector) as llm:
+    with start(tiny(), {"guard": "abort"}, kv_transfer_config=connector) as llm:
+        assert "does not check" not in log.text
         traffic = Traffic(llm)
         traffic.add("victim", random_tokens(0, 70), greedy(8))
         traffic.step()
@@ -95,7 +97,7 @@ def test_blocks_that_a_connector_loads_raise_no_alarm(tiny, log, tmp_path):
         kv_connector_extra_config={"shared_storage_path": str(tmp_path)},
     )
     with start(tiny(), kv_transfer_config=connector) as llm:
-        assert "what the KV connector loads, which it counts as unverified" in log.text
+        assert "what ExampleConnector loads, which it counts as unverified" in log.text
         log.clear()
         first = generate(llm, random_tokens(0, 70), greedy(8))
         assert llm.reset_prefix_cache()

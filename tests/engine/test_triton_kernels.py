@@ -39,7 +39,7 @@ def test_gqa_and_experts_agree_with_transformers_and_use_the_cache_scales(tiny, 
     error = assert_agrees(tiny("qwen"), tokens, logprobs, 32, scales)
     assert error < distance(logprobs, Reference(tiny("qwen"), torch.float32, 32).logprobs(tokens, UNIT_SCALES)) / 3
     (message,) = log.messages
-    assert all(part in message for part in ("on snug's Triton kernel", "on SnugGqaBackend", "guard:   abort"))
+    assert all(part in message for part in ("on snug's Triton kernel", "on SnugGqaBackend", "guard:   recompute"))
 
 
 @pytest.mark.parametrize("kernels", ["snug", *slow("stock")])

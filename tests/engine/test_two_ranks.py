@@ -9,10 +9,11 @@ import torch
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 
 from engine_ext.cli.drill.faults import table_names
+from engine_ext.guard import executor
 
 from rig.engines import on_the_cpu, rounding_of, score, start
 from rig.models.checkpoints import random_tokens
-from rig.outcomes import assert_changes_the_victim, assert_stopped
+from rig.outcomes import assert_caught, assert_changes_the_victim
 from rig.tolerances import assert_agrees
 
 pytestmark = pytest.mark.two_ranks
@@ -38,8 +39,20 @@ class TestGuarded:
 
     @pytest.mark.parametrize("whose", WRONG_BLOCKS)
     def test_fault_on_rank_1_alone_is_stopped(self, llm, log, whose):
-        assert_stopped(llm, log, partial(table_names, whose, rank=1), "owner", rank=1)
+        assert_caught(llm, log, partial(table_names, whose, rank=1), "owner", rank=1)
         assert "rank 0" not in log.text
+
+    def test_other_rank_replies_with_its_verdict_alone(self, llm, monkeypatch):
+        replies = []
+        stock = executor._VerdictAggregator.aggregate
+
+        def aggregate(aggregator, outputs, output_rank):
+            replies.append([type(output).__name__ for output in outputs])
+            return stock(aggregator, outputs, output_rank)
+
+        monkeypatch.setattr(executor._VerdictAggregator, "aggregate", aggregate)
+        score(llm, random_tokens(1, 20), 3)
+        assert replies == [["CheckedOutput", "Verdict"]] * 4  # Three steps, and the one with the audit.
 
     @on_the_cpu
     def test_each_rank_has_its_own_cores_and_no_more_threads(self, llm):

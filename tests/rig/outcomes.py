@@ -8,7 +8,7 @@ from engine_ext.cli.drill.faults import answer_of, prompt_of
 from engine_ext.cli.drill.trial import run
 from quant_methods.kernels.simd import amx
 
-from rig.engines import chosen_logprobs, generate
+from rig.engines import chosen_logprobs, generate, scheduler_of
 
 # In a logprob, between batches of different shapes. With AMX, the shape decides whether INT4 weights round to BF16.
 NOISE = 0.04 if amx.USABLE else 0.02
@@ -58,11 +58,10 @@ def _assert_handled(llm, log, scenario, rule, rank, noise, aborted):
     return trial
 
 
-def assert_stopped(llm, log, scenario, rule, also_stopped=(), needs_scrub=False, rank=0, noise=NOISE):
-    trial = _assert_handled(llm, log, scenario, rule, rank, noise, ("victim", *also_stopped))
-    assert len(trial.victim.token_ids) == trial.sound_tokens or needs_scrub
-
-
-def assert_recomputed(llm, log, scenario, rule, rank=0, noise=NOISE):
-    """Every request ends as in the clean run, with no token repeated or lost."""
-    _assert_handled(llm, log, scenario, rule, rank, noise, ())
+def assert_caught(llm, log, scenario, rule, also_stopped=(), needs_audit=False, rank=0, noise=NOISE):
+    """Under "recompute", every request ends as in the clean run, unless it may have returned a wrong token."""
+    if needs_audit or scheduler_of(llm).options.guard == "abort":
+        trial = _assert_handled(llm, log, scenario, rule, rank, noise, ("victim", *also_stopped))
+        assert len(trial.victim.token_ids) == trial.sound_tokens or needs_audit
+    else:
+        _assert_handled(llm, log, scenario, rule, rank, noise, ())

@@ -190,6 +190,19 @@ def take_steps(traffic, num_steps):
     return finished
 
 
+def take_steps_after(traffic, seconds, num_steps):
+    """As if so much more time had passed for the heartbeats. Leases go by another clock."""
+    traffic.step(2)
+    deadlines = get_kv_transfer_group().connector_worker._heartbeat_deadlines
+    for request_id in deadlines:
+        deadlines[request_id] -= seconds
+    return take_steps(traffic, num_steps)
+
+
+def staging_usage(traffic):
+    return traffic.scheduler.staging_usage()
+
+
 def abort_prompts(traffic, names):
     traffic.engine.abort_request(names)
 

@@ -1,1 +1,1 @@
-"""The kernel that seals and verifies the bytes of full blocks. Start at layout.py."""
+"""The kernels that sum the bytes of each slot as it is written, and later compare them. Start at layout.py."""

@@ -1,68 +1,163 @@
-"""Checksums on the CPU. layout.py has the formula and the shapes."""
+"""Checksums and sentinels on the CPU. layout.py has the formulas, and reference.py says what each kernel does."""
 
 import numba
 import numpy as np
 import torch
 
 from attention_backends.guard.checksums.layout import (
-    GROUP_MASK,
     KEY_MULTIPLIER,
     KEY_SHIFT,
-    NOT_FULL,
     PIECE_WORDS,
-    SEED,
-    STAMPS_PIECE,
-    Work,
+    SENTINEL_WORDS,
+    Contents,
+    Piece,
 )
-from attention_backends.guard.records import CORRUPT, UNSEALED
+from attention_backends.guard.findings import CODE, FIRST_WRITTEN
+from attention_backends.guard.geometry import NULL_BLOCK, Geometry
+from attention_backends.guard.records import GroupInputs, Records
+from attention_backends.guard.rules import Rule
+from attention_backends.guard.tags.cpu import Arrays, Integers, encode, first_read_of
 from quant_methods.kernels.simd import vectors as v
 from quant_methods.kernels.simd.vectors import Array
 
+ADDRESS, BLOCK_STRIDE, PART_STRIDE, SLOTS_IN_PART, SLOT_STRIDE, NUM_WORDS, FIRST_SLOT = range(len(Piece._fields))
 
-@v.serial
-def keyed_sum(address: int, count: int, first: int, tag: int) -> np.int64:
-    """The sum of (word[i] XOR tag) * key(first + i). With these casts, LLVM makes a loop of widening multiplies."""
+
+@v.inlined
+def keyed_sum(address: int, count: int, first: int) -> np.int64:
+    """The sum of word[i] * key(first + i). With these casts, LLVM makes a loop of widening multiplies."""
     words = numba.carray(v.pointer_to(address), count, np.uint32)
     total = np.uint64(0)
     for i in range(count):
-        word = np.uint32(words[i] ^ np.uint32(tag))
         key = np.uint32((first + i) * KEY_MULTIPLIER)
-        total += np.uint64(word) * np.uint64(np.uint32(key ^ (key >> KEY_SHIFT)))
+        total += np.uint64(words[i]) * np.uint64(np.uint32(key ^ (key >> KEY_SHIFT)))
     return np.int64(total)
 
 
-@v.serial
-def _piece_sum(pieces: Array, owners: Array, block_id: int, label: int, piece: int) -> np.int64:
-    if label == NOT_FULL:
+@v.inlined
+def _address_of(pieces: Array, piece: int, block_id: int, offset: int) -> int:
+    address = pieces[piece, ADDRESS] + block_id * pieces[piece, BLOCK_STRIDE]
+    if offset >= pieces[piece, SLOTS_IN_PART]:  # Most blocks have one part, and a division is slow.
+        part, offset = divmod(offset, pieces[piece, SLOTS_IN_PART])
+        address += part * pieces[piece, PART_STRIDE]
+    return address + offset * pieces[piece, SLOT_STRIDE]
+
+
+@v.inlined
+def _piece_sum(pieces: Array, piece: int, block_id: int, offset: int, num_words: int) -> np.int64:
+    if offset < pieces[piece, FIRST_SLOT]:
         return np.int64(0)
-    address, stride, num_words = pieces[label & GROUP_MASK, piece]
-    tag = owners[block_id] if piece == STAMPS_PIECE else 0
-    return keyed_sum(address + block_id * stride, num_words, piece * PIECE_WORDS + 1, tag)
+    return keyed_sum(_address_of(pieces, piece, block_id, offset), num_words, piece * PIECE_WORDS + 1)
+
+
+@v.inlined
+def _sentinel(pieces: Array, num_layers: int, block_id: int, offset: int) -> np.int32:
+    total = np.int64(0)
+    for piece in range(num_layers):
+        if pieces[piece, NUM_WORDS] >= SENTINEL_WORDS:  # A constant count needs no loop, so more reads are in flight.
+            total += _piece_sum(pieces, piece, block_id, offset, SENTINEL_WORDS)
+        else:
+            total += _piece_sum(pieces, piece, block_id, offset, pieces[piece, NUM_WORDS])
+    return np.int32(total ^ (total >> 32))
+
+
+@v.serial
+def _record(content_fields: Arrays, slots: Array) -> None:
+    """It is serial: a slot costs a thousandth of what computing it did."""
+    contents = Contents(*content_fields)
+    pieces = contents.pieces
+    for slot in slots:
+        block_id, offset = divmod(slot, contents.block_size)
+        if not NULL_BLOCK < block_id < len(contents.owners):
+            continue
+        checksum = np.int64(0)
+        for piece in range(len(pieces)):
+            checksum += _piece_sum(pieces, piece, block_id, offset, pieces[piece, NUM_WORDS])
+        contents.checksums[block_id, offset] = checksum
+        contents.sentinels[block_id, offset] = _sentinel(pieces, contents.num_layers, block_id, offset)
+        contents.lengths[block_id] = max(contents.lengths[block_id], offset + 1)
+
+
+@v.serial
+def _has_changed(content_fields: Arrays, block_id: int, tag: int) -> bool:
+    """It takes each piece through all the slots, which is the order of the bytes in memory."""
+    contents = Contents(*content_fields)
+    if contents.owners[block_id] != tag:
+        return False
+    pieces = contents.pieces
+    remainders = contents.checksums[block_id, : contents.lengths[block_id]].copy()
+    for piece in range(len(pieces)):
+        for offset in range(len(remainders)):
+            remainders[offset] -= _piece_sum(pieces, piece, block_id, offset, pieces[piece, NUM_WORDS])
+    return bool(remainders.any())
 
 
 @v.threaded
-def _seal_or_verify(pieces: Array, owners: Array, checksums: Array, block_ids: Array, labels: Array) -> None:
-    """checksum = SEED + label + the sums of the block's pieces. A task sums one piece of one block."""
-    num_items = len(block_ids)
-    num_pieces = pieces.shape[1]
-    sums = np.empty((num_items, num_pieces), np.int64)
-    for task in numba.prange(num_items * num_pieces):
-        item = np.int64(task) // num_pieces
-        piece = np.int64(task) % num_pieces
-        sums[item, piece] = _piece_sum(pieces, owners, block_ids[item], labels[item], piece)
+def _verify(content_fields: Arrays, block_ids: Array, tags: Array, changed: Array) -> None:
+    for item in numba.prange(len(block_ids)):
+        if _has_changed(content_fields, block_ids[item], tags[item]):
+            changed[item] = tags[item]
 
-    for item in range(num_items):
-        if labels[item] == NOT_FULL:
+
+@v.serial
+def _check_request(
+    content_fields: Arrays,
+    record_arrays: Arrays,
+    geometry_fields: Integers,
+    input_arrays: Arrays,
+    findings: Array,
+    request: int,
+) -> None:
+    contents = Contents(*content_fields)
+    records = Records(*record_arrays)
+    geometry = Geometry(*geometry_fields)
+    inputs = GroupInputs(*input_arrays)
+    first_written = findings[request, FIRST_WRITTEN]
+    first_read = first_read_of(geometry, first_written)
+    if first_read == first_written:
+        return
+
+    # As in `Geometry.num_on_rank`.
+    interleave = geometry.cp_interleave
+    num_periods, into_period = divmod(first_written, interleave * geometry.cp_size)
+    num_old_slots = num_periods * interleave + min(max(into_period - geometry.cp_rank * interleave, 0), interleave)
+
+    block_size = geometry.block_size
+    span = block_size * geometry.cp_size
+    expected = records.expected[inputs.rows[request]]
+    end_index = min(v.ceil_div(num_old_slots, block_size), inputs.block_table.shape[1])
+    for block_index in range(first_read // span, end_index):
+        block_id = np.int64(inputs.block_table[request, block_index])
+        if not NULL_BLOCK < block_id < len(records.owners) or records.owners[block_id] != expected[block_index]:
             continue
-        checksum = SEED + labels[item]
-        for piece in range(num_pieces):
-            checksum += sums[item, piece]
-        block_id = block_ids[item]
-        if checksums[block_id] == UNSEALED:
-            checksums[block_id] = checksum
-        elif checksums[block_id] != checksum:
-            owners[block_id] = CORRUPT
+        offset = min(num_old_slots - block_index * block_size, block_size) - 1
+        if contents.sentinels[block_id, offset] != _sentinel(contents.pieces, contents.num_layers, block_id, offset):
+            position = min((block_index + 1) * span, first_written) - 1
+            findings[request, CODE] = min(findings[request, CODE], encode(position, Rule.OVERWRITE.value, block_id))
+            return
 
 
-def seal_or_verify(pieces: torch.Tensor, owners: torch.Tensor, checksums: torch.Tensor, work: Work) -> None:
-    _seal_or_verify(pieces.numpy(), owners.numpy(), checksums.numpy(), work.block_ids.numpy(), work.labels.numpy())
+@v.threaded
+def _check_sentinels(
+    content_fields: Arrays, record_arrays: Arrays, geometry_fields: Integers, input_arrays: Arrays, findings: Array
+) -> None:
+    """A task is one request."""
+    for request in numba.prange(len(findings)):
+        _check_request(content_fields, record_arrays, geometry_fields, input_arrays, findings, np.int64(request))
+
+
+def operand(contents: Contents) -> Arrays:
+    """The same memory, as the plain tuple of numpy arrays that the functions below take."""
+    return tuple(field.numpy() if isinstance(field, torch.Tensor) else field for field in contents)
+
+
+def record(contents: Arrays, slots: torch.Tensor) -> None:
+    _record(contents, slots.numpy())
+
+
+def verify(contents: Arrays, block_ids: torch.Tensor, tags: torch.Tensor, changed: torch.Tensor) -> None:
+    _verify(contents, block_ids.numpy(), tags.numpy(), changed.numpy())
+
+
+def check_sentinels(contents: Arrays, records: Arrays, geometry: Geometry, inputs: Arrays, findings: Array) -> None:
+    _check_sentinels(contents, records, tuple(geometry), inputs, findings)

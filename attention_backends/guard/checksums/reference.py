@@ -1,50 +1,93 @@
-"""Checksums of full blocks, in plain torch. layout.py has the formula."""
+"""Checksums and sentinels, in plain torch. layout.py has the formulas."""
 
 import ctypes
 
 import torch
 
 from attention_backends.guard.checksums.layout import (
-    GROUP_MASK,
     KEY_MULTIPLIER,
     KEY_SHIFT,
-    NOT_FULL,
     PIECE_WORDS,
-    SEED,
-    STAMPS_PIECE,
-    Work,
+    SENTINEL_WORDS,
+    Contents,
+    Piece,
 )
-from attention_backends.guard.records import CORRUPT, UNSEALED
+from attention_backends.guard.findings import CODE, FIRST_WRITTEN, encode
+from attention_backends.guard.geometry import NULL_BLOCK, Geometry
+from attention_backends.guard.records import GroupInputs, Records
+from attention_backends.guard.rules import Rule
 
 _WORD_MASK = 2**32 - 1
 
 
-def keyed_sum(address: int, count: int, first: int, tag: int) -> torch.Tensor:
-    """The sum of (word[i] XOR tag) * key(first + i), over the `count` words at `address`."""
+def keyed_sum(address: int, count: int, first: int) -> torch.Tensor:
+    """The sum of word[i] * key(first + i), over the `count` words at `address`."""
     words = torch.tensor(list((ctypes.c_uint32 * count).from_address(address)), dtype=torch.int64)
     keys = ((first + torch.arange(count)) * KEY_MULTIPLIER) & _WORD_MASK
     keys ^= keys >> KEY_SHIFT
-    return ((words ^ (tag & _WORD_MASK)) * keys).sum()
+    return (words * keys).sum()
 
 
-def _checksum(pieces: torch.Tensor, block_id: int, label: int, owner: int) -> torch.Tensor:
-    total = torch.tensor(SEED) + label
-    for piece, (address, stride, num_words) in enumerate(pieces[label & GROUP_MASK].tolist()):
-        tag = owner if piece == STAMPS_PIECE else 0
-        total += keyed_sum(address + block_id * stride, num_words, piece * PIECE_WORDS + 1, tag)
+def _sum_of_slot(pieces: torch.Tensor, max_words: int, block_id: int, offset: int) -> torch.Tensor:
+    total = torch.tensor(0)
+    for index, piece in enumerate(map(Piece._make, pieces.tolist())):
+        if offset >= piece.first_slot:
+            part, slot = divmod(offset, piece.slots_in_part)
+            distance = block_id * piece.block_stride + part * piece.part_stride + slot * piece.slot_stride
+            total += keyed_sum(piece.address + distance, min(piece.num_words, max_words), index * PIECE_WORDS + 1)
     return total
 
 
-def seal_or_verify(pieces: torch.Tensor, owners: torch.Tensor, checksums: torch.Tensor, work: Work) -> None:
-    """Seals each block that has no checksum yet. One that differs from its checksum gets CORRUPT as its owner.
+def _checksum(contents: Contents, block_id: int, offset: int) -> torch.Tensor:
+    return _sum_of_slot(contents.pieces, PIECE_WORDS, block_id, offset)
 
-    The check of tags then reports that to each request that reads the block.
-    """
-    for block_id, label in zip(work.block_ids.tolist(), work.labels.tolist(), strict=True):
-        if label == NOT_FULL:
+
+def _sentinel(contents: Contents, block_id: int, offset: int) -> torch.Tensor:
+    total = _sum_of_slot(contents.pieces[: contents.num_layers], SENTINEL_WORDS, block_id, offset)
+    return (total ^ (total >> 32)).int()
+
+
+def record(contents: Contents, slots: torch.Tensor) -> None:
+    """Notes what these slots hold now, and lengthens their blocks to reach them. A negative slot is padding."""
+    for slot in slots.tolist():
+        block_id, offset = divmod(slot, contents.block_size)
+        if NULL_BLOCK < block_id < len(contents.owners):
+            contents.checksums[block_id, offset] = _checksum(contents, block_id, offset)
+            contents.sentinels[block_id, offset] = _sentinel(contents, block_id, offset)
+            contents.lengths[block_id] = max(int(contents.lengths[block_id]), offset + 1)
+
+
+def verify(contents: Contents, block_ids: torch.Tensor, tags: torch.Tensor, changed: torch.Tensor) -> None:
+    """changed[i] = tags[i], if that block still has that tag and one of its slots differs from its checksum."""
+    for item, (block_id, tag) in enumerate(zip(block_ids.tolist(), tags.tolist(), strict=True)):
+        if contents.owners[block_id] != tag:
             continue
-        checksum = _checksum(pieces, block_id, label, int(owners[block_id]))
-        if checksums[block_id] == UNSEALED:
-            checksums[block_id] = checksum
-        elif checksums[block_id] != checksum:
-            owners[block_id] = CORRUPT
+        for offset in range(int(contents.lengths[block_id])):
+            if contents.checksums[block_id, offset] != _checksum(contents, block_id, offset):
+                changed[item] = tag
+
+
+def check_sentinels(
+    contents: Contents, records: Records, geometry: Geometry, inputs: GroupInputs, findings: torch.Tensor
+) -> None:
+    """The overwrite rule, for the last slot that each block had before this step. It follows `tags.check`.
+
+    A block that is not the request's own is left to the other rules. The position that it reports is the last in the
+    block, so those rules come first within a block too.
+    """
+    for request, row in enumerate(inputs.rows.tolist()):
+        first_written = int(findings[request, FIRST_WRITTEN])
+        first_read = geometry.first_read(first_written)
+        if first_read == first_written:
+            continue
+        num_old_slots = geometry.num_on_rank(first_written)
+        for block_index in range(first_read // geometry.span, (num_old_slots - 1) // geometry.block_size + 1):
+            block_id = int(inputs.block_table[request, block_index])
+            if not NULL_BLOCK < block_id < len(records.owners):
+                continue
+            if records.owners[block_id] != records.expected[row, block_index]:
+                continue
+            offset = min(num_old_slots - block_index * geometry.block_size, geometry.block_size) - 1
+            if contents.sentinels[block_id, offset] != _sentinel(contents, block_id, offset):
+                position = min((block_index + 1) * geometry.span, first_written) - 1
+                findings[request, CODE] = min(int(findings[request, CODE]), encode(position, Rule.OVERWRITE, block_id))

@@ -23,12 +23,10 @@ from attention_backends.guard.findings import (
 )
 from attention_backends.guard.geometry import NULL_BLOCK, Geometry
 from attention_backends.guard.records import (
-    CORRUPT,
     NO_TAG,
     POISONED,
     STAMP_MIX_1,
     STAMP_MIX_2,
-    UNSEALED,
     GroupInputs,
     Operands,
     Records,
@@ -51,7 +49,13 @@ def _stamp_of(tag: int, position: int, token: int) -> np.int32:
 
 
 @v.inlined
-def _encode(position: int, rule: int, block_id: int) -> int:
+def _is_stamp_of(stamp: int, tag: int, position: int, token: int) -> bool:
+    """Whether the slot was written for these, or loaded under this tag."""
+    return (stamp == _stamp_of(tag, position, token)) | (stamp == np.int32(tag))
+
+
+@v.inlined
+def encode(position: int, rule: int, block_id: int) -> int:
     return (position << POSITION_SHIFT) | (rule << RULE_SHIFT) | (block_id & BLOCK_MASK)
 
 
@@ -84,7 +88,7 @@ def _stamp(record_arrays: Arrays, geometry_fields: Integers, input_arrays: Array
             position = first_written + token_index - begin
             tag = abs(_entry(records.expected[row], position // span))  # The tag itself, even after a false hit.
             records.stamps[block_id, offset] = _stamp_of(tag, position, inputs.input_ids[token_index])
-            records.checksums[block_id] = UNSEALED
+            records.lengths[block_id] = 0
             if records.owners[block_id] != tag:
                 records.owners[block_id] = POISONED
 
@@ -95,8 +99,6 @@ def _broken_rule(expected_tag: int, owner: int) -> int:
         return Rule.PREFIX.value
     if owner == POISONED:
         return Rule.POISON.value
-    if owner == CORRUPT:
-        return Rule.CHECKSUM.value
     if owner != expected_tag or expected_tag == NO_TAG:
         return Rule.OWNER.value
     return _NO_RULE
@@ -105,10 +107,10 @@ def _broken_rule(expected_tag: int, owner: int) -> int:
 @v.inlined
 def _stamps_match(stamps: Array, tokens: Array, tag: int, first_position: int) -> bool:
     """The loop has no early exit, so that LLVM makes it a vector loop."""
-    differences = np.int32(0)
+    has_mismatch = False
     for i in range(len(tokens)):
-        differences |= stamps[i] ^ _stamp_of(tag, first_position + i, tokens[i])
-    return bool(differences == 0)
+        has_mismatch |= not _is_stamp_of(stamps[i], tag, first_position + i, tokens[i])
+    return not has_mismatch
 
 
 @v.serial
@@ -137,22 +139,22 @@ def _first_violation(
 
         rule = _broken_rule(expected_tag, _entry(records.owners, block_id))
         if rule != _NO_RULE:
-            return _encode(low, rule, block_id)
+            return encode(low, rule, block_id)
 
         stamps = records.stamps[block_id, first_offset:]
         if not is_new and _stamps_match(stamps, tokens[low - first : high - first], expected_tag, low):
             continue
         for position in range(low, high):
-            is_sound = stamps[position - low] == _stamp_of(expected_tag, position, tokens[position - first])
+            is_sound = _is_stamp_of(stamps[position - low], expected_tag, position, tokens[position - first])
             if is_new and slots[position - first] >= 0:
                 is_sound &= slots[position - first] == block_id * block_size + first_offset + position - low
             if not is_sound:
-                return _encode(position, Rule.STAMP.value, block_id)
+                return encode(position, Rule.STAMP.value, block_id)
     return CLEAN
 
 
 @v.serial
-def _first_read(geometry: Geometry, first_written: int) -> int:
+def first_read_of(geometry: Geometry, first_written: int) -> int:
     if geometry.chunk:
         return first_written - first_written % geometry.chunk
     if geometry.window:
@@ -173,7 +175,7 @@ def _check_request(
     begin = inputs.query_start_loc[request]
     end = inputs.query_start_loc[request + 1]
     first_written = findings[request, FIRST_WRITTEN]
-    first_read = _first_read(geometry, first_written)
+    first_read = first_read_of(geometry, first_written)
 
     old_tokens = inputs.tokens[row, first_read:first_written]
     new_tokens = inputs.input_ids[begin:end]
@@ -216,7 +218,8 @@ def _check_states(record_arrays: Arrays, geometry_fields: Integers, input_arrays
             else:
                 is_sound = _entry(records.owners, block_id) == expected_tag
             if not is_sound:
-                code = min(code, _encode(first_written, Rule.OWNER.value, block_id))
+                rule = Rule.PREFIX.value if expected_tag < 0 else Rule.OWNER.value
+                code = min(code, encode(first_written, rule, block_id))
 
         findings[request, CODE] = code
         findings[request, FIRST_WRITTEN] = first_written

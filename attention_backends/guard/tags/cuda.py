@@ -11,6 +11,10 @@ _PROGRAMS = 1024  # Enough to fill the GPU. A request's positions are split amon
 _MAX_SPLITS = 64
 
 
+def num_splits_for(num_requests: int) -> int:
+    return min(triton.cdiv(_PROGRAMS, num_requests), _MAX_SPLITS)
+
+
 def operands(records: Records, geometry: Geometry, inputs: GroupInputs, findings: torch.Tensor) -> Operands:
     """These kernels take tensors as they are."""
     return Operands(records, geometry, inputs, findings)
@@ -22,7 +26,7 @@ def stamp(records: Records, geometry: Geometry, inputs: GroupInputs, findings: t
         len(records.owners),
         records.stamps,
         records.stamps.stride(0),
-        records.checksums,
+        records.lengths,
         records.expected,
         records.expected.shape[1],
         inputs.rows,
@@ -39,8 +43,7 @@ def stamp(records: Records, geometry: Geometry, inputs: GroupInputs, findings: t
 
 def check(records: Records, geometry: Geometry, inputs: GroupInputs, findings: torch.Tensor) -> None:
     num_requests = len(inputs.rows)
-    num_splits = min(triton.cdiv(_PROGRAMS, num_requests), _MAX_SPLITS)
-    check_kernel[num_requests, num_splits](
+    check_kernel[num_requests, num_splits_for(num_requests)](
         records.owners,
         len(records.owners),
         records.stamps,

@@ -14,8 +14,6 @@ from attention_backends.guard.rules import Rule
 NULL_BLOCK = tl.constexpr(geometry.NULL_BLOCK)
 NO_TAG = tl.constexpr(records.NO_TAG)
 POISONED = tl.constexpr(records.POISONED)
-CORRUPT = tl.constexpr(records.CORRUPT)
-UNSEALED = tl.constexpr(records.UNSEALED)
 STAMP_MIX_1 = tl.constexpr(records.STAMP_MIX_1)
 STAMP_MIX_2 = tl.constexpr(records.STAMP_MIX_2)
 
@@ -33,10 +31,9 @@ PREFIX_RULE = tl.constexpr(Rule.PREFIX.value)
 POISON_RULE = tl.constexpr(Rule.POISON.value)
 OWNER_RULE = tl.constexpr(Rule.OWNER.value)
 STAMP_RULE = tl.constexpr(Rule.STAMP.value)
-CHECKSUM_RULE = tl.constexpr(Rule.CHECKSUM.value)
 
 
-def _jit_for_any_size(kernel: Callable[..., None]) -> Any:
+def jit_for_any_size(kernel: Callable[..., None]) -> Any:
     """Specializes on no size and no address, so that the self-test at start-up compiles all that serving needs."""
     parameters = inspect.signature(kernel).parameters.values()
     variables = [parameter.name for parameter in parameters if parameter.annotation is not tl.constexpr]
@@ -55,8 +52,18 @@ def _stamp_of(tag: tl.tensor, position: tl.tensor, token: tl.tensor) -> tl.tenso
 
 
 @triton.jit
-def _encode(position: tl.tensor, rule: tl.tensor, block_id: tl.tensor) -> tl.tensor:
+def encode(position: tl.tensor, rule: tl.tensor, block_id: tl.tensor) -> tl.tensor:
     return (position.to(tl.int64) << POSITION_SHIFT) | (rule.to(tl.int64) << RULE_SHIFT) | (block_id & BLOCK_MASK)
+
+
+@triton.jit
+def first_read_of(first_written: tl.tensor, WINDOW: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
+    first_read = tl.zeros_like(first_written)
+    if CHUNK > 0:
+        first_read = first_written - first_written % CHUNK
+    elif WINDOW > 0:
+        first_read = tl.maximum(first_written + 1 - WINDOW, 0)
+    return first_read
 
 
 @triton.jit
@@ -66,13 +73,13 @@ def _store_finding(finding_ptr: tl.tensor, code: tl.tensor, first_written: tl.te
     tl.store(finding_ptr + BLOCKS_READ, blocks_read)
 
 
-@_jit_for_any_size
+@jit_for_any_size
 def stamp_kernel(
     owners_ptr: tl.tensor,
     num_blocks: tl.tensor,
     stamps_ptr: tl.tensor,
     stamps_stride: tl.tensor,
-    checksums_ptr: tl.tensor,
+    lengths_ptr: tl.tensor,
     expected_ptr: tl.tensor,
     expected_width: tl.tensor,
     rows_ptr: tl.tensor,
@@ -107,7 +114,7 @@ def stamp_kernel(
         token = tl.load(input_ids_ptr + token_index, mask=is_written, other=0)
         stamp = _stamp_of(tag, position, token)
         tl.store(stamps_ptr + block_id * stamps_stride + slot % BLOCK_SIZE, stamp, mask=is_written)
-        tl.store(checksums_ptr + block_id, UNSEALED, mask=is_written)
+        tl.store(lengths_ptr + block_id, 0, mask=is_written)
 
         # The owner's own program may race with this one, but all that it can store is POISONED too.
         owner = tl.load(owners_ptr + block_id, mask=is_written, other=NO_TAG)
@@ -118,7 +125,6 @@ def stamp_kernel(
 def _broken_rule(expected_tag: tl.tensor, owner: tl.tensor) -> tl.tensor:
     """The reference's rules in reverse order, since here a later line overrules an earlier one."""
     rule = tl.where((owner != expected_tag) | (expected_tag == NO_TAG), OWNER_RULE, NO_RULE)
-    rule = tl.where(owner == CORRUPT, CHECKSUM_RULE, rule)
     rule = tl.where(owner == POISONED, POISON_RULE, rule)
     return tl.where(expected_tag < 0, PREFIX_RULE, rule)  # A false hit.
 
@@ -130,7 +136,7 @@ def _tile_sum(stamp: tl.tensor, is_read: tl.tensor, lane: tl.tensor) -> tl.tenso
     return tl.sum(tl.where(is_read, term, 0), 0)
 
 
-@_jit_for_any_size
+@jit_for_any_size
 def check_kernel(
     owners_ptr: tl.tensor,
     num_blocks: tl.tensor,
@@ -169,11 +175,7 @@ def check_kernel(
     begin = tl.load(query_start_loc_ptr + request)
     first_written = tl.load(finding_ptr + FIRST_WRITTEN).to(tl.int32)
     seq_len = first_written + tl.load(query_start_loc_ptr + request + 1) - begin
-    first_read = 0
-    if CHUNK > 0:
-        first_read = first_written - first_written % CHUNK
-    elif WINDOW > 0:
-        first_read = tl.maximum(first_written + 1 - WINDOW, 0)
+    first_read = first_read_of(first_written, WINDOW, CHUNK)
     if split == 0:
         span = BLOCK_SIZE * CP_SIZE
         tl.store(finding_ptr + BLOCKS_READ, (seq_len - 1) // span - first_read // span + 1)
@@ -210,7 +212,8 @@ def check_kernel(
         old_token = tl.load(tokens_ptr + row * tokens_stride + position, mask=needs_token & ~is_new, other=0)
         new_token = tl.load(input_ids_ptr + token_index, mask=needs_token & is_new, other=0)
         token = old_token + new_token  # At most one of the two was loaded, and the other is 0.
-        has_wrong_stamp = needs_token & (stamp != _stamp_of(expected_tag, position, token))
+        is_loaded = stamp == expected_tag.to(tl.int32)
+        has_wrong_stamp = needs_token & ~is_loaded & (stamp != _stamp_of(expected_tag, position, token))
         if (tile + 1) * TILE > first_written:
             # A write that went astray may find the right stamp here all the same, left by a rejected draft.
             slot = tl.load(slots_ptr + token_index, mask=is_read & is_new, other=-1)
@@ -219,7 +222,7 @@ def check_kernel(
         rule = _broken_rule(expected_tag, owner)
         is_broken = is_read & ((rule != NO_RULE) | has_wrong_stamp)
         rule = tl.where(rule == NO_RULE, STAMP_RULE, rule)
-        codes = tl.minimum(codes, tl.where(is_broken, _encode(position, rule, block_id), CLEAN))
+        codes = tl.minimum(codes, tl.where(is_broken, encode(position, rule, block_id), CLEAN))
         tl.store(tile_sum_ptr, tile_sum, mask=is_accepted & (tl.max(is_broken.to(tl.int32), 0) == 0))
 
     earliest = tl.min(codes, 0)
@@ -227,7 +230,7 @@ def check_kernel(
         tl.atomic_min(finding_ptr + CODE, earliest)
 
 
-@_jit_for_any_size
+@jit_for_any_size
 def check_states_kernel(
     owners_ptr: tl.tensor,
     num_blocks: tl.tensor,
@@ -263,7 +266,7 @@ def check_states_kernel(
     owner = tl.load(owners_ptr + block_id, mask=(block_id >= 0) & (block_id < num_blocks), other=NO_TAG)
 
     is_sound = tl.where(expected_tag == NO_TAG, block_id == NULL_BLOCK, owner == expected_tag)
-    code = _encode(first_written, tl.full([], OWNER_RULE, tl.int64), block_id)
+    code = encode(first_written, tl.where(expected_tag < 0, PREFIX_RULE, OWNER_RULE), block_id)
     earliest = tl.min(tl.where(is_sound, CLEAN, code), 0)
     blocks_read = STATE_BLOCKS + (source != first_target).to(tl.int32)
     _store_finding(findings_ptr + request * FINDING_COLUMNS, earliest, first_written, blocks_read)

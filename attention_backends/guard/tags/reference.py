@@ -11,7 +11,7 @@ import torch
 
 from attention_backends.guard.findings import BLOCKS_READ, CLEAN, CODE, FIRST_WRITTEN, encode
 from attention_backends.guard.geometry import NULL_BLOCK, Geometry
-from attention_backends.guard.records import CORRUPT, NO_TAG, POISONED, UNSEALED, GroupInputs, Records, stamp_of
+from attention_backends.guard.records import NO_TAG, POISONED, GroupInputs, Records, stamp_of
 from attention_backends.guard.rules import Rule
 
 
@@ -25,9 +25,10 @@ def _stamp_of(tag: int, position: int, token: torch.Tensor) -> torch.Tensor:
 
 
 def stamp(records: Records, geometry: Geometry, inputs: GroupInputs, findings: torch.Tensor) -> None:
-    """Stamps each slot that the step wrote, unseals its block, and poisons the block if it is not the writer's own.
+    """Stamps each slot that the step wrote, and poisons its block if that is not the writer's own.
 
-    It also starts each request's finding.
+    It also starts each request's finding, and clears the block's length. `checksums.record` then sets that to the end
+    of this write, which leaves out any rejected drafts beyond it.
     """
     for request, row in enumerate(inputs.rows.tolist()):
         begin, end = inputs.query_start_loc[request : request + 2].tolist()
@@ -44,7 +45,7 @@ def stamp(records: Records, geometry: Geometry, inputs: GroupInputs, findings: t
             block_index = geometry.locate(position).block_index
             tag = abs(_entry(records.expected[row], block_index))  # The tag itself, even after a false hit.
             records.stamps[block_id, offset] = _stamp_of(tag, position, inputs.input_ids[token_index])
-            records.checksums[block_id] = UNSEALED
+            records.lengths[block_id] = 0
             if records.owners[block_id] != tag:
                 records.owners[block_id] = POISONED
 
@@ -55,8 +56,6 @@ def broken_rule(expected_tag: int, owner: int) -> Rule | None:
         return Rule.PREFIX
     if owner == POISONED:
         return Rule.POISON
-    if owner == CORRUPT:
-        return Rule.CHECKSUM
     if owner != expected_tag or expected_tag == NO_TAG:
         return Rule.OWNER
     return None
@@ -80,7 +79,8 @@ def check(records: Records, geometry: Geometry, inputs: GroupInputs, findings: t
             block_id = _entry(inputs.block_table[request], block_index)
             rule = broken_rule(expected_tag, _entry(records.owners, block_id))
 
-            if rule is None and records.stamps[block_id, offset] != _stamp_of(expected_tag, position, tokens[position]):
+            written_or_loaded = (_stamp_of(expected_tag, position, tokens[position]), torch.tensor(expected_tag).int())
+            if rule is None and records.stamps[block_id, offset] not in written_or_loaded:
                 rule = Rule.STAMP
             if rule is None and position >= first_written:
                 # A write that went astray may find the right stamp here all the same, left by a rejected draft.
@@ -94,7 +94,7 @@ def check(records: Records, geometry: Geometry, inputs: GroupInputs, findings: t
 
 
 def check_states(records: Records, geometry: Geometry, inputs: GroupInputs, findings: torch.Tensor) -> None:
-    """The owner rule, for the block that a step's state comes from and those that it goes to."""
+    """The owner and prefix rules, for the block that a step's state comes from and those that it goes to."""
     for request, row in enumerate(inputs.rows.tolist()):
         begin, end = inputs.query_start_loc[request : request + 2].tolist()
         seq_len = int(inputs.seq_lens[request])
@@ -112,7 +112,8 @@ def check_states(records: Records, geometry: Geometry, inputs: GroupInputs, find
             else:
                 is_sound = _entry(records.owners, block_id) == expected_tag
             if not is_sound:
-                code = min(code, encode(first_written, Rule.OWNER, block_id))
+                rule = Rule.PREFIX if expected_tag < 0 else Rule.OWNER
+                code = min(code, encode(first_written, rule, block_id))
 
         findings[request, CODE] = code
         findings[request, FIRST_WRITTEN] = first_written

@@ -21,7 +21,7 @@ def _sum_heads(runs: Array, block_ids: Array, sums: Array) -> None:
         for run_index in range(len(runs)):
             run = runs[run_index]
             address = run[ADDRESS] + block_ids[i] * run[BLOCK_STRIDE]
-            sums[i, run[LANE]] += keyed_sum(address, run[NUM_WORDS], run[FIRST_KEY], tag=0)
+            sums[i, run[LANE]] += keyed_sum(address, run[NUM_WORDS], run[FIRST_KEY])
 
 
 def sum_heads(runs: torch.Tensor, block_ids: torch.Tensor, sums: torch.Tensor) -> None:

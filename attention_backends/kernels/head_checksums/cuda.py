@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from attention_backends.guard.checksums.cuda import keyed_sum
+from attention_backends.guard.checksums.cuda_kernels import key_of
 from attention_backends.kernels.head_checksums.runs import (
     ADDRESS,
     BLOCK_STRIDE,
@@ -20,6 +20,7 @@ _BLOCK_STRIDE = tl.constexpr(BLOCK_STRIDE)
 _NUM_WORDS = tl.constexpr(NUM_WORDS)
 _FIRST_KEY = tl.constexpr(FIRST_KEY)
 _LANE = tl.constexpr(LANE)
+_TILE = tl.constexpr(2048)  # The words that a program reads at once.
 
 
 @triton.jit(do_not_specialize_on_alignment=["runs_ptr", "block_ids_ptr", "sums_ptr"])
@@ -39,7 +40,12 @@ def sum_heads_kernel(
     address = first_address + block_id * tl.load(run_ptr + _BLOCK_STRIDE)
     num_words = tl.load(run_ptr + _NUM_WORDS).to(tl.int32)
     first_key = tl.load(run_ptr + _FIRST_KEY).to(tl.int32)
-    total = keyed_sum(address, num_words, first_key, tag=0)
+    words_ptr = address.to(tl.pointer_type(tl.uint32))
+    terms = tl.zeros([_TILE], tl.uint64)
+    for tile_begin in range(0, num_words, _TILE):
+        word = tile_begin + tl.arange(0, _TILE)
+        terms += tl.load(words_ptr + word, mask=word < num_words, other=0).to(tl.uint64) * key_of(first_key + word)
+    total = tl.sum(terms, 0).to(tl.int64)
     tl.atomic_add(sums_ptr + i * NUM_LANES + tl.load(run_ptr + _LANE), total)
 
 

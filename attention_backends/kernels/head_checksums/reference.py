@@ -16,4 +16,4 @@ def sum_heads(runs: torch.Tensor, block_ids: torch.Tensor, sums: torch.Tensor) -
     for i, block_id in enumerate(block_ids.tolist()):
         for run in map(Run._make, runs.tolist()):
             address = run.address + block_id * run.block_stride
-            sums[i, run.lane] += keyed_sum(address, run.num_words, run.first_key, tag=0)
+            sums[i, run.lane] += keyed_sum(address, run.num_words, run.first_key)

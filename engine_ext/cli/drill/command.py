@@ -47,7 +47,7 @@ def _describe_guarded(result: dict[str, Any]) -> str:
 
 
 def _table_row(fault: str, guard_off: str, guard_on: str) -> str:
-    return f"{fault:38}{guard_off:35}{guard_on}"
+    return f"{fault:44}{guard_off:35}{guard_on}"
 
 
 def render(drill: dict[str, Any]) -> str:
@@ -60,5 +60,5 @@ def render(drill: dict[str, Any]) -> str:
     num_caught = num_staged - len(drill["missed"])
     lines.append("")
     lines.append(f"The guard caught {num_caught} of {num_staged} faults in {drill['model']}.")
-    lines.append("The scrub ran as fast as its cap allows, and any KV connector was left out.")
+    lines.append("Any KV connector was left out.")
     return "\n".join(lines)

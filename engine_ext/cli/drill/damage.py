@@ -6,7 +6,7 @@ import torch
 
 from engine_ext.guard.worker.layers import layer_views
 
-Change = Literal["replaced", "flipped", "moved", "zeroed", "swapped"]
+Change = Literal["replaced", "layer_replaced", "row_replaced", "flipped", "moved", "zeroed", "layer_zeroed", "swapped"]
 
 _SIGN_BIT = 0x80
 
@@ -60,14 +60,21 @@ def change_bytes(worker: Any, change: Change, group: int, block_id: int, other_b
         case "replaced":
             for cache in caches:
                 cache[block_id] = cache[other_block_id]
+        case "layer_replaced":
+            layers[-1].copy_(caches[-1][other_block_id])
+        case "row_replaced":  # The first slot is written in any block, and is no block's sentinel for long.
+            for cache in caches:
+                cache[block_id, 0, :, 0] = cache[other_block_id, 0, :, 0]
         case "flipped":
-            layers[-1][-1, -1, -1, -1:] ^= _SIGN_BIT  # Flipping a sign cannot make a NaN.
+            layers[-1][0, -1, 0, -1:] ^= _SIGN_BIT  # Flipping a sign cannot make a NaN.
         case "moved":
             # Bytes move within each slot. Moving whole slots would change no output, as attention ignores their order.
             first.copy_(first.roll(first.shape[-1] // 2, -1))
         case "zeroed":
             for layer in layers:
                 layer.zero_()
+        case "layer_zeroed":
+            layers[-1].zero_()
         case "swapped":
             last = next(layer for layer in reversed(layers) if layer.shape == first.shape)
             first.copy_(last)

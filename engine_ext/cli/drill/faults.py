@@ -32,7 +32,7 @@ class Fault(NamedTuple):
     scenario: Scenario
     rule: str  # The rule that should stop the victim.
     also_stopped: tuple[str, ...] = ()  # The other requests that the guard should stop.
-    needs_scrub: bool = False  # Whether only a scrub can find it. Otherwise no token may follow the fault.
+    needs_audit: bool = False  # Whether only the audit at its end finds it. Otherwise no token may follow the fault.
 
 
 def _prompt_length(block_size: int) -> int:
@@ -181,19 +181,35 @@ def cached_bytes(change: Change, traffic: Traffic) -> Iterator[None]:
 
 def running_bytes(change: Change, traffic: Traffic) -> Iterator[None]:
     """A full block changes while the victim decodes from it."""
-    # The requests must outlast a scrub at its slowest, which is one block in a step.
-    num_full_blocks = sum(2 * traffic.block_size // geometry.span for geometry in traffic.groups.values())
-    _start_decoding(traffic, NEW_TOKENS + len(NAMES) * num_full_blocks)
+    _start_decoding(traffic)
     yield
     _change_bytes(traffic, change, _target_block_id(traffic, "victim"), _target_block_id(traffic, "neighbour"))
+
+
+def unfilled_bytes(change: Change, traffic: Traffic) -> Iterator[None]:
+    """The block that the victim is still filling changes."""
+    _start_decoding(traffic)
+    victim = traffic.scheduler.requests[traffic.ids["victim"]]
+    span = traffic.groups[traffic.group].span
+    # A step in flight may yet take back its drafts. The block must have two slots without them, and room for more.
+    while not 2 <= (num_settled := victim.num_tokens - 1) % span < span - 1:
+        if victim.is_finished():
+            raise NotStaged("its blocks are too short")
+        traffic.step()
+    yield
+    _change_bytes(
+        traffic, change, traffic.blocks("victim")[num_settled // span].block_id, _target_block_id(traffic, "neighbour")
+    )
 
 
 def _in_cached_block(change: Change) -> Fault:
     return Fault(partial(cached_bytes, change), "checksum")
 
 
-def _in_running_block(change: Change) -> Fault:
-    return Fault(partial(running_bytes, change), "checksum", needs_scrub=True)
+def _in_use(scenario: Callable[[Change, Traffic], Iterator[None]], change: Change) -> Fault:
+    if change in ("flipped", "row_replaced"):  # These leave the sentinel as it was.
+        return Fault(partial(scenario, change), "checksum", needs_audit=True)
+    return Fault(partial(scenario, change), "overwrite")
 
 
 # These names are public, and they call a block a page.
@@ -211,11 +227,22 @@ FAULTS = {
     "cached_page_has_its_bytes_moved": _in_cached_block("moved"),
     "cached_page_is_zeroed": _in_cached_block("zeroed"),
     "cached_page_has_two_layers_swapped": _in_cached_block("swapped"),
-    "running_page_has_anothers_bytes": _in_running_block("replaced"),
-    "running_page_has_a_flipped_bit": _in_running_block("flipped"),
-    "running_page_has_its_bytes_moved": _in_running_block("moved"),
-    "running_page_is_zeroed": _in_running_block("zeroed"),
-    "running_page_has_two_layers_swapped": _in_running_block("swapped"),
+    "cached_page_has_anothers_row": _in_cached_block("row_replaced"),
+    "running_page_has_anothers_bytes": _in_use(running_bytes, "replaced"),
+    "running_page_has_anothers_layer": _in_use(running_bytes, "layer_replaced"),
+    "running_page_has_anothers_row": _in_use(running_bytes, "row_replaced"),
+    "running_page_has_a_flipped_bit": _in_use(running_bytes, "flipped"),
+    "running_page_has_its_bytes_moved": _in_use(running_bytes, "moved"),
+    "running_page_is_zeroed": _in_use(running_bytes, "zeroed"),
+    "running_page_has_a_layer_zeroed": _in_use(running_bytes, "layer_zeroed"),
+    "running_page_has_two_layers_swapped": _in_use(running_bytes, "swapped"),
+    "unfilled_page_has_anothers_bytes": _in_use(unfilled_bytes, "replaced"),
+    "unfilled_page_has_anothers_layer": _in_use(unfilled_bytes, "layer_replaced"),
+    "unfilled_page_has_anothers_row": _in_use(unfilled_bytes, "row_replaced"),
+    "unfilled_page_has_a_flipped_bit": _in_use(unfilled_bytes, "flipped"),
+    "unfilled_page_is_zeroed": _in_use(unfilled_bytes, "zeroed"),
+    "unfilled_page_has_a_layer_zeroed": _in_use(unfilled_bytes, "layer_zeroed"),
+    "unfilled_page_has_two_layers_swapped": _in_use(unfilled_bytes, "swapped"),
     # This one comes last, because without the guard it leaves vLLM's BlockPool beyond repair.
     "page_freed_early": Fault(block_freed_early, "owner"),
 }

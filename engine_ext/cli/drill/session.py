@@ -15,9 +15,9 @@ from engine_ext.cli.flags import parse_flags
 from engine_ext.handoff.configure import BLOCK_SIZE
 from quant_methods.options import NAME, Options, given_options, read_options
 
-_FASTEST_SCRUB_SECONDS = 1e-3
-# The drill sets the first two itself, and the others need a pool's connector.
-_DROPPED_OPTIONS = ("checksums", "scrub_seconds", "role", "decode_cache", "staging_tokens")
+# These need a pool's connector.
+_DROPPED_OPTIONS = ("role", "decode_cache", "staging_tokens")
+_GUARD_OPTIONS = ("checksums", "scrub_seconds")
 # By the option "guard": what became of a request that broke a rule and was not aborted.
 _ACTIONS = {"log": "logged", "recompute": "recomputed"}
 
@@ -45,7 +45,7 @@ def _imitate_pool(arguments: EngineArgs, options: Options, drill_options: dict[s
 
 
 def engine_arguments(model: str, flags: list[str], guarded: bool) -> EngineArgs:
-    """The operator's settings, with the guard off or else with its fastest scrub."""
+    """The operator's settings, with the guard as they have it, or off."""
     arguments = parse_flags("snug drill", model, flags)
     options = read_options(arguments.additional_config)
     _require_drillable(arguments, options)
@@ -57,11 +57,8 @@ def engine_arguments(model: str, flags: list[str], guarded: bool) -> EngineArgs:
     if options.role != "both":
         _imitate_pool(arguments, options, drill_options)
     if not guarded:
+        drill_options = {key: value for key, value in drill_options.items() if key not in _GUARD_OPTIONS}
         drill_options["guard"] = "off"
-    elif options.checksums:
-        drill_options["scrub_seconds"] = _FASTEST_SCRUB_SECONDS
-    else:
-        drill_options["checksums"] = False
     arguments.additional_config = {**arguments.additional_config, NAME: drill_options}
     return arguments
 
@@ -88,7 +85,7 @@ def _try_guarded(engine: LLMEngine, fault: Fault) -> dict[str, Any]:
         action = _ACTIONS.get(found.traffic.scheduler.options.guard)
         caught_at = found.caught_at
     num_late_tokens = max(caught_at - found.sound_tokens, 0)
-    is_in_time = fault.needs_scrub or num_late_tokens == 0
+    is_in_time = fault.needs_audit or num_late_tokens == 0
     spared_bystander = found.traffic.outputs["bystander"].finish_reason == "length"
     is_caught = action is not None and is_in_time and spared_bystander
     return {"rule": found.rule, "action": action, "tokens_after_fault": num_late_tokens, "missed": not is_caught}

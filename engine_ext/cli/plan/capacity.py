@@ -6,7 +6,7 @@ from engine_ext.cli.plan.architectures import Model
 from engine_ext.cli.plan.sizes import WeightSizes
 from quant_methods.formats import DS_MLA_ROW_BYTES
 
-_GUARD_BYTES_PER_TOKEN = 5
+_GUARD_BYTES_PER_TOKEN = 17
 
 
 class Capacity(NamedTuple):

@@ -10,12 +10,15 @@ from typing import Any
 
 from vllm import envs
 from vllm.entrypoints.generate import api_router
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.llm_engine import LLMEngine
 from vllm.v1.engine.utils import CoreEngineActorManager, CoreEngineProcManager
 
 from engine_ext.extend.replacing import Stock, wrap
 from engine_ext.extend.requested import can_stop_requests, is_guarded, requested_options
 from engine_ext.extend.subclasses import extend_instance
 from engine_ext.guard.front_end import offline
+from engine_ext.guard.front_end.endings import hold_endings
 from quant_methods.options import GUARD_OFF
 
 
@@ -23,9 +26,18 @@ from quant_methods.options import GUARD_OFF
 def install() -> None:
     """Safe to repeat. Each process of vLLM's that answers callers makes its own configuration, and so comes here."""
     offline.install()
+    wrap(AsyncLLM, "__init__", _hold_endings)
+    wrap(LLMEngine, "__init__", _hold_endings)
     wrap(api_router, "init_generate_state", _extend_responses)
     wrap(CoreEngineProcManager, "__init__", _refuse_rust_front_end)
     wrap(CoreEngineActorManager, "__init__", _refuse_rust_front_end)
+
+
+def _hold_endings(stock: Stock, engine: AsyncLLM | LLMEngine, *args: Any, **kwargs: Any) -> None:
+    stock(engine, *args, **kwargs)
+    options = requested_options(engine.vllm_config)
+    if options is not None and options.guard != "off" and options.checksums:
+        hold_endings(engine.output_processor)
 
 
 async def _extend_responses(stock: Stock, engine_client: Any, state: Any, *args: Any, **kwargs: Any) -> None:

@@ -17,19 +17,26 @@ from vllm.v1.request import Request
 
 from attention_backends.guard.geometry import Geometry
 from engine_ext.extend.subclasses import extend_instance
+from engine_ext.guard.scheduler.audits import Audits
 from engine_ext.guard.scheduler.holding import Holding
 from engine_ext.guard.scheduler.ledger import Ledger
+from engine_ext.guard.scheduler.loads import Loads
 from engine_ext.guard.scheduler.races import Races
 
 
 def watch(
-    cache_manager: KVCacheManager, ledger: Ledger, requests: Mapping[str, Request], races: Races | None = None
+    cache_manager: KVCacheManager,
+    requests: Mapping[str, Request],
+    ledger: Ledger,
+    audits: Audits,
+    loads: Loads,
+    races: Races | None,
 ) -> list["TaggingManager"]:
     """Extends the block pool, and the manager of each of the ledger's groups. Returns those managers."""
     block_pool = cache_manager.block_pool
     extend_instance(block_pool, TaggingBlockPool)
     block_pool.ledger = ledger
-    block_pool.published_groups = {}
+    block_pool.blocks_by_group = {}
 
     managers = []
     for group, geometry in ledger.groups.items():
@@ -38,17 +45,17 @@ def watch(
         manager.ledger = ledger
         manager.geometry = geometry
         manager.requests = requests
+        manager.audits = audits
+        manager.loads = loads
         manager.races = races
         managers.append(manager)
-        if not geometry.is_recurrent:  # Mamba moves hashes from block to block, so its states get the owner rule alone.
-            block_pool.published_groups[group] = manager.req_to_blocks
+        block_pool.blocks_by_group[group] = manager.req_to_blocks
     return managers
 
 
 class TaggingBlockPool(BlockPool):
     ledger: Ledger
-    # The groups whose hashes the ledger follows, each with its requests' blocks.
-    published_groups: dict[int, Mapping[str, Sequence[KVCacheBlock]]]
+    blocks_by_group: dict[int, Mapping[str, Sequence[KVCacheBlock]]]  # For each guarded group, by request id.
 
     def own_hash(self, request: Request, num_tokens: int) -> BlockHash:
         """Of the request's first tokens. It comes from the request, and not from the block that is to be checked."""
@@ -74,11 +81,17 @@ class TaggingBlockPool(BlockPool):
         block_mask: list[bool] | None = None,
         **kwargs: Any,
     ) -> None:
-        if kv_cache_group_id in self.published_groups:
+        geometry = self.ledger.groups.get(kv_cache_group_id)
+        if geometry is not None and geometry.is_recurrent:
+            for block_index in range(num_cached_blocks, num_full_blocks):
+                if not blocks[block_index].is_null and (not block_mask or block_mask[block_index - num_cached_blocks]):
+                    block_hash = self.own_hash(request, (block_index + 1) * block_size)
+                    self.ledger.publish_state(blocks[block_index].block_id, block_hash, kv_cache_group_id)
+        elif geometry is not None:
             holding = self.ledger.sync_holding(request.request_id, kv_cache_group_id, blocks)
             for block_index in range(num_cached_blocks, num_full_blocks):
                 block_hash = self.own_hash(request, (block_index + 1) * block_size)
-                may_cache = self.ledger.fill(holding, block_index, block_hash)
+                may_cache = self.ledger.publish(holding, block_index, block_hash)
                 if not may_cache:  # Otherwise vLLM would stop on an assertion before the verdict could come.
                     block_mask = list(block_mask or [True] * (num_full_blocks - num_cached_blocks))
                     block_mask[block_index - num_cached_blocks] = False
@@ -95,18 +108,19 @@ class TaggingBlockPool(BlockPool):
         block_size: int,
         **kwargs: Any,
     ) -> BlockHashWithGroupId | None:
-        if kv_cache_group_id in self.published_groups:
-            blocks = self.published_groups[kv_cache_group_id][request.request_id]
+        geometry = self.ledger.groups.get(kv_cache_group_id)
+        if geometry is not None and geometry.is_recurrent:
+            self.ledger.publish_state(block.block_id, self.own_hash(request, num_tokens), kv_cache_group_id)
+        elif geometry is not None:
+            blocks = self.blocks_by_group[kv_cache_group_id][request.request_id]
             holding = self.ledger.sync_holding(request.request_id, kv_cache_group_id, blocks)
             block_index = (num_tokens - 1) // block_size
             self.ledger.publish_part(holding, block_index, self.own_hash(request, num_tokens))
         return super().cache_partial_block(request, block, num_tokens, kv_cache_group_id, block_size, **kwargs)
 
-    def reset_prefix_cache(self) -> bool:
-        is_reset = super().reset_prefix_cache()
-        if is_reset and self.ledger.seals:
-            self.ledger.seals.mark_none_full()
-        return is_reset
+    def move_block_hashes(self, src_block: KVCacheBlock, dst_block: KVCacheBlock) -> None:
+        self.ledger.move_state(src_block.block_id, dst_block.block_id)
+        super().move_block_hashes(src_block, dst_block)
 
 
 class TaggingManager(SingleTypeKVCacheManager):
@@ -115,34 +129,31 @@ class TaggingManager(SingleTypeKVCacheManager):
     ledger: Ledger
     geometry: Geometry
     requests: Mapping[str, Request]
+    audits: Audits
+    loads: Loads
     races: Races | None
 
-    def _sync_holding(self, request_id: str) -> Holding:
+    def sync_holding(self, request_id: str) -> Holding:
         return self.ledger.sync_holding(request_id, self.kv_cache_group_id, self.req_to_blocks.get(request_id, ()))
 
-    def note_scheduled(self, request_ids: Iterable[str], admitted: bool) -> None:
-        """For the scheduled requests that have new blocks: adds their expectations to the step's `Update`, and makes
-        their full blocks due. The workers give an admitted request a fresh row, so all its tags are sent.
-        """
-        ledger = self.ledger
-        # With a prefix cache, `cache_full_blocks` tells the ledger that a block is full. Without one, nobody does.
-        must_find_full_blocks = ledger.seals and not self.enable_caching and not self.geometry.is_recurrent
-        for request_id in request_ids:
-            holding = ledger.sync_holding(request_id, self.kv_cache_group_id, self.req_to_blocks[request_id])
-            first_index = 0 if admitted else holding.num_sent
-            expectation = (request_id, holding.group, first_index, holding.expected_tags(first_index))
-            ledger.update.expectations.append(expectation)
-            holding.num_sent = len(holding.tags)
-            if admitted and ledger.seals:  # Not at the hit itself, which a connector's load may follow.
-                ledger.seals.make_due(holding.block_ids[holding.num_released : holding.num_inherited])
-            if must_find_full_blocks:
-                self._fill_without_hashes(holding)
+    def note_admitted(self, request_id: str) -> None:
+        """The workers give the request a fresh row, so all its tags go into the step's `Update`."""
+        holding = self.sync_holding(request_id)
+        self.ledger.update.expectations.append((request_id, holding.group, 0, holding.expected_tags(0)))
+        holding.num_sent = len(holding.tags)
+        if holding.first_output is None:  # A streaming session is admitted again for each input.
+            holding.first_output = self.requests[request_id].num_output_tokens
+            self.audits.admit(holding)
 
-    def _fill_without_hashes(self, holding: Holding) -> None:
-        request = self.requests[holding.request_id]
-        num_accepted = min(request.num_computed_tokens, request.num_tokens)
-        for block_index in range(holding.num_full, num_accepted // self.block_size):
-            self.ledger.fill(holding, block_index, block_hash=b"")
+    def note_new_blocks(self, request_ids: Iterable[str]) -> None:
+        """These requests were running already, so only their new tags go into the step's `Update`."""
+        ledger = self.ledger
+        group = self.kv_cache_group_id
+        for request_id in request_ids:
+            holding = ledger.sync_holding(request_id, group, self.req_to_blocks[request_id])
+            new_tags = holding.expected_tags(holding.num_sent).tolist()  # A short list pickles faster than an array.
+            ledger.update.expectations.append((request_id, group, holding.num_sent, new_tags))
+            holding.num_sent = len(holding.tags)
 
     def add_local_computed_blocks(
         self,
@@ -156,33 +167,31 @@ class TaggingManager(SingleTypeKVCacheManager):
             request_id, new_computed_blocks, num_local_computed_tokens, num_external_computed_tokens
         )
         request = self.requests[request_id]
-        holding = self._sync_holding(request_id)
+        holding = self.sync_holding(request_id)
         hash_step = self.block_pool.hash_block_size
 
         def own_hashes(block_index: int) -> list[BlockHash]:
-            # Another group may cut a hit short inside a block, which was then found under a longer hash.
             longest = min((block_index + 1) * self.block_size, len(request.block_hashes) * hash_step)
-            shortest = min(longest, num_local_computed_tokens)
+            if self.geometry.is_recurrent:  # Its hit may be shorter than the request's, which a connector completes.
+                shortest = block_index * self.block_size + hash_step
+            else:  # Another group may cut a hit short inside a block, which was then found under a longer hash.
+                shortest = min(longest, num_local_computed_tokens)
             return [self.block_pool.own_hash(request, length) for length in range(shortest, longest + 1, hash_step)]
 
-        if not self.geometry.is_recurrent:
-            self.ledger.inherit(holding, request_id in self._partial_hit_reqs, own_hashes)
+        self.ledger.inherit(holding, own_hashes)
 
     def allocate_external_computed_blocks(
         self, request_id: str, num_local_computed_tokens: int, num_external_computed_tokens: int, **kwargs: Any
     ) -> None:
         """Blocks for a connector's load."""
-        num_held_before = len(self._sync_holding(request_id).block_ids)
+        num_held_before = len(self.sync_holding(request_id).block_ids)
         super().allocate_external_computed_blocks(
             request_id, num_local_computed_tokens, num_external_computed_tokens, **kwargs
         )
-        holding = self._sync_holding(request_id)
+        holding = self.sync_holding(request_id)
         if self.races:
             self.races.note_load(holding, num_held_before)
-        if not self.geometry.is_recurrent:
-            start = num_local_computed_tokens
-            tokens = self.requests[request_id].all_token_ids[start : start + num_external_computed_tokens]
-            self.ledger.load(holding, start, tokens)
+        self.loads.start(holding, num_local_computed_tokens, num_local_computed_tokens + num_external_computed_tokens)
 
     def prepare_prefill_checkpoint(
         self, request: Request, total_computed_tokens: int, **kwargs: Any
@@ -191,14 +200,12 @@ class TaggingManager(SingleTypeKVCacheManager):
         checkpoint = super().prepare_prefill_checkpoint(request, total_computed_tokens, **kwargs)
         if checkpoint is not None:
             offset, block = checkpoint
-            self.ledger.checkpoint(
-                self._sync_holding(request.request_id), total_computed_tokens, offset, block.block_id
-            )
+            self.ledger.checkpoint(self.sync_holding(request.request_id), total_computed_tokens, offset, block.block_id)
         return checkpoint
 
     def _apply_cow(self, request_id: str, block_idx: int, source_block: KVCacheBlock, cow_block: KVCacheBlock) -> None:
         """A copy-on-write. The holding is taken first, while it still has the source."""
-        holding = self._sync_holding(request_id)
+        holding = self.sync_holding(request_id)
         super()._apply_cow(request_id, block_idx, source_block, cow_block)
         self.ledger.copy(holding, block_idx, cow_block.block_id)
 
@@ -223,8 +230,10 @@ class TaggingManager(SingleTypeKVCacheManager):
 
     def pop_blocks_for_free(self, request_id: str) -> list[KVCacheBlock]:
         """Leaves out a block that is now another request's, as `_hide_lost_blocks` does, or that is listed twice."""
-        holding = self._sync_holding(request_id)
+        holding = self.sync_holding(request_id)
         self._release(holding, len(holding.block_ids))
+        self.audits.forget(holding)
+        self.loads.forget(holding)
         self.ledger.retire(holding)
 
         own_tags = set(holding.tags)
@@ -242,7 +251,8 @@ class TaggingManager(SingleTypeKVCacheManager):
             first_in_flight = max(request.num_computed_tokens - request.num_in_flight_tokens, 0)
             first_read_index = self.geometry.first_read(first_in_flight) // self.block_size
             self.races.note_free(holding, max(first_read_index, holding.num_released), end_index)
-        self.ledger.release(holding, end_index)
+        self.audits.before_release(holding, end_index)
+        holding.num_released = end_index
 
 
 class TaggingFullAttentionManager(TaggingManager, FullAttentionManager):

@@ -43,8 +43,11 @@ class Holding:
     # Each of these counts blocks from the request's first.
     num_sent: int = 0  # The workers know their tags.
     num_released: int = 0  # A window has left them behind.
-    num_full: int = 0  # They are sealed, or due to be.
-    num_inherited: int = 0  # They were full already when a prefix hit gave them.
+    num_inherited: int = 0  # A prefix hit gave them.
+
+    needs_audit: bool = True  # False once no later step can add to what the request returns from these blocks.
+    last_audit: int = -1  # The last step that audits any of them.
+    first_output: int | None = None  # The request's output tokens when it began to run on these blocks.
 
     false_hits: set[int] = field(default_factory=set)  # Block indices.
     false_hashes: list[FalseHash] = field(default_factory=list)

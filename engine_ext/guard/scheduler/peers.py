@@ -15,7 +15,7 @@ def share_verdicts(own_verdicts: Iterable[Verdict], step: int, request_ids: list
     if own is not None:
         own = own._replace(rank=group.rank_in_group)
 
-    num_alarms = torch.tensor(int(own is None or bool(own.violations)))
+    num_alarms = torch.tensor(int(own is None or bool(own.violations or own.changed_tags)))
     torch.distributed.all_reduce(num_alarms, group=group.cpu_group)
     if own is not None and num_alarms == 0:
         return [own._replace(rank=rank) for rank in range(group.world_size)]

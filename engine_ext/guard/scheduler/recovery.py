@@ -1,11 +1,9 @@
 """What the scheduler does about a failed check: it takes the bad blocks out of use, then recomputes or aborts."""
 
 import time
-from collections import Counter
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
 from vllm.logger import init_logger
 from vllm.v1.core.kv_cache_utils import make_block_hash_with_group_id
 from vllm.v1.core.sched.interface import PauseState
@@ -13,38 +11,19 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request, RequestStatus
 
 from attention_backends.guard.geometry import NULL_BLOCK
-from attention_backends.guard.rules import Rule
-from engine_ext.guard.messages import Violation, name_of
+from engine_ext.guard.connectors import has_own_store, leaf_connectors
+from engine_ext.guard.messages import CHECKSUM, NO_VERDICT, Violation
 from engine_ext.guard.metrics import ABORTED, RECOMPUTED
-from engine_ext.guard.scheduler.ledger import Ledger
-from engine_ext.guard.scheduler.stops import StoppingScheduler
+from engine_ext.guard.scheduler.endings import EndingScheduler
 from engine_ext.guard.scheduler.taint import Taints, earliest, readers_of, spread, tainted_blocks
 from quant_methods.options import NAME
 
 logger = init_logger(f"vllm.{NAME}")
 
-# Their stores are this engine's own. Others cannot be reset, or are shared and cannot be while requests run.
-_OFFLOADING_CONNECTORS = ("OffloadingConnector", "SimpleCPUOffloadConnector")
 
-
-def _leaf_connectors(connector: Any) -> list[Any]:
-    if connector is None:
-        return []
-    if isinstance(connector, MultiConnector):
-        return [leaf for child in connector._connectors for leaf in _leaf_connectors(child)]
-    return [connector]
-
-
-def _has_own_store(connector: Any) -> bool:
-    return any(base.__name__ in _OFFLOADING_CONNECTORS for base in type(connector).__mro__)
-
-
-class RecoveringScheduler(StoppingScheduler):
-    ledger: Ledger
-
+class RecoveringScheduler(EndingScheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.guard_counts: Counter[str] = Counter()
         # For each request that has been recomputed, the last step that ran on its old blocks.
         self._recomputed_after: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
         self._store_is_suspect = False
@@ -59,16 +38,17 @@ class RecoveringScheduler(StoppingScheduler):
         overwritten = self._overwritten_by_states(violations)
         taints = self._taints_of(violations, overwritten)
         changed_bytes = earliest(
-            (violation.request_id, violation.position)
-            for violation in violations
-            if violation.rule == name_of(Rule.CHECKSUM)
+            (violation.request_id, violation.position) for violation in violations if violation.rule == CHECKSUM
         )
         # Nobody knows when a block's bytes changed, so these requests may have returned wrong tokens already.
         found_late = spread(self.ledger, changed_bytes)
         violators = {violation.request_id for violation in violations}
 
         suspects = overwritten | self._blocks_of(taints)  # Before the requests let them go.
-        aborted = self._recompute_or_abort(step, taints, violators, found_late)
+        unheard = {violation.request_id for violation in violations if violation.rule == NO_VERDICT}
+        aborted = self._withdraw_endings(unheard | found_late.keys())
+        aborted += self._recompute_or_abort(step, taints, violators, found_late)
+        self.guard_counts[ABORTED] += len(aborted)
         suspects |= self._untraceable_blocks(taints, changed_bytes)
         self._evict(suspects, taints)
         return aborted
@@ -126,15 +106,25 @@ class RecoveringScheduler(StoppingScheduler):
                     self.options.guard,
                     request_id,
                 )
-            may_have_returned_wrong_tokens = request_id in found_late and request.num_output_tokens > 0
+            may_have_returned_wrong_tokens = request_id in found_late and self._has_answered_from_its_blocks(request)
+            self.audits.waive(request_id)  # Its blocks are known to be bad, and must not be held against it again.
             if may_have_returned_wrong_tokens or not self._recompute(request):
                 to_abort.append(request_id)
 
         aborted = []
         for request_id in to_abort:  # Given several at once, vLLM frees them in an order that differs between ranks.
             aborted += self.finish_requests(request_id, RequestStatus.FINISHED_ERROR)
-        self.guard_counts[ABORTED] += len(aborted)
         return aborted
+
+    def _has_answered_from_its_blocks(self, request: Request) -> bool:
+        """A request that resumes after a preemption has tokens, but none yet from its new blocks."""
+        if request.resumable:  # A streaming session's outputs become its prompt.
+            return True
+        holdings = (holding for holding in self.ledger.holdings() if holding.request_id == request.request_id)
+        return any(
+            holding.first_output is not None and holding.first_output < request.num_output_tokens
+            for holding in holdings
+        )
 
     def _recompute(self, request: Request) -> bool:
         """Makes the request build its cache again, without the prefix cache. Returns False if it may not or cannot.
@@ -146,10 +136,8 @@ class RecoveringScheduler(StoppingScheduler):
         if request.status == RequestStatus.RUNNING:
             self.running.remove(request)
             self._preempt_request(request, time.monotonic(), drop_stale_output=True)
-        elif request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:  # It keeps its blocks until the load has ended.
-            request.num_computed_tokens = 0
-            self._refresh_queued_workload(request)
-            self.failed_recving_kv_req_ids.add(request.request_id)
+        elif request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
+            self.discard_load(request)
         elif self._holds_kv_blocks(request):  # vLLM can take blocks only from a request that runs.
             return False
         else:  # It has been preempted already, perhaps with the bad step's token still to come.
@@ -163,7 +151,7 @@ class RecoveringScheduler(StoppingScheduler):
         self.kv_cache_manager.evict_blocks(block_ids)
         self._evict_false_hashes(taints)
         self._reset_own_stores()  # At once: a store in flight must not end on a block that has lost its hash.
-        has_other_store = not all(map(_has_own_store, _leaf_connectors(self.connector)))
+        has_other_store = not all(map(has_own_store, leaf_connectors(self.connector)))
         if has_other_store and self.options.role == "both":  # A pool's connector stores nothing.
             logger.error(
                 "Cache guard (%s): if a KV connector stores blocks, it may hold bad ones; clear it.", self.options.guard
@@ -180,7 +168,7 @@ class RecoveringScheduler(StoppingScheduler):
             holding.false_hashes.clear()
 
     def _reset_own_stores(self) -> None:
-        stores = filter(_has_own_store, _leaf_connectors(self.connector))
+        stores = filter(has_own_store, leaf_connectors(self.connector))
         results = [store.reset_cache() for store in stores]  # False for one that still has transfers in flight.
         self._store_is_suspect = False in results
 

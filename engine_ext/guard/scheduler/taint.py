@@ -35,6 +35,14 @@ def readers_of(ledger: Ledger, block_id: int) -> Iterator[tuple[str, int]]:
             yield holding.request_id, holding.copy_source.block_index * span
 
 
+def blocks_with(ledger: Ledger, tags: set[int]) -> Iterator[tuple[Holding, int]]:
+    """Each holding that has a block with one of these tags, once with the index of each such block."""
+    for holding in ledger.holdings():
+        for block_index, tag in enumerate(holding.tags):
+            if tag in tags:
+                yield holding, block_index
+
+
 def spread(ledger: Ledger, taints: Taints) -> Taints:
     """Adds each request that holds a block which these wrote after their taint began, and so on from those."""
     taints = dict(taints)

@@ -8,20 +8,10 @@ import numpy as np
 import torch
 from vllm.utils.torch_utils import async_tensor_h2d
 
-from attention_backends.guard.checksums.layout import Work
 from attention_backends.guard.findings import MAX_POSITIONS
 from attention_backends.guard.geometry import Geometry
-from attention_backends.guard.records import CHECK_TILE, NO_TAG, UNSEALED, Records, stamp_of
-from engine_ext.guard.messages import Load, Update
-
-_ZERO = array("q", [0])
-
-
-class Copies(NamedTuple):
-    """A step's copies-on-write, as block ids on the device."""
-
-    sources: torch.Tensor
-    targets: torch.Tensor
+from attention_backends.guard.records import CHECK_TILE, NO_TAG, Records
+from engine_ext.guard.messages import Update
 
 
 class _Table(NamedTuple):
@@ -37,7 +27,7 @@ class _Table(NamedTuple):
 class DeviceRecords:
     """All the int64 records share one buffer, so that a step's changes take one copy to the device and one scatter.
 
-    The buffer holds `owners`, then `checksums`, and then each group's `expected` and `tile_sums`.
+    The buffer holds `owners`, then `lengths`, and then each group's `expected` and `tile_sums`.
     """
 
     def __init__(
@@ -47,8 +37,8 @@ class DeviceRecords:
         num_blocks: int,
         num_rows: int,
         device: torch.device,
+        has_checksums: bool,
     ) -> None:
-        self._groups = groups
         self._num_blocks = num_blocks
         self._device = device
 
@@ -67,44 +57,30 @@ class DeviceRecords:
         block_sizes = [geometry.block_size for geometry in groups.values() if not geometry.is_recurrent]
         self.stamps = torch.zeros(num_blocks, max(block_sizes, default=1), dtype=torch.int32, device=device)
         self.owners = self._buffer[:num_blocks]
-        self.checksums = self._buffer[num_blocks : 2 * num_blocks]
+        self.lengths = self._buffer[num_blocks : 2 * num_blocks]
+        sums_shape = (num_blocks, self.stamps.shape[1] if has_checksums else 0)
+        self.checksums = torch.zeros(sums_shape, dtype=torch.int64, device=device)
+        self.sentinels = torch.zeros(sums_shape, dtype=torch.int32, device=device)
         self.by_group: dict[int, Records] = {}
         for group in groups:
             expected = self._view(self._expected[group], num_rows)
             tile_sums = self._view(self._tile_sums[group], num_rows)
-            self.by_group[group] = Records(self.owners, self.stamps, self.checksums, expected, tile_sums)
+            self.by_group[group] = Records(self.owners, self.stamps, self.lengths, expected, tile_sums)
 
     def _view(self, table: _Table, num_rows: int) -> torch.Tensor:
         return self._buffer[table.start : table.row_start(num_rows)].view(num_rows, table.width)
 
     @property
     def nbytes(self) -> int:
-        return self._buffer.nbytes + self.stamps.nbytes
+        return self._buffer.nbytes + self.stamps.nbytes + self.checksums.nbytes + self.sentinels.nbytes
 
-    def apply_tags(self, update: Update, rows: Mapping[str, int]) -> Work | None:
-        """Writes the step's grants and expectations. Returns the checksum kernel's work, sent in the same copy."""
-        indices, values = self._changes(update, rows)
-        num_changes = len(indices)
-        num_due = len(update.due_blocks)
-        if not (num_changes or num_due):
-            return None
-
-        # The message is the indices, their values, and then each field of `Work`, of which the last two are zeros.
-        message = array("q", indices) + values + update.due_blocks + update.due_labels + _ZERO * (2 * num_due)
-        sizes = [num_changes, num_changes] + [num_due] * len(Work._fields)
-        sent = async_tensor_h2d(torch.frombuffer(message, dtype=torch.int64), self._device)
-        sent_indices, sent_values, *work = sent.split_with_sizes(sizes)
-        if num_changes:
-            self._buffer.index_copy_(0, sent_indices, sent_values)
-        return Work(*work) if num_due else None
-
-    def _changes(self, update: Update, rows: Mapping[str, int]) -> tuple[list[int], array]:
-        """The indices in the buffer that change, and their new values."""
-        # A grant gives a block its owner, and unseals it.
-        indices = list(update.grants)
-        values = array("q", update.grants.values())
-        indices += [self._num_blocks + block_id for block_id in update.grants]
-        values += array("q", [UNSEALED]) * len(update.grants)
+    def apply_tags(self, update: Update, rows: Mapping[str, int]) -> None:
+        """Writes the step's grants and expectations."""
+        if not (update.grants or update.expectations):
+            return
+        # A grant gives a block its owner, and empties it.
+        indices = [*update.grants, *[self._num_blocks + block_id for block_id in update.grants]]
+        values = [*update.grants.values(), *[0] * len(update.grants)]
 
         for request_id, group, first_index, expected_tags in update.expectations:
             row = rows[request_id]
@@ -115,32 +91,21 @@ class DeviceRecords:
             if first_index == 0:  # The row may have a new request, for which nothing has passed yet.
                 tile_sums = self._tile_sums[group]
                 indices += range(tile_sums.row_start(row), tile_sums.row_start(row + 1))
-                values += _ZERO * tile_sums.width
-        return indices, values
+                values += [0] * tile_sums.width
 
-    def apply_loads(self, update: Update) -> None:
-        for load in update.loads:
-            self._stamp_on_trust(load)
-            if update.loads_are_sync:
-                self.checksums.index_fill_(0, async_tensor_h2d(load.block_ids, self._device), UNSEALED)
+        sent_indices, sent_values = send(array("q", indices + values), self._device).chunk(2)
+        self._buffer.index_copy_(0, sent_indices, sent_values)
 
-    def _stamp_on_trust(self, load: Load) -> None:
-        """A connector writes without a slot mapping, so its slots are stamped on its word."""
-        positions = torch.arange(load.start, load.end)
-        block_indices, offsets, is_on_rank = self._groups[load.group].locate(positions)
-        block_ids = torch.from_numpy(load.block_ids)[block_indices]
-        expected_tags = torch.from_numpy(load.expected_tags)[block_indices]
-        is_written = is_on_rank & (expected_tags > 0)  # Neither the null block nor a false hit.
-
-        indices = (block_ids * self.stamps.shape[1] + offsets)[is_written]
-        stamps = stamp_of(expected_tags, positions, torch.from_numpy(load.tokens))[is_written]
-        sent_indices = async_tensor_h2d(indices, self._device)
-        self.stamps.view(-1).index_copy_(0, sent_indices, async_tensor_h2d(stamps, self._device))
-
-    def apply_copies(self, update: Update) -> Copies | None:
-        """Copies stamps all at once, as vLLM copies the bytes: a copy of a copy gets what was there before."""
+    def apply_copies(self, update: Update) -> None:
+        """Copies the records all at once, as vLLM copies the bytes: a copy of a copy gets what was there before."""
         if not update.copies:
-            return None
+            return
         sources, targets, tag_changes = async_tensor_h2d(np.array(update.copies).T.copy(), self._device)
         self.stamps.index_copy_(0, targets, self.stamps[sources] ^ tag_changes.int()[:, None])
-        return Copies(sources, targets)
+        for by_block in (self.lengths, self.checksums, self.sentinels):
+            by_block.index_copy_(0, targets, by_block[sources])
+
+
+def send(numbers: array, device: torch.device) -> torch.Tensor:
+    """Starts one copy of these int64 to the device."""
+    return async_tensor_h2d(torch.frombuffer(numbers, dtype=torch.int64), device)

@@ -4,11 +4,11 @@ from array import array
 
 import torch
 
-from attention_backends.guard.checksums.layout import label_of
+from attention_backends.guard.checksums.layout import Layer
 from attention_backends.guard.findings import CLEAN, CODE
 from attention_backends.guard.geometry import Geometry
 from attention_backends.guard.records import GroupInputs
-from engine_ext.guard.messages import Update
+from engine_ext.guard.messages import Audit, BlockWork, Update
 from engine_ext.guard.worker.inspector import Inspector
 from quant_methods.options import GUARD_OFF
 
@@ -17,43 +17,45 @@ _REQUEST_ID = "test"
 _GROUP = 0
 _BLOCK_IDS = [1, 2]
 _TAGS = [11, 12]
+_SLOT_BYTES = 64
 
 
 def self_test(geometry: Geometry, device: torch.device, checksums: bool) -> None:
     """It also compiles every kernel that serving will launch."""
-    cache = torch.ones(3, 64, dtype=torch.uint8, device=device)
-    inspector = Inspector({_GROUP: geometry}, {_GROUP: 2}, 3, num_rows=1, device=device, layers={_GROUP: [cache]})
-    prefill = _prefill(geometry, device)
+    cache = torch.ones(3, 1, 1, geometry.block_size, _SLOT_BYTES, dtype=torch.uint8, device=device)
+    layers = {_GROUP: [Layer([cache])]} if checksums and not geometry.is_recurrent else {}
+    inspector = Inspector({_GROUP: geometry}, {_GROUP: 2}, num_blocks=3, num_rows=1, device=device, layers=layers)
+    num_tokens = 1 if geometry.is_recurrent else 2 * geometry.span
+    prefill = _step(geometry, device, 0, num_tokens)
 
     admission = Update(
-        step=0,
-        grants=dict(zip(_BLOCK_IDS, _TAGS, strict=True)),
-        expectations=[(_REQUEST_ID, _GROUP, 0, array("q", _TAGS))],
+        step=0, grants=dict(zip(_BLOCK_IDS, _TAGS, strict=True)), expectations=[(_REQUEST_ID, _GROUP, 0, _TAGS)]
     )
     _require(inspector, admission, prefill, is_sound=True, subject="block table")
     swapped = prefill._replace(block_table=torch.tensor([_BLOCK_IDS[::-1]], dtype=torch.int32).to(device))
     _require(inspector, Update(step=1), swapped, is_sound=False, subject="block table")
+    if not layers:
+        return
 
-    if checksums and not geometry.is_recurrent:
-        first_is_due = Update(step=2, due_blocks=array("q", [1]), due_labels=array("q", [label_of(b"", _GROUP)]))
-        read_only = prefill._replace(slots=torch.full_like(prefill.slots, -1))
-        _require(inspector, first_is_due, prefill, is_sound=True, subject="block")  # Seals.
-        _require(inspector, first_is_due, read_only, is_sound=True, subject="block")  # Verifies.
-        cache[1, 37:38] ^= 4
-        _require(inspector, first_is_due, read_only, is_sound=False, subject="block")
+    decode = _step(geometry, device, num_tokens - 1, num_tokens)
+    audit = Update(step=2, after=BlockWork(audits={_GROUP: Audit(array("q", _BLOCK_IDS), array("q", _TAGS))}))
+    _require(inspector, audit, decode, is_sound=True, subject="block")
+    cache[1, 0, 0, 0, -1:] ^= 4
+    _require(inspector, audit, decode, is_sound=False, subject="bit")
+    if geometry.first_read(num_tokens - 1) < num_tokens - 1:  # Otherwise this step reads no earlier slot.
+        cache.zero_()
+        _require(inspector, Update(step=3), decode, is_sound=False, subject="block")
 
 
-def _prefill(geometry: Geometry, device: torch.device) -> GroupInputs:
-    """Fills both blocks, or in a recurrent group makes the first state."""
-    num_tokens = 1 if geometry.is_recurrent else 2 * geometry.span
-    tokens = torch.arange(num_tokens, dtype=torch.int32)
-    block_indices, offsets, is_on_rank = geometry.locate(torch.arange(num_tokens))
+def _step(geometry: Geometry, device: torch.device, first_written: int, seq_len: int) -> GroupInputs:
+    tokens = torch.arange(seq_len, dtype=torch.int32)
+    block_indices, offsets, is_on_rank = geometry.locate(torch.arange(first_written, seq_len))
     slots = torch.tensor(_BLOCK_IDS)[block_indices] * geometry.block_size + offsets
     inputs = GroupInputs(
         rows=torch.tensor([0]),
-        query_start_loc=torch.tensor([0, num_tokens], dtype=torch.int32),
-        seq_lens=torch.tensor([num_tokens], dtype=torch.int32),
-        input_ids=tokens,
+        query_start_loc=torch.tensor([0, seq_len - first_written], dtype=torch.int32),
+        seq_lens=torch.tensor([seq_len], dtype=torch.int32),
+        input_ids=tokens[first_written:],
         tokens=tokens[None],
         block_table=torch.tensor([_BLOCK_IDS], dtype=torch.int32),
         slots=torch.where(is_on_rank, slots, -1),
@@ -62,9 +64,9 @@ def _prefill(geometry: Geometry, device: torch.device) -> GroupInputs:
 
 
 def _require(inspector: Inspector, update: Update, inputs: GroupInputs, is_sound: bool, subject: str) -> None:
-    findings = inspector.run(inspector.prepare(update, {_REQUEST_ID: 0}, {_GROUP: inputs}))
-    assert findings is not None
-    is_clean = int(findings[0, CODE]) == CLEAN
+    inspector.begin(update)
+    findings, changed = inspector.run(update, inspector.prepare(update, {_REQUEST_ID: 0}, {_GROUP: inputs}))
+    is_clean = int(findings[0, CODE]) == CLEAN and not any(tags.any() for tags in changed)
     if is_clean != is_sound:
         mistake = "flagged a sound" if is_sound else "passed a wrong"
         raise RuntimeError(

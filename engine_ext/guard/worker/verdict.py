@@ -10,42 +10,46 @@ from attention_backends.guard.findings import BLOCKS_READ, CLEAN, CODE, FINDING_
 from attention_backends.guard.rules import Rule
 from engine_ext.guard.messages import Verdict, Violation, name_of
 from engine_ext.guard.worker.checkpoints import Stray
+from engine_ext.guard.worker.inspector import Results
 
 _CLEAN_BYTES = array("q", [CLEAN]).tobytes()
 
 
+def _bytes_of(tensor: torch.Tensor) -> bytes:
+    """After a step's other work, each call into numpy or torch costs more than all that is done with these."""
+    return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
+
+
 class PendingVerdict:
-    """Starts the copy to the host when it is made. Only `read` waits for the device."""
+    """Starts the copies to the host when it is made. Only `read` waits for the device."""
 
     def __init__(
         self,
         step: int,
         rank: int,
-        findings: torch.Tensor,
+        results: Results,
         groups: Sequence[int],
         request_ids: Sequence[str],
         strays: Sequence[Stray],
-        blocks_unverified: int,
     ) -> None:
-        """`findings` has one for each of `request_ids` in the first of `groups`, then in the second, and so on."""
+        """There is a finding for each of `request_ids` in the first of `groups`, then in the second, and so on."""
         self.step = step
         self.rank = rank
         self.groups = groups
         self.request_ids = request_ids
         self.strays = strays
-        self.blocks_unverified = blocks_unverified
-        self.findings = findings
+        self.findings, self.changed = results
         self.copied = None
-        if findings.is_cuda:
-            self.findings = findings.to("cpu", non_blocking=True)
+        if self.findings.is_cuda:
+            self.findings = self.findings.to("cpu", non_blocking=True)
+            self.changed = [tags.to("cpu", non_blocking=True) for tags in self.changed]
             self.copied = torch.cuda.Event(blocking=True)
             self.copied.record()
 
     def read(self) -> Verdict:
         if self.copied is not None:
             self.copied.synchronize()
-        # As plain bytes: after a step's other work, each call into numpy or torch costs more than all of this.
-        words = array("q", ctypes.string_at(self.findings.data_ptr(), self.findings.nbytes))
+        words = array("q", _bytes_of(self.findings))
         codes = words[CODE::FINDING_COLUMNS]
         blocks_read = sum(words[BLOCKS_READ::FINDING_COLUMNS])
 
@@ -57,15 +61,22 @@ class PendingVerdict:
                     violations.append(self._violation_of_code(index, code, first_written[index]))
             for stray in self.strays:
                 violations.append(self._violation_of_stray(stray, first_written[stray.request]))
-        return Verdict(self.step, self.rank, blocks_read, violations, self.blocks_unverified)
+        return Verdict(self.step, self.rank, blocks_read, violations, self._changed_tags())
+
+    def _changed_tags(self) -> list[int]:
+        changed_tags: list[int] = []
+        for tags in self.changed:
+            if _bytes_of(tags) != bytes(tags.nbytes):
+                changed_tags += filter(None, tags.tolist())
+        return changed_tags
 
     def _violation_of_code(self, index: int, code: int, first_written: int) -> Violation:
         position, rule, block_id = decode(code)
         nth_group, request = divmod(index, len(self.request_ids))
-        # Every other rule was checked in the steps before, but bytes may have changed long ago.
-        tainted_from = min(position, first_written) if rule == Rule.CHECKSUM else first_written
         request_id = self.request_ids[request]
-        return Violation(request_id, self.rank, name_of(rule), self.groups[nth_group], block_id, position, tainted_from)
+        return Violation(
+            request_id, self.rank, name_of(rule), self.groups[nth_group], block_id, position, first_written
+        )
 
     def _violation_of_stray(self, stray: Stray, first_written: int) -> Violation:
         request_id = self.request_ids[stray.request]

@@ -4,20 +4,22 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from vllm.distributed import get_dcp_group
+from vllm.distributed import get_dcp_group, get_pp_group
 from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from engine_ext.extend.releases import prefill_checkpoints
 from engine_ext.extend.subclasses import extend_instance
-from engine_ext.guard.executor import PendingCheckedOutput
+from engine_ext.guard.connectors import followed_store, is_store_writer
+from engine_ext.guard.executor import PendingCheckedOutput, PendingLoneVerdict
 from engine_ext.guard.groups import guarded_groups
 from engine_ext.guard.messages import Update, Verdict, update_of
 from engine_ext.guard.worker.checkpoints import stray_checkpoints
+from engine_ext.guard.worker.gaps import gaps_in_groups, gaps_in_settings
 from engine_ext.guard.worker.inspector import Inspection, Inspector
-from engine_ext.guard.worker.layers import has_checksums, layer_views
-from engine_ext.guard.worker.offload import OffloadedChecksums, num_offloaded_blocks
+from engine_ext.guard.worker.layers import layers_of
+from engine_ext.guard.worker.replies import reply_from_a_thread
 from engine_ext.guard.worker.runner import RecordingRunner
 from engine_ext.guard.worker.self_test import self_test
 from engine_ext.guard.worker.verdict import PendingVerdict
@@ -25,12 +27,10 @@ from engine_ext.loading.report import ReportingWorker
 
 
 class GuardedWorker(ReportingWorker):
-    _offloaded: OffloadedChecksums | None = None
-    _trusts_loads = False
-
     # Of the present step.
     _inspection: Inspection | None = None
     _read_verdict: Callable[[], Verdict] | None = None
+    _reply_class = PendingCheckedOutput
 
     # A step.
 
@@ -43,6 +43,7 @@ class GuardedWorker(ReportingWorker):
         if update is None:
             return super().execute_model(scheduler_output)
 
+        self.inspector.begin(update)
         has_tokens = scheduler_output.total_num_scheduled_tokens > 0
         if self.device.type == "cpu":
             # A GPU's forward pass hides the host's work. A CPU's empties the processor's caches, which makes the same
@@ -55,8 +56,7 @@ class GuardedWorker(ReportingWorker):
 
         # The check cannot wait for `sample_tokens`, where a drafter overwrites attention's inputs.
         self._read_verdict = self._start_check(update, has_tokens)
-        if self._offloaded is not None:
-            self._offloaded.follow(scheduler_output.kv_connector_metadata, update.loads)
+        self._reply_class = PendingCheckedOutput if update.output_rank in (None, self.rank) else PendingLoneVerdict
         return self._with_verdict(output)
 
     def sample_tokens(self, grammar_output: Any) -> Any:
@@ -66,7 +66,7 @@ class GuardedWorker(ReportingWorker):
         """`execute_model` gives no output if `sample_tokens` is to follow. The verdict goes with whichever does."""
         if output is None or self._read_verdict is None:
             return output
-        return PendingCheckedOutput(output, self._read_verdict)
+        return self._reply_class(output, self._read_verdict)
 
     def _prepare(self, update: Update, has_tokens: bool) -> Inspection:
         """Applies the update on the step's first call. A later call gets the same result."""
@@ -79,24 +79,16 @@ class GuardedWorker(ReportingWorker):
     def _start_check(self, update: Update, has_tokens: bool) -> Callable[[], Verdict] | None:
         """Launches the kernels, and returns what reads the verdict. None breaks the rule `no verdict`."""
         groups = self.inspector.groups
-        findings = self.inspector.run(self._prepare(update, has_tokens))
-        blocks_unverified = 0
-        if self._trusts_loads:
-            blocks_unverified = sum(load.count_blocks(groups[load.group].span) for load in update.loads)
-
-        if findings is None:
+        inspection = self._prepare(update, has_tokens)
+        results = self.inspector.run(update, inspection)
+        if not inspection.groups:
             if has_tokens and groups:
                 return None  # Attention ran on inputs that the guard did not see, so the scheduler must stop the step.
-            return partial(
-                Verdict, update.step, self.rank, blocks_checked=0, violations=[], blocks_unverified=blocks_unverified
-            )
+            return PendingVerdict(update.step, self.rank, results, groups=(), request_ids=(), strays=()).read
 
         batch = self.model_runner.attention_inputs.batch
         strays = stray_checkpoints(update, batch.req_ids, prefill_checkpoints(batch), groups)
-        pending = PendingVerdict(
-            update.step, self.rank, findings, list(groups), batch.req_ids, strays, blocks_unverified
-        )
-        return pending.read
+        return PendingVerdict(update.step, self.rank, results, list(groups), batch.req_ids, strays).read
 
     # Start-up.
 
@@ -117,23 +109,21 @@ class GuardedWorker(ReportingWorker):
         layers = {}
         for group, geometry in groups.items():
             table_widths[group] = runner.block_tables.input_block_tables[group].shape[1]
-            if self.options.checksums and not geometry.is_recurrent:
-                layers[group] = list(layer_views(runner, group).values())
+            if self.options.checksums and not geometry.is_recurrent and (own_layers := layers_of(runner, group)):
+                layers[group] = own_layers
         num_blocks = kv_cache_config.num_blocks
         self.inspector = Inspector(groups, table_widths, num_blocks, runner.max_num_reqs, self.device, layers)
-        self._follow_connector()
+        self._gaps = list(gaps_in_groups(runner.kv_cache_config, groups, layers))
+        if self.vllm_config.parallel_config.pipeline_parallel_size > 1 and not get_pp_group().is_last_rank:
+            reply_from_a_thread()
 
     def finish_start_up(self) -> None:
-        self._follow_connector()  # An extensible cache has no connector until it has its size.
+        """An extensible cache has no connector until it has its size."""
+        connector = get_kv_transfer_group() if has_kv_transfer_group() else None
+        cache = self.model_runner.kv_cache_config
+        self.inspector.block_worker.gets_its_own_bytes_back = is_store_writer(followed_store(connector, cache))
+        self._gaps += gaps_in_settings(self.vllm_config, self.options, connector, cache)
         super().finish_start_up()
-
-    def _follow_connector(self) -> None:
-        if not has_kv_transfer_group() or self.options.role != "both":  # A pool's connector verifies its own loads.
-            return
-        num_blocks = num_offloaded_blocks(get_kv_transfer_group(), self.model_runner.kv_cache_config)
-        if num_blocks and self.inspector.pieces is not None:
-            self._offloaded = OffloadedChecksums(self.inspector, num_blocks)
-        self._trusts_loads = self._offloaded is None
 
     def describe_guard(self) -> str:
         """Its line of the start-up message."""
@@ -141,24 +131,6 @@ class GuardedWorker(ReportingWorker):
         if self.options.checksums:
             text += f", checksums with a scrub every {self.options.scrub_seconds:g} s"
         text += f", {self.inspector.records.nbytes / 2**20:.1f} MiB"
-        if gaps := self._gaps():
-            text += f"; it does not check {', or '.join(gaps)}"
+        if self._gaps:
+            text += f"; it does not check {', or '.join(self._gaps)}"
         return text
-
-    def _gaps(self) -> list[str]:
-        gaps = []
-        if not self.options.checksums:
-            gaps.append("the bytes in a block")
-        for index, group in enumerate(self.model_runner.kv_cache_config.kv_cache_groups):
-            geometry = self.inspector.groups.get(index)
-            if geometry is None:
-                gaps.append(f"cache group {index} ({group.manager_cls.__name__})")
-            elif geometry.is_recurrent:
-                gaps.append(f"more than the owner of the states in cache group {index}")
-            elif self.options.checksums and not all(map(has_checksums, group.kv_cache_specs.values())):
-                gaps.append(f"the bytes of the compressed layers in cache group {index}")
-        if self._trusts_loads:
-            gaps.append("what the KV connector loads, which it counts as unverified")
-        if self.vllm_config.speculative_config is not None:
-            gaps.append("the drafter's own layers")
-        return gaps

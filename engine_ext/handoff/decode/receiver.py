@@ -18,7 +18,6 @@ from engine_ext.handoff.layers import describe_layers, own_cache_format, typed_v
 from engine_ext.handoff.peer import PeerWorker
 from engine_ext.handoff.side_channel import ask_for_fit
 from quant_methods.offline.calibration.file import LayerCalibration
-from quant_methods.options import Options
 
 logger = init_logger("vllm.snug")
 
@@ -40,11 +39,10 @@ class _UnverifiedLoad(NamedTuple):
 
 
 class Receiver(PeerWorker):
-    def __init__(self, config: VllmConfig, engine_id: str, kv_cache_config: KVCacheConfig, options: Options) -> None:
+    def __init__(self, config: VllmConfig, engine_id: str, kv_cache_config: KVCacheConfig) -> None:
         cache_format = own_cache_format(config)
         layers = describe_layers(config, kv_cache_config, cache_format)
         super().__init__(config, engine_id, kv_cache_config, layers, cache_format)
-        self._verifies = options.guard != "off"
         self._unverified: dict[str, _UnverifiedLoad] = {}  # By request id.
         self._unreported_checksums: list[LaneChecksums] = []
         # Each value has a rebasing for each layer, or is empty if that prefill engine caches as this pool does.
@@ -52,9 +50,7 @@ class Receiver(PeerWorker):
         self._rebasings_by_fit: dict[str, dict[str, Rebasing]] = {}
 
     def describe(self) -> str:
-        if self._verifies:
-            return f"takes {self.terms.cache} blocks, and verifies each"
-        return f"takes {self.terms.cache} blocks unverified"
+        return f"takes {self.terms.cache} blocks, and verifies each"
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         self._cache_views = typed_views(self.vllm_config, kv_caches, self.layers)
@@ -97,13 +93,10 @@ class Receiver(PeerWorker):
 
         for request_id in results.finished_recving - results.failed_recving:
             load = loads[request_id]
-            if self._verifies:
-                results.finished_recving.remove(request_id)
-                with self._device_module.stream(self._checksum_stream):
-                    checksums = self.checksummer.start(request_id, self._loaded_blocks(load))
-                self._unverified[request_id] = _UnverifiedLoad(load, checksums)
-            else:
-                self._rebase(load)
+            results.finished_recving.remove(request_id)
+            with self._device_module.stream(self._checksum_stream):
+                checksums = self.checksummer.start(request_id, self._loaded_blocks(load))
+            self._unverified[request_id] = _UnverifiedLoad(load, checksums)
 
         for request_id, (load, checksums) in list(self._unverified.items()):
             if checksums.is_ready():

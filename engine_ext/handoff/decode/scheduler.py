@@ -11,15 +11,21 @@ from vllm.v1.request import Request
 
 from engine_ext.handoff.checksums import lanes_of, reported_checksums
 from engine_ext.handoff.decode.arrival import Arrival
-from engine_ext.handoff.parameters import Parameters, read_version, take_parameters, unpack_lane
+from engine_ext.handoff.parameters import Parameters, is_signed, read_version, take_parameters, unpack_lane
 from engine_ext.handoff.peer import Introduction, PeerScheduler, Refusal
 from engine_ext.handoff.prompts import hash_media, hash_prompt, is_later_prompt, may_be_the_same_media
-from engine_ext.handoff.terms import terms_difference, version_difference
+from engine_ext.handoff.secret import SECRET_VARIABLE, is_loopback
+from engine_ext.handoff.terms import secret_difference, terms_difference, version_difference
 
 _MAX_REMEMBERED_HANDOFFS = 4096
 _LEASES_TO_STALL = 10  # Five minutes by default. A busy link is slow, and must not be taken for a dead one.
 _ASKED_TO_PREFILL = Refusal(
     "This is a decode pool, and was asked to prefill; give it to the router as --decode.", is_lasting=True
+)
+_NOT_SIGNED = Refusal("The kv_transfer_params are not as a prefill pool signed them.")
+_NEEDS_SECRET = Refusal(
+    f"Without a secret, this pool reads only from the loopback address; give both pools one {SECRET_VARIABLE}.",
+    is_lasting=True,
 )
 
 
@@ -58,6 +64,8 @@ class DecodeSide(PeerScheduler):
             if difference := version_difference(read_version(given), self.terms.version):
                 return Refusal(difference, is_lasting=True)
             parameters = msgspec.convert(given, Parameters)
+            if refusal := self._authenticate(parameters):
+                return refusal
             if difference := terms_difference(parameters.snug.terms, self.terms, self._requires_same_model()):
                 return Refusal(difference, is_lasting=True)
             # vLLM sends a prompt of its own in place of one that it has rejected, only to free the remote blocks.
@@ -65,6 +73,16 @@ class DecodeSide(PeerScheduler):
         except ValueError as error:
             return Refusal(f"The kv_transfer_params are not those of a snug prefill pool for this prompt: {error}.")
         self._accept(request, parameters, arrival)
+        return None
+
+    def _authenticate(self, parameters: Parameters) -> Refusal | None:
+        """vLLM connects to the address in the parameters as soon as it sees them, so this comes first."""
+        if difference := secret_difference(parameters.snug.terms, self.terms):
+            return Refusal(difference, is_lasting=True)
+        if not is_signed(parameters, self._secret):
+            return _NOT_SIGNED
+        if not self._secret and not is_loopback(parameters.remote_host):  # Anyone can sign with no secret.
+            return _NEEDS_SECRET
         return None
 
     def _requires_same_model(self) -> bool:

@@ -16,7 +16,7 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from engine_ext.handoff.checksums import LaneChecksums, reported_checksums
-from engine_ext.handoff.parameters import Manifest, pack_lane, take_parameters
+from engine_ext.handoff.parameters import EXPIRY_DIGITS, Manifest, pack_lane, sign, take_parameters
 from engine_ext.handoff.peer import Introduction, PeerScheduler, Refusal
 from engine_ext.handoff.prefill.staging import StagingOrder
 from engine_ext.handoff.prompts import first_sample_id, hash_media, hash_prompt, is_later_prompt
@@ -53,6 +53,7 @@ class PrefillSide(PeerScheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.free_block_ids: deque[int] = deque()  # Of the staging buffer.
+        self._num_staging_blocks = 0
         self.shipments: dict[str, Shipment] = {}  # By request id.
         # The prompts that wait for staging blocks. They get them in order, so short ones do not starve a long one.
         self._staging_queue: dict[str, Request] = {}
@@ -64,6 +65,7 @@ class PrefillSide(PeerScheduler):
         self._learn_terms(workers)
         num_blocks = min(worker.num_blocks for worker in workers)
         self.free_block_ids = deque(range(num_blocks))
+        self._num_staging_blocks = num_blocks
 
         self._require_side_channel()
         first = metadata[0, 0]
@@ -84,6 +86,9 @@ class PrefillSide(PeerScheduler):
                 f"The prefill pool cannot listen for handshakes: {error}; set VLLM_NIXL_SIDE_CHANNEL_HOST "
                 "to this node's address, and VLLM_NIXL_SIDE_CHANNEL_PORT to a free port."
             ) from None
+
+    def staging_usage(self) -> float:
+        return 1 - len(self.free_block_ids) / self._num_staging_blocks
 
     def screen(self, request: Request) -> Refusal | None:
         given = take_parameters(request)
@@ -125,6 +130,7 @@ class PrefillSide(PeerScheduler):
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Any:
         """Adds an order for each prompt that ends in this step. `StagingWorker.execute_model` takes them."""
         metadata = super().build_connector_meta(scheduler_output)
+        metadata.is_short_of_staging = bool(self._staging_queue)
         metadata.staging_orders = []
         for request_id, num_scheduled in scheduler_output.num_scheduled_tokens.items():
             shipment = self.shipments.get(request_id)
@@ -158,7 +164,13 @@ class PrefillSide(PeerScheduler):
             self._free_shipment(request.request_id)
             return False, None
         shipment.parameters = parameters | {"remote_num_tokens": request.num_prompt_tokens, "snug": shipment.manifest}
+        shipment.parameters["remote_blocks_expiry_time"] = round(parameters["remote_blocks_expiry_time"], EXPIRY_DIGITS)
+        self._sign_if_complete(shipment)
         return is_leased, shipment.parameters
+
+    def _sign_if_complete(self, shipment: Shipment) -> None:
+        if shipment.parameters is not None and shipment.manifest:
+            shipment.manifest["signature"] = sign(shipment.parameters, self._secret)
 
     def _parameters_of_first_sample(self, request: Request) -> dict[str, Any] | None:
         """vLLM replies with the parameters of the sample that ends last, so each returns those of the staged one."""
@@ -185,6 +197,7 @@ class PrefillSide(PeerScheduler):
             checksums[lane] = pack_lane(by_rank.values(), prompt_hash, lane)
         manifest = Manifest(self.terms, prompt_hash, hash_media(request, self.vllm_config), checksums)
         shipment.manifest.update(msgspec.to_builtins(manifest))
+        self._sign_if_complete(shipment)
 
     def _free_shipment(self, request_id: str) -> None:
         shipment = self.shipments.pop(request_id)

@@ -1,10 +1,14 @@
 """A prefill rank's half of vLLM's NIXL connector. It fills the staging buffer, and lets NIXL serve it."""
 
+import math
 from collections.abc import Mapping, Sequence
+from time import monotonic
+from typing import Any
 
 import torch
 from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
@@ -15,9 +19,16 @@ from engine_ext.handoff.layers import typed_views
 from engine_ext.handoff.peer import PeerWorker
 from engine_ext.handoff.prefill.staging import StagingBuffer, StagingOrder
 
+# A decode pool sends a heartbeat for a handoff as soon as it has the request, and then six times in a lease. While
+# prompts wait for staging blocks, a handoff loses its own once it has gone without one for these parts of a lease.
+_FIRST_HEARTBEAT_LEASES = 1 / 15  # Two seconds by default.
+_NEXT_HEARTBEAT_LEASES = 1 / 3
+
 
 class Sender(PeerWorker):
     """To the vLLM class that this extends, the staging buffer is the cache. NIXL never sees the real one."""
+
+    _is_short_of_staging = False
 
     def __init__(
         self,
@@ -31,6 +42,8 @@ class Sender(PeerWorker):
         self._cache_views = typed_views(config, kv_caches, staging.layers)
         staged_config = staging.as_kv_cache_config(kv_cache_config)
         super().__init__(config, engine_id, staged_config, staging.layers, staging.cache_format)
+        self._lease_seconds = config.kv_transfer_config.get_from_extra_config("kv_lease_duration", 30)
+        self._heartbeat_deadlines: dict[str, float] = {}  # By the request id of each leased handoff.
         self.register_kv_caches(staging.views)
         self._conversion_kernels = kernels_of(conversion, staging.memory.device)
         self._warm_up_conversion()
@@ -55,6 +68,29 @@ class Sender(PeerWorker):
             f"sends {self.terms.cache} blocks with checksums, "
             f"from a staging buffer of {num_tokens:,} tokens, {mebibytes:,.1f} MiB"
         )
+
+    def start_load_kv(self, metadata: Any) -> None:
+        """vLLM calls this in every step, and here starts the leases of the requests that have finished."""
+        super().start_load_kv(metadata)
+        for request_id in metadata.reqs_to_send:
+            self._heartbeat_deadlines[request_id] = monotonic() + _FIRST_HEARTBEAT_LEASES * self._lease_seconds
+        self._is_short_of_staging = metadata.is_short_of_staging
+
+    def _handle_heartbeat(self, payload: str) -> None:
+        super()._handle_heartbeat(payload)
+        for request_id in self._heartbeat_deadlines.keys() & payload.split(","):
+            self._heartbeat_deadlines[request_id] = monotonic() + _NEXT_HEARTBEAT_LEASES * self._lease_seconds
+
+    def get_transfer_results(self) -> KVConnectorTransferResults:
+        """Ends early the leases that nobody claims, so that a dead decode pool does not stall the others."""
+        results = super().get_transfer_results()  # It reads the heartbeats that have come during the step.
+        now = monotonic()
+        for request_id, deadline in list(self._heartbeat_deadlines.items()):
+            if request_id not in self._reqs_to_send:
+                del self._heartbeat_deadlines[request_id]
+            elif self._is_short_of_staging and deadline < now:
+                self._reqs_to_send[request_id] = -math.inf
+        return results
 
     def stage(self, order: StagingOrder) -> PendingChecksums:
         """Launches the conversion of a prompt's blocks, and then their checksums. It waits for neither."""

@@ -1,78 +1,125 @@
-"""Seeded caches for the checksum kernels, in each of vLLM's layouts."""
+"""Seeded caches for the kernels of checksums and sentinels, in each of vLLM's layouts."""
 
-import itertools
 import random
 
 import torch
 
 from attention_backends.guard.checksums import cuda, reference
-from attention_backends.guard.checksums.layout import Work, pieces_of
+from attention_backends.guard.checksums.layout import Contents, Layer, pieces_of
+from attention_backends.guard.findings import CLEAN, CODE, decode
+from attention_backends.guard.rules import Rule
+from attention_backends.guard.tags import reference as tags_reference
 
-BLOCKS = 6
+from rig.kernels.tag_cases import GEOMETRIES, sound_batch
+
 # Layer, block, head, slot and content, outermost first.
 ORDERS = ((0, 1, 2, 3, 4), (0, 1, 3, 2, 4), (0, 2, 1, 3, 4), (1, 0, 2, 3, 4), (1, 0, 3, 2, 4), (1, 2, 0, 3, 4))
+WITH_SLOTS = [geometry for geometry in GEOMETRIES if not geometry.is_recurrent]
 
 
-def random_layers(order, heads, content, device="cpu"):
-    shape = (2, BLOCKS, heads, 16, content)
+def random_tensors(order, num_blocks, block_size, heads, content, parts=1, device="cpu"):
+    """Two layers, each [blocks, parts, heads, slots, content]."""
+    shape = (2, num_blocks * parts, heads, block_size // parts, content)
     cache = torch.randint(256, [shape[axis] for axis in order], dtype=torch.uint8).to(device)
-    return list(cache.permute([order.index(axis) for axis in range(5)]))
+    return [layer.unflatten(0, (-1, parts)) for layer in cache.permute([order.index(axis) for axis in range(5)])]
 
 
-def work_for(block_ids, labels):
-    zeros = [0] * len(block_ids)
-    return Work(*torch.tensor([list(block_ids), labels, zeros, zeros]))
+def contents_of(layers, owners, lengths, block_size):
+    checksums = torch.zeros(len(owners), 16, dtype=torch.int64, device=owners.device)
+    pieces = pieces_of(layers).to(owners.device)
+    return Contents(pieces, owners, lengths, checksums, checksums.int(), len(layers), block_size)
+
+
+class _Side:
+    """A cache and its records on one device."""
+
+    def __init__(self, batch, geometry, order, device):
+        self.records, self.inputs = (type(part)(*(tensor.to(device, copy=True) for tensor in part)) for part in batch)
+        sizes = (order, len(self.records.owners), geometry.block_size)
+        long_rows = random_tensors(*sizes, heads=1, content=600, device=device)  # Longer than a piece.
+        in_parts = random_tensors(*sizes, heads=3, content=20, parts=2, device=device)  # Shorter than a sentinel.
+        self.tensors = [*long_rows, *in_parts]
+        layers = [Layer([long_rows[0]]), Layer([long_rows[1], in_parts[0]]), Layer([in_parts[1]], is_by_slot=False)]
+        self.contents = contents_of(layers, self.records.owners, self.records.lengths, geometry.block_size)
+        self.findings = torch.zeros(len(self.inputs.rows), 3, dtype=torch.int64, device=device)
+        self.audit = torch.zeros(3, len(self.records.owners), dtype=torch.int64, device=device)
+
+    @property
+    def state(self):
+        sums = (self.contents.checksums, self.contents.sentinels, self.contents.lengths)
+        return [*sums, self.findings, self.audit, *self.tensors]
 
 
 class ChecksumsCase:
-    """Blocks 1 to 3 are sealed, and one has changed since. Block 4 is new and listed twice, and 5 is not full."""
+    """A step in which one layer of a block has been overwritten, and a bit of another block has flipped."""
 
     def __init__(self, seed, device, kernels=cuda):
         self.rng, self.kernels = random.Random(seed), kernels
-        shapes = {0: [(3, 132), (1, 2304)], 2: [(2, 64)]}  # One group's layers are longer than a piece.
-        self.layers, self.host = (
-            {
-                group: [
-                    *itertools.chain(*(random_layers(ORDERS[seed % len(ORDERS)], *shape, place) for shape in found))
-                ]
-                for group, found in shapes.items()
-            }
-            for place in (device, "cpu")
-        )
-        self.pieces, self.host_pieces = pieces_of(self.layers).to(device), pieces_of(self.host)
-        self.planned = work_for([1, 2, 3, 4, 4, 5], [0, 2, 2**63 - 256, 0x502, 0x502, -1])
-        self.owners, self.checksums = torch.zeros(2, BLOCKS, dtype=torch.int64, device=device)
-        self.work = Work(*(torch.zeros_like(part, device=device) for part in self.planned))
+        self.geometry = WITH_SLOTS[seed % len(WITH_SLOTS)]
+        while True:
+            batch = sound_batch(self.rng, self.geometry, 40)
+            _, inputs = batch
+            self.first_written = (inputs.seq_lens - inputs.query_start_loc.diff()).tolist()
+            if min(self.first_written[:2]) > self.geometry.span and self._reads_old_slots():
+                break
+        self.host, self.ours = (_Side(batch, self.geometry, ORDERS[seed % 6], place) for place in ("cpu", device))
+
+    def _reads_old_slots(self):
+        return self.geometry.first_read(self.first_written[0]) < self.first_written[0]
+
+    def _old_slots(self):
+        size = self.geometry.block_size
+        for table_row, first_written in zip(self.host.inputs.block_table.tolist(), self.first_written, strict=True):
+            for local in range(self.geometry.num_on_rank(first_written)):
+                yield table_row[local // size] * size + local % size
 
     def fill(self):
-        owners, checksums = torch.arange(10, 10 + BLOCKS), torch.zeros(BLOCKS, dtype=torch.int64)
-        reference.seal_or_verify(self.host_pieces, owners, checksums, work_for([1, 2, 3], [0, 2, 2**63 - 256]))
-        self.changed = block = self.rng.randint(1, 3)
-        layer = self.rng.choice(self.host[2 if block == 2 else 0])[block]
-        layer[tuple(map(self.rng.randrange, layer.shape))] ^= 1 << self.rng.randrange(8)
-        for group, layers in self.layers.items():
-            for ours, theirs in zip(layers, self.host[group], strict=True):
-                ours.copy_(theirs)
-        for ours, theirs in zip(
-            (self.owners, self.checksums, *self.work), (owners, checksums, *self.planned), strict=True
-        ):
+        host = self.host
+        host.records.lengths.zero_()
+        reference.record(host.contents, torch.tensor([*self._old_slots()]))
+        table = host.inputs.block_table
+        last_old_index = (self.geometry.num_on_rank(self.first_written[0]) - 1) // self.geometry.block_size
+        first_index = self.geometry.first_read(self.first_written[0]) // self.geometry.span
+        self.overwritten = int(table[0, self.rng.randint(first_index, last_old_index)])
+        self.rng.choice(host.tensors[:2])[self.overwritten].random_(256)
+        self.flipped = int(table[1, 0])
+        self.rng.choice(host.tensors)[self.flipped, 0, -1, 0, -1] ^= 1 << self.rng.randrange(8)
+
+        tags_reference.stamp(host.records, self.geometry, host.inputs, host.findings)
+        host.audit.copy_(torch.stack([torch.arange(len(host.records.owners)), host.records.owners, host.audit[2] * 0]))
+        host.audit[1, table[1, 1]] += 1  # It has been granted again, so it does not count.
+        host.tensors[0][table[1, 1], 0, 0, 0, -1] ^= 1
+        for ours, theirs in zip(self.ours.state, host.state, strict=True):
             ours.copy_(theirs)
-        reference.seal_or_verify(self.host_pieces, owners, checksums, self.planned)
-        self.expected = owners, checksums
+        self._run(reference, host.contents, host, (host.records, self.geometry, host.inputs, host.findings))
+
+    @staticmethod
+    def _run(kernels, contents, side, operands):
+        kernels.record(contents, side.inputs.slots)
+        kernels.verify(contents, *side.audit)
+        kernels.check_sentinels(contents, *operands)
 
     def launch(self):
-        self.kernels.seal_or_verify(self.pieces, self.owners, self.checksums, self.work)
+        ours = self.ours
+        operands = (ours.records, self.geometry, ours.inputs, ours.findings)
+        if self.kernels is not cuda:
+            from attention_backends.guard.tags import cpu as cpu_tags  # The GPU check's machine may lack numba.
+
+            operands = cpu_tags.operands(*operands)
+        self._run(self.kernels, self.kernels.operand(ours.contents), ours, operands)
 
     def check(self):
-        owners, checksums = self.expected
-        assert (owners < 0).nonzero().tolist() == [[self.changed]]
-        assert checksums.nonzero().flatten().tolist() == [1, 2, 3, 4]
-        assert torch.equal(self.owners.cpu(), owners)
-        assert torch.equal(self.checksums.cpu(), checksums)
+        host = self.host
+        assert set(host.audit[2].nonzero().flatten().tolist()) == {self.overwritten, self.flipped}
+        first, *others = host.findings[:, CODE].tolist()
+        assert decode(first)[1:] == (Rule.OVERWRITE, self.overwritten)
+        assert set(others) == {CLEAN}
+        for ours, theirs in zip(self.ours.state, host.state, strict=True):
+            assert torch.equal(ours.cpu(), theirs)
 
 
-def assert_matches_reference(kernels):
-    for seed in range(len(ORDERS)):
+def assert_matches_reference(kernels, seeds=range(12)):
+    for seed in seeds:
         case = ChecksumsCase(seed, "cpu", kernels)
         case.fill()
         case.launch()

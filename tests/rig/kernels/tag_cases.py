@@ -6,7 +6,7 @@ import torch
 
 from attention_backends.guard.findings import CLEAN, CODE, decode
 from attention_backends.guard.geometry import Geometry
-from attention_backends.guard.records import CORRUPT, POISONED, GroupInputs, Records, as_false_hit, stamp_of
+from attention_backends.guard.records import POISONED, GroupInputs, Records, as_false_hit, stamp_of
 from attention_backends.guard.rules import Rule
 from attention_backends.guard.tags import cuda, reference
 
@@ -21,7 +21,7 @@ GEOMETRIES = [
 ROWS = 6
 
 # Each fault, with the rules that it may break in a group with slots. `inject` has a case for each. Between them they
-# must break every rule.
+# must break every rule but OVERWRITE, which checksum_cases.py has.
 FAULTS = {
     "none": set(),
     "table": {Rule.OWNER},
@@ -33,10 +33,11 @@ FAULTS = {
     "token": {Rule.STAMP},
     "slot": {Rule.STAMP, Rule.POISON},
     "poison": {Rule.POISON},
-    "corrupt": {Rule.CHECKSUM, Rule.POISON},
+    "loaded": set(),
+    "loaded_under_another_tag": {Rule.STAMP},
     "slot_over_a_draft": {Rule.STAMP},
 }
-STATE_RULES = {Rule.OWNER}  # Those that any fault may break in a recurrent group.
+STATE_RULES = {Rule.OWNER, Rule.PREFIX}  # Those that any fault may break in a recurrent group.
 
 
 def sound_batch(rng, geometry, longest):
@@ -49,7 +50,7 @@ def sound_batch(rng, geometry, longest):
     records = Records(
         owners=torch.tensor([0, *(rng.randrange(2, 2**62) for _ in range(1, num_blocks))]),
         stamps=torch.zeros(num_blocks, 16, dtype=torch.int32),
-        checksums=torch.ones(num_blocks, dtype=torch.int64),
+        lengths=torch.ones(num_blocks, dtype=torch.int64),
         expected=torch.zeros(ROWS, width + 1, dtype=torch.int64),
         tile_sums=torch.zeros(ROWS, 3, dtype=torch.int64),
     )
@@ -108,8 +109,10 @@ def inject(fault, rng, geometry, records, inputs):
             inputs.slots[0] = rng.choice([-1, 2**40, rng.choice(sorted(free))])
         case "poison":
             records.owners[block] = POISONED
-        case "corrupt":
-            records.owners[block] = CORRUPT
+        case "loaded":
+            records.stamps[block] = records.owners[block].int()
+        case "loaded_under_another_tag":
+            records.stamps[block] = (records.owners[block] + 1).int()
         case "slot_over_a_draft":  # A rejected draft has already left the right stamp in this slot.
             reference.stamp(records, geometry, inputs, torch.empty(len(inputs.rows), 3, dtype=torch.int64))
             inputs.slots[0] = 1
@@ -171,12 +174,13 @@ def assert_matches_reference(kernels):
         assert fault != "none" or not broken
         assert fault != "slot_over_a_draft" or broken or geometry.is_recurrent or geometry.cp_size > 1
         assert fault != "owner" or broken or not geometry.is_recurrent
+        assert fault != "false_hit" or broken == {Rule.PREFIX} or not geometry.is_recurrent
         if not geometry.is_recurrent:
             broken_by[fault] |= broken
 
     # A fault may land on a position that nobody reads, but not in every geometry.
-    assert [fault for fault, rules in broken_by.items() if not rules] == ["none"]
-    assert set().union(*broken_by.values()) == set(Rule)
+    assert [fault for fault, rules in broken_by.items() if not rules] == ["none", "loaded"]
+    assert set().union(*broken_by.values()) == set(Rule) - {Rule.OVERWRITE}
 
 
 def assert_sees_changes_after_a_pass(kernels):

@@ -24,15 +24,17 @@ from vllm.v1.outputs import AsyncModelRunnerOutput
 from vllm.v1.request import Request
 
 from engine_ext.extend.subclasses import subclass_of
-from engine_ext.guard.scheduler import seals
-from engine_ext.guard.worker.offload import OffloadedChecksums
+from engine_ext.guard.messages import CLEARANCE_ID
+from engine_ext.guard.scheduler import audits
 from engine_ext.guard.worker.worker import GuardedWorker
+from engine_ext.hashing import stores
 
 from rig.models.checkpoints import tiny_config
 from rig.simulation.scalar_triton import scalar_block_tables
 from rig.simulation.worker import SimulatedWorker, continuation, hashes
 
 LAYOUTS = ("full", "window", "chunk", "full+window", "full+state", "full+window+state")
+OFFLOADS = ("simple", "native", "chunked")  # The last two are `--kv-offloading-size`'s connector.
 _OFFLOADED_BLOCKS = 96
 
 
@@ -41,9 +43,9 @@ class Setting(NamedTuple):
     asynchronous: bool = False
     drafts: int = 0
     caching: bool = True
-    offload: bool = False
+    offload: str = ""  # One of OFFLOADS.
     guard: str = "abort"
-    scrub_steps: int = 1  # The simulation's clock ticks once in a step.
+    scrub_steps: int = 10**6  # The simulation's clock ticks once in a step.
     policy: str = "fcfs"
     memory: str = "LBHNC"
     block_size: int = 4
@@ -91,9 +93,13 @@ def _config(setting):
             "num_speculative_tokens": setting.drafts,
         }
     if setting.offload:
-        extra = {"num_cpu_blocks": _OFFLOADED_BLOCKS}
+        connector, extra = "SimpleCPUOffloadConnector", {"num_cpu_blocks": _OFFLOADED_BLOCKS}
+        if setting.offload != "simple":
+            connector = "OffloadingConnector"
+            extra = {"cpu_bytes_to_use": _OFFLOADED_BLOCKS * 4096, "offload_prompt_only": False}
+            extra["blocks_per_chunk"] = 2 if setting.offload == "chunked" else 1
         arguments["kv_transfer_config"] = KVTransferConfig(
-            kv_connector="SimpleCPUOffloadConnector", kv_role="kv_both", kv_connector_extra_config=extra
+            kv_connector=connector, kv_role="kv_both", kv_connector_extra_config=extra
         )
     copies = setting.layout == "full+state" and setting.caching
     options = {"guard": setting.guard} | ({} if setting.guard == "off" else {"scrub_seconds": setting.scrub_steps})
@@ -148,6 +154,7 @@ class _Executor(Executor):
         answers = {
             "get_kv_cache_layer_configs": lambda: [_layers(self.setting, self.vllm_config)],
             "get_supported_kv_cache_layouts": lambda: [[self.setting.memory]],
+            stores.store_salt: lambda: [""],
             "determine_available_memory": lambda: [1 << 40],
         }
         return answers.get(method, list)()
@@ -168,15 +175,17 @@ class Client:
     def __init__(self, prompt, salt, count):
         self.prompt, self.salt, self.answer = prompt, salt, continuation(hashes(prompt, salt), count)
         self.received, self.ending = [], None
+        self.held = None  # Its last output, until that is cleared.
 
 
 class Engine:
     def __init__(self, setting, worker=SimulatedWorker):
         self.setting, self.steps, self.clients, self.salts = setting, 0, {}, {}
+        self.may_stream_wrongly = False  # After a fault that only an audit finds. No such answer may end well.
         self._names = map(str, itertools.count())
         with contextlib.ExitStack() as patches:
             patches.enter_context(scalar_block_tables())
-            patches.enter_context(mock.patch.multiple(seals, monotonic=lambda: self.steps))
+            patches.enter_context(mock.patch.multiple(audits, monotonic=lambda: self.steps))
             self._start(setting, worker)
             self._patches = patches.pop_all()
 
@@ -191,8 +200,6 @@ class Engine:
             self.core = core.EngineCore(config, functools.partial(_Executor, setting, worker), collect_stats=False)
         self.scheduler, self.worker = self.core.scheduler, self.core.model_executor.worker
         self.manager, self.block_pool = self.scheduler.kv_cache_manager, self.scheduler.kv_cache_manager.block_pool
-        if setting.offload and setting.guard != "off":
-            self.worker._offloaded = OffloadedChecksums(self.worker.inspector, _OFFLOADED_BLOCKS)
 
     def __enter__(self):
         return self
@@ -238,12 +245,28 @@ class Engine:
             outputs, executed = self.core.step_fn()
             self.core.post_step(executed)
             for output in outputs[0].outputs if outputs else ():
-                client = self.clients[output.request_id]
-                assert client.ending is None
-                client.received += output.new_token_ids
-                client.ending = output.finish_reason
-                assert client.received == client.answer[: len(client.received)], "a wrong token got out"
-                assert client.ending != FinishReason.LENGTH or client.received == client.answer
+                self._receive(output)
+
+    def _receive(self, output):
+        """As the front end does, this holds a success back until its clearance."""
+        if output.request_id == CLEARANCE_ID:
+            client = self.clients[output.stop_reason]
+            if client.ending != FinishReason.ABORT:
+                self._deliver(client, client.held)
+            return
+        client = self.clients[output.request_id]
+        if output.finish_reason == FinishReason.LENGTH and self.setting.guard != "off":
+            client.held = output
+        elif not (client.ending == FinishReason.ABORT and output.finish_reason == FinishReason.ERROR):
+            self._deliver(client, output)  # The audit of a request that its client has aborted may fail too.
+
+    def _deliver(self, client, output):
+        assert client.ending is None
+        client.received += output.new_token_ids
+        client.ending = output.finish_reason
+        if client.ending == FinishReason.LENGTH or not self.may_stream_wrongly:
+            assert client.received == client.answer[: len(client.received)], "a wrong token got out"
+        assert client.ending != FinishReason.LENGTH or client.received == client.answer
 
     def step_unchecked(self, count):
         for _ in range(count):
@@ -263,5 +286,6 @@ class Engine:
         )
         if self.setting.guard != "off":
             assert not list(self.scheduler.ledger.holdings())
-            seals = self.scheduler.ledger.seals  # States alone have none.
-            assert seals is None or not any(seals.holders)
+            scheduler = self.scheduler
+            left = (scheduler._endings, scheduler._brief_ids, scheduler.audits._next_scrubs, scheduler._loads._pending)
+            assert not any(left)

@@ -99,47 +99,44 @@ def tokens_count_as_computed(engine, rng):
         request.num_computed_tokens = rng.randrange(1, request.num_tokens - 1)
 
 
-def _full_block(engine, rng):
-    """The layers of a block that has been full for a step. With a prefix cache, that is any that a hit could find."""
-    sizes = {group: spec.block_size for group, spec in _groups(engine)}
-
-    def candidates():
-        if not engine.setting.caching:
-            known = {request.request_id: request for request in engine.scheduler.running}
-            return {
-                (group, block.block_id, name, known[name].num_preemptions)
-                for name, group, index, block in _held(engine)
-                if (index + 2) * sizes[group] < known[name].num_computed_tokens - known[name].num_in_flight_tokens
-            }
-        return {
-            (group, block.block_id, block.block_hash, engine.scheduler.ledger.tags[block.block_id])
-            for block in engine.block_pool.blocks
-            if block.block_hash and (group := int.from_bytes(block.block_hash[-4:])) in sizes
-            if block.block_hash_num_tokens % sizes[group] == 0
-        }
-
-    before, steps = candidates(), engine.steps
-    engine.step(2)
-    if engine.steps == steps + 2 and (blocks := sorted(before & candidates())):
-        held = {block.block_id for *_, block in _held(engine)}
-        group, block, *_ = rng.choice([entry for entry in blocks if entry[1] in held or rng.random() < 0.3] or blocks)
-        return engine.worker.blocks[group], block
-    return None
+def _used_block(engine, rng):
+    """The layers of any block that a request holds, full or not, or now and then of one in the prefix cache."""
+    groups = dict(_groups(engine))
+    blocks = [(group, block.block_id) for _, group, _, block in _held(engine)]
+    if not blocks or rng.random() < 0.3:
+        cached = [(int.from_bytes(b.block_hash[-4:]), b.block_id) for b in engine.block_pool.blocks if b.block_hash]
+        blocks += [(group, block) for group, block in cached if group in groups]
+    if not blocks:
+        return None
+    group, block = rng.choice(blocks)
+    return engine.worker.blocks[group], block
 
 
-def _change_bytes(change):
+def _change_bytes(change, needs_audit=False):
     def fault(engine, rng):
-        if found := _full_block(engine, rng):
+        if found := _used_block(engine, rng):
+            engine.may_stream_wrongly |= needs_audit
             change(*found, engine, rng)
 
     fault.__name__ = change.__name__
     return fault
 
 
-@_change_bytes
+def _found_by_an_audit(change):
+    return _change_bytes(change, needs_audit=True)
+
+
+@_found_by_an_audit
 def bit_flips(layers, block, engine, rng):
     slots = rng.choice(layers)[block]
     slots.view(np.uint8)[rng.randrange(len(slots)), rng.randrange(16)] ^= 1 << rng.randrange(8)
+
+
+@_found_by_an_audit
+def row_takes_anothers_bytes(layers, block, engine, rng):
+    source, slot = _any_block(engine, rng), rng.randrange(layers[0].shape[1])
+    for layer in layers:
+        layer[block, slot] = layer[source, slot]
 
 
 @_change_bytes
@@ -147,6 +144,12 @@ def page_takes_anothers_bytes(layers, block, engine, rng):
     source = _any_block(engine, rng)
     for layer in layers:
         layer[block] = layer[source]
+
+
+@_change_bytes
+def layer_takes_anothers_bytes(layers, block, engine, rng):
+    layer = rng.choice(layers)
+    layer[block] = layer[_any_block(engine, rng)]
 
 
 @_change_bytes
@@ -166,17 +169,31 @@ def layers_swap(layers, block, engine, rng):
     layers[0][block], layers[1][block] = layers[1][block].copy(), layers[0][block].copy()
 
 
-def offloaded_block_changes(engine, rng):
-    store = engine.scheduler.connector.scheduler_manager.cpu_block_pool if engine.setting.offload else None
-    sizes = {group: spec.block_size for group, spec in _groups(engine)}
-    for block in store.blocks if store else ():
-        group = int.from_bytes(block.block_hash[-4:]) if block.block_hash else None
-        if group in sizes and rng.random() < 0.3 and not engine.scheduler.kv_cache_config.has_mamba_layers:
-            for layer in engine.worker.offloaded[block.block_id]:
+def _change_store(change):
+    def fault(engine, rng):
+        """The prefix cache is then emptied, so that the store is read. Stored states have no checksums."""
+        if engine.setting.offload and not engine.scheduler.kv_cache_config.has_mamba_layers:
+            engine.drain()
+            change(engine.worker.offloaded, rng)
+            engine.core.reset_prefix_cache()
+
+    fault.__name__ = change.__name__
+    return fault
+
+
+@_change_store
+def offloaded_block_changes(store, rng):
+    for layers in store.values():
+        if rng.random() < 0.3:
+            for layer in layers:
                 layer.view(-1)[rng.randrange(layer.numel())] = rng.random()
-    if store:
-        engine.drain()
-        engine.core.reset_prefix_cache()
+
+
+@_change_store
+def offloaded_blocks_change_places(store, rng):
+    blocks = list(store.values())
+    rng.shuffle(blocks)
+    store.update(zip(list(store), blocks, strict=True))
 
 
 FAULTS = (
@@ -188,9 +205,12 @@ FAULTS = (
     hash_published_but_never_written,
     tokens_count_as_computed,
     bit_flips,
+    row_takes_anothers_bytes,
+    layer_takes_anothers_bytes,
     page_takes_anothers_bytes,
     bytes_move_within_a_block,
     page_is_zeroed,
     layers_swap,
     offloaded_block_changes,
+    offloaded_blocks_change_places,
 )

@@ -6,11 +6,12 @@ from collections import Counter
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
+from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.engine import FinishReason
 
 from engine_ext.guard.metrics import ABORTED, RECOMPUTED
 
-from rig.simulation.engine import LAYOUTS, Engine, Setting
+from rig.simulation.engine import LAYOUTS, OFFLOADS, Engine, Setting
 from rig.simulation.injections import FAULTS
 from rig.simulation.worker import VOCABULARY
 
@@ -24,7 +25,7 @@ def random_setting(rng, **fixed):
         "asynchronous": rng.random() < 0.6,
         "drafts": rng.choice((0, 3)),
         "caching": caching,
-        "offload": caching and "full" in layout and rng.random() < 0.4,  # As vLLM requires.
+        "offload": rng.choice(OFFLOADS) if caching and "full" in layout and rng.random() < 0.5 else "",
         "blocks": rng.choice((22, 22, 32)),
         "memory": rng.choice(("LBHNC", "BLHNC")),
         "checkpoints": caching and "state" in layout and rng.random() < 0.5,
@@ -40,7 +41,7 @@ class SoundTraffic(RuleBasedStateMachine):
     engine = None
 
     def setting(self, rng):
-        return random_setting(rng, scrub_steps=rng.choice((1, 9)), **dict(self.fixed))
+        return random_setting(rng, scrub_steps=rng.choice((9, 10**6)), **dict(self.fixed))
 
     @initialize(number=_SEEDS)
     def start(self, number):
@@ -87,7 +88,9 @@ class SoundTraffic(RuleBasedStateMachine):
         """As vLLM's sleep does: every request is preempted, the prefix cache is reset, and the bytes are lost."""
         engine = self.engine
         if which % 4 == 0 and not engine.setting.offload:
+            engine.scheduler.set_pause_state(PauseState.PAUSED_ALL)
             assert engine.core.reset_prefix_cache(reset_running_requests=True)
+            engine.scheduler.set_pause_state(PauseState.UNPAUSED)
             for queued in list(engine.core.model_executor.device):
                 queued.result()
             for cache in engine.worker.model_runner.kv_caches:

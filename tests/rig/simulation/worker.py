@@ -10,9 +10,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import OffloadingWorkerMetadata
 from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
-from vllm.v1.simple_kv_offload.metadata import SimpleCPUOffloadWorkerMetadata
+from vllm.v1.simple_kv_offload.metadata import SimpleCPUOffloadMetadata, SimpleCPUOffloadWorkerMetadata
 from vllm.v1.worker.gpu.block_table import BlockTables
 from vllm.v1.worker.utils import allocate_kv_cache, copy_kv_cache_blocks_inplace
 from vllm.v1.worker.worker_base import WorkerBase
@@ -83,24 +84,67 @@ class SimulatedWorker(WorkerBase):
         ]
         self.offloaded = {}
 
-    def load(self, moves):
+    def _job_moves(self, in_cache, in_store):
+        """(block, place in the store) for a job of the native connector. A place is a chunk and a block in it."""
+        size = self.vllm_config.kv_transfer_config.get_from_extra_config("blocks_per_chunk", 1)
+        blocks, chunks = list(in_cache.block_ids), list(in_store.block_ids)
+        for count, first in zip(in_cache.group_sizes, in_cache.block_indices, strict=True):
+            for index in range(first, first + count):
+                if index == first or index % size == 0:
+                    chunk = chunks.pop(0)
+                yield blocks.pop(0), (chunk, index % size)
+        assert not chunks
+
+    def _load(self, moves):
+        for block, place in moves:
+            self.loads += 1
+            for cache, stored in zip(self.model_runner.kv_caches, self.offloaded[place], strict=True):
+                cache[block] = stored
+
+    def _store(self, moves):
+        for block, place in moves:
+            self.offloaded[place] = [cache[block].clone() for cache in self.model_runner.kv_caches]
+
+    def _load_jobs(self, orders, sync):
+        for job in orders.load_jobs.values():
+            if job.sync == sync:
+                self._load(self._job_moves(job.dst_spec, job.src_spec))
+
+    def _store_jobs(self, orders, flushed):
+        for number, job in orders.store_jobs.items():
+            if (number in (orders.jobs_to_flush or ())) == flushed:
+                self._store(self._job_moves(job.src_spec, job.dst_spec))
+
+    def load(self, orders):
         """On a stream of its own, so it does not wait for the steps in flight."""
-        self.loads += len(moves.load_cpu_blocks)
-        for source, target in zip(moves.load_cpu_blocks, moves.load_gpu_blocks, strict=True):
-            for cache, block in zip(self.model_runner.kv_caches, self.offloaded[source], strict=True):
-                cache[target] = block
+        if isinstance(orders, SimpleCPUOffloadMetadata):
+            self._load(zip(orders.load_gpu_blocks, orders.load_cpu_blocks, strict=True))
 
     def execute_model(self, scheduled):
+        orders = scheduled.kv_connector_metadata
+        has_jobs = orders is not None and not isinstance(orders, SimpleCPUOffloadMetadata)
+        if has_jobs:
+            self._store_jobs(orders, flushed=True)
         self._update(scheduled)
+        if has_jobs:
+            self._load_jobs(orders, sync=True)
         names = list(scheduled.num_scheduled_tokens)
         self.output = ModelRunnerOutput(req_ids=names, sampled_token_ids=self._run(scheduled, names) if names else [])
-        if (moves := scheduled.kv_connector_metadata) is not None:
-            for source, target in zip(moves.store_gpu_blocks, moves.store_cpu_blocks, strict=True):
-                self.offloaded[target] = [cache[source].clone() for cache in self.model_runner.kv_caches]
+        if has_jobs:
+            self._store_jobs(orders, flushed=False)
+            self._load_jobs(orders, sync=False)
             self.output.kv_connector_output = KVConnectorOutput(
-                finished_recving=set(moves.load_event_to_reqs.get(moves.load_event, ())),
-                kv_connector_worker_meta=SimpleCPUOffloadWorkerMetadata({moves.store_event: 1})
-                if moves.store_event >= 0
+                finished_recving={job.req_id for job in orders.load_jobs.values() if not job.sync},
+                kv_connector_worker_meta=OffloadingWorkerMetadata(
+                    dict.fromkeys(orders.load_jobs | orders.store_jobs, 1)
+                ),
+            )
+        elif orders is not None:
+            self._store(zip(orders.store_gpu_blocks, orders.store_cpu_blocks, strict=True))
+            self.output.kv_connector_output = KVConnectorOutput(
+                finished_recving=set(orders.load_event_to_reqs.get(orders.load_event, ())),
+                kv_connector_worker_meta=SimpleCPUOffloadWorkerMetadata({orders.store_event: 1})
+                if orders.store_event >= 0
                 else None,
             )
         return None if names else self.output

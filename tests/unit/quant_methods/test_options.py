@@ -10,7 +10,7 @@ def test_options_that_are_not_given_take_their_defaults(config):
     assert read_options(config) == Options(
         experts="auto",
         group_size=32,
-        guard="abort",
+        guard="recompute",
         checksums=True,
         scrub_seconds=60,
         expert_kernels="auto",
@@ -35,7 +35,7 @@ def test_given_values_are_kept():
             'no option \'gaurd\'; use "experts", "group_size", "guard", "checksums", .* or "staging_tokens"',
         ),
         ({"expert_kernels": "triton"}, 'cannot be \'triton\'; use "auto", "snug" or "stock"'),
-        ({"guard": "on"}, '\'guard\' cannot be \'on\'; use "abort", "recompute", "log" or "off"'),
+        ({"guard": "on"}, '\'guard\' cannot be \'on\'; use "recompute", "abort", "log" or "off"'),
         ({"guard": False}, "'guard' cannot be False"),
         ({"experts": ["int4"]}, "'experts' cannot be"),
         ({"group_size": 48}, "'group_size' cannot be 48; use 32, 64 or 128"),

@@ -17,7 +17,7 @@ ALERTS = {  # Each one's own labels, and its summary.
         "A request to granite on node:8000 broke the cache rule 'owner'.",
     ),
     "SnugGuardSilent": ({"severity": "ticket"}, "node:8000 serves requests, but no cache guard checks their blocks."),
-    "SnugScrubSlow": ({"severity": "ticket"}, "A scrub on node:8000 takes 6m 40s, so changed bytes are found late."),
+    "SnugStagingFull": ({"severity": "ticket"}, "The staging buffer of node:8000 is full, so prompts wait for it."),
 }
 RISING, FLAT = "0+100x40", "0x40"
 
@@ -42,7 +42,7 @@ CHECKING, NOT_CHECKING = series("snug_pages_checked_total", RISING), series("snu
 # The series, the minute, and the one alert that fires then.
 CASES = {
     "sound_server": (
-        [GENERATING, PROMPTED, CHECKING, violations(FLAT), series("snug_scrub_seconds", "60x40")],
+        [GENERATING, PROMPTED, CHECKING, violations(FLAT), series("snug_staging_usage_perc", "0.3x40")],
         30,
         None,
     ),
@@ -67,8 +67,8 @@ CASES = {
     ),
     "pooling_model_without_a_guard": ([PROMPTED, series("generation_tokens_total", FLAT)], 30, "SnugGuardSilent"),
     "idle_server": ([series("generation_tokens_total", FLAT), series("prompt_tokens_total", FLAT)], 30, None),
-    "slow_scrub": ([series("snug_scrub_seconds", "400x40")], 20, "SnugScrubSlow"),
-    "one_slow_scrub": ([series("snug_scrub_seconds", "60x10 400x7 60x20")], 18, None),
+    "full_staging": ([series("snug_staging_usage_perc", "0.95x40")], 20, "SnugStagingFull"),
+    "briefly_full_staging": ([series("snug_staging_usage_perc", "0.3x10 1x2 0.3x20")], 13, None),
 }
 
 

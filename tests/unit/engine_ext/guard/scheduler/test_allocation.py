@@ -1,5 +1,7 @@
 """The ledger over vLLM's real cache manager, for a hybrid model, where a hit can end inside a block."""
 
+from collections import Counter
+
 import pytest
 import torch
 from vllm import SamplingParams
@@ -15,9 +17,12 @@ from attention_backends.guard.geometry import Geometry
 from attention_backends.guard.records import GroupInputs
 from attention_backends.guard.rules import Rule
 from engine_ext.guard.scheduler.allocation import watch
+from engine_ext.guard.scheduler.audits import Audits
 from engine_ext.guard.scheduler.ledger import Ledger
+from engine_ext.guard.scheduler.loads import Loads
 from engine_ext.guard.scheduler.taint import spread
 from engine_ext.guard.worker.inspector import Inspector
+from quant_methods.options import Options
 
 BLOCK, HASHED, BLOCKS = 32, 8, 24
 
@@ -34,8 +39,12 @@ class Cache:
         config = KVCacheConfig(BLOCKS, [], [KVCacheGroup.from_layers({str(i): c}) for i, c in enumerate(layers)])
         self.manager = KVCacheManager(config, max_model_len=128, scheduler_block_size=BLOCK, hash_block_size=HASHED)
         self.ledger, self.requests = Ledger(BLOCKS, {0: Geometry(BLOCK)}), {}
-        self.inspector = Inspector({0: Geometry(BLOCK)}, {0: 4}, BLOCKS, num_rows=1, device=torch.device("cpu"))
-        (self.tagging,) = watch(self.manager, self.ledger, self.requests)
+        self.inspector = Inspector(
+            {0: Geometry(BLOCK)}, {0: 4}, BLOCKS, num_rows=1, device=torch.device("cpu"), layers={}
+        )
+        audits = Audits(self.ledger, Options(checksums=False))
+        loads = Loads(self.ledger, None, Counter(), connector_verifies=False)
+        (self.tagging,) = watch(self.manager, self.requests, self.ledger, audits, loads, races=None)
 
     def prefill(self, name, tokens, ends):
         """Run a prompt in chunks. Returns the tokens that it found cached, and its last step's verdict."""
@@ -47,15 +56,19 @@ class Cache:
         for end in ends:
             self.manager.new_step_starts()
             assert self.manager.allocate_slots(request, end - start, **hit) is not None
-            self.tagging.note_scheduled([name], admitted=bool(hit))
+            if hit:
+                self.tagging.note_admitted(name)
+            else:
+                self.tagging.note_new_blocks([name])
             table, ids = torch.tensor(self.manager.get_block_ids(name)[:1]).int(), torch.tensor([tokens]).int()
             positions, bounds = torch.arange(start, end), torch.tensor([0, end - start]).int()
             slots = table[0, positions // BLOCK] * BLOCK + positions % BLOCK
             inputs = GroupInputs(
                 torch.tensor([0]), bounds, torch.tensor([end]).int(), ids[0, start:end], ids, table, slots
             )
-            inspection = self.inspector.prepare(self.ledger.close_step(), {name: 0}, {0: inputs})
-            code = int(self.inspector.run(inspection)[0, CODE])
+            update = self.ledger.close_step()
+            inspection = self.inspector.prepare(update, {name: 0}, {0: inputs})
+            code = int(self.inspector.run(update, inspection).findings[0, CODE])
             request.num_computed_tokens = start = end
             hit = {}
         return cached, code

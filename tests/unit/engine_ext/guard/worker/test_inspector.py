@@ -5,10 +5,11 @@ import pytest
 import torch
 
 from attention_backends.guard.checksums import cpu as checksums
+from attention_backends.guard.checksums.layout import Layer
 from attention_backends.guard.findings import CLEAN
 from attention_backends.guard.geometry import Geometry
 from attention_backends.guard.tags import cpu
-from engine_ext.guard.messages import Load, Update
+from engine_ext.guard.messages import NO_STORE_SLOT, BlockWork, Load, Update
 from engine_ext.guard.worker.inspector import Inspector
 from engine_ext.guard.worker.self_test import self_test
 
@@ -26,9 +27,10 @@ def test_self_test_passes_a_working_guard_and_stops_a_blind_one(geometry, monkey
         self_test(geometry, CPU, checksums=True)
 
 
-def test_self_test_stops_checksums_that_see_nothing(monkeypatch):
-    monkeypatch.setattr(checksums, "seal_or_verify", lambda *args: None)
-    with pytest.raises(RuntimeError, match="passed a wrong block"):
+@pytest.mark.parametrize(("kernel", "subject"), [("verify", "bit"), ("check_sentinels", "block")])
+def test_self_test_stops_checksums_that_see_nothing(monkeypatch, kernel, subject):
+    monkeypatch.setattr(checksums, kernel, lambda *args: None)
+    with pytest.raises(RuntimeError, match=f"passed a wrong {subject}"):
         self_test(Geometry(16), CPU, checksums=True)
 
 
@@ -39,7 +41,7 @@ def test_self_test_stops_a_guard_that_cries_wolf(monkeypatch):
 
 
 def test_rows_previous_request_is_hidden_from_the_next():
-    inspector = Inspector({3: Geometry(16)}, {3: 4}, num_blocks=5, num_rows=2, device=CPU)
+    inspector = Inspector({3: Geometry(16)}, {3: 4}, num_blocks=5, num_rows=2, device=CPU, layers={})
     for tags in ([7, 8, 9, 10], [11]):
         inspector.records.by_group[3].tile_sums.fill_(5)
         inspector.prepare(Update(0, expectations=[("r", 3, 0, array("q", tags))]), {"r": 1}, {})
@@ -47,12 +49,21 @@ def test_rows_previous_request_is_hidden_from_the_next():
     assert inspector.records.by_group[3].tile_sums.tolist() == [[5], [0]]
 
 
-def test_checksum_of_the_same_bytes_survives_a_new_owner_but_not_an_unwritten_slot():
-    """An offloaded block takes its checksum along, and its stamps are then made on the connector's word."""
-    cache = torch.ones(4, 8)
-    inspector = Inspector({0: Geometry(4)}, {0: 1}, num_blocks=4, num_rows=1, device=CPU, layers={0: [cache]})
-    tags, tokens = {1: 11, 2: 12, 3: 13}, np.arange(4, dtype=np.int32)
-    loads = [Load(0, 0, tokens[: 4 - (block == 3)], np.array([block]), np.array([tag])) for block, tag in tags.items()]
-    update = Update(0, tags, loads=loads, due_blocks=array("q", [1, 2, 3]), due_labels=array("q", [0, 0, 0]))
-    inspector.run(inspector.prepare(update, {}, {}))
-    assert inspector.records.checksums[1] == inspector.records.checksums[2] != inspector.records.checksums[3]
+@pytest.mark.parametrize("geometry", [Geometry(4), Geometry(4, cp_size=2, cp_rank=1)])
+def test_block_from_the_store_passes_in_any_place_but_only_with_its_bytes_in_order(geometry):
+    cache = torch.rand(5, 1, 1, 4, 8)
+    inspector = Inspector({0: geometry}, {0: 1}, num_blocks=5, num_rows=1, device=CPU, layers={0: [Layer([cache])]})
+
+    def load(block_ids, slot):
+        block_ids = np.array(block_ids)
+        work = BlockWork([Load(0, block_ids, block_ids + 10, block_ids * 0 + geometry.span, block_ids * 0 + slot)])
+        return [tags.tolist() for tags in inspector.block_worker.run(work)]
+
+    assert load([1], NO_STORE_SLOT) == []
+    inspector.block_worker.run(BlockWork(stores={7: 1}))
+    cache[2:] = cache[1]
+    cache[3] = cache[3].flip(2)
+    cache[4, 0, 0, 3, 7] += 1
+    assert load([2, 3, 4], 7) == [[0, 13, 14]]
+    inspector.block_worker.gets_its_own_bytes_back = False
+    assert load([3], 7) == []

@@ -1,0 +1,100 @@
+"""A request's ending counts only once its blocks have passed their last audit.
+
+vLLM finishes the request and sends its last output as usual, but the front end holds that back. The scheduler
+follows it with a clearance, or else with an error. The same serves a stop string: the front end finds it, holds its
+output, and aborts the request.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from vllm.v1.core.kv_cache_utils import KVCacheBlock
+from vllm.v1.core.sched.interface import PauseState
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.engine import EngineCoreOutput
+from vllm.v1.request import Request, RequestStatus
+
+from engine_ext.guard.messages import CLEARANCE_ID
+from engine_ext.guard.scheduler.audits import Audits
+from engine_ext.guard.scheduler.ledger import Ledger
+from engine_ext.guard.scheduler.stops import StoppingScheduler
+
+
+@dataclass(slots=True)
+class _Ending:
+    step: int  # Whose verdicts it waits for.
+    is_withdrawn: bool = False
+    parked_blocks: list[KVCacheBlock] = field(default_factory=list)
+
+
+class EndingScheduler(StoppingScheduler):
+    ledger: Ledger
+    audits: Audits
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._endings: dict[Request, _Ending] = {}
+        self._judged_step = -1  # The last whose verdicts have been acted on.
+        # The requests that may end in any step that samples: those for one token or an embedding, as in a prefill pool,
+        # and streaming sessions, whose turns the front end cannot hold back. Such a step audits them itself.
+        self._brief_ids: set[str] = set()
+
+    def add_request(self, request: Request) -> None:
+        super().add_request(request)
+        if self.requests.get(request.request_id) is request and (request.max_tokens == 1 or request.resumable):
+            self._brief_ids.add(request.request_id)
+
+    def _audit_last_steps(self, output: SchedulerOutput) -> None:
+        for request_id in output.num_scheduled_tokens.keys() & self._brief_ids:
+            self.audits.in_this_step(request_id, is_last=not self.requests[request_id].is_prefill_chunk)
+
+    def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
+        was_brief = request.request_id in self._brief_ids
+        self._brief_ids.discard(request.request_id)
+        if self.options.checksums and request.status != RequestStatus.FINISHED_ERROR:
+            self.audits.at_the_end(request.request_id)
+            is_audited = was_brief and request.status != RequestStatus.FINISHED_ABORTED
+            # vLLM schedules a step after any request has finished, with tokens or without.
+            self._endings[request] = _Ending(self._judged_step if is_audited else self.ledger.update.step)
+        return super()._free_request(request, *args, **kwargs)
+
+    def _free_request_blocks(self, request: Request) -> None:
+        """A connector's load is not ordered with the audit, so it must not be given these blocks before the verdict."""
+        ending = self._endings.get(request)
+        if ending is not None and self.connector is not None and ending.step > self._judged_step:
+            ending.parked_blocks = self.kv_cache_manager.pop_blocks_for_free(request)
+        else:
+            super()._free_request_blocks(request)
+
+    def _unpark(self, ending: _Ending) -> None:
+        self.kv_cache_manager.block_pool.free_blocks(reversed(ending.parked_blocks))
+        ending.parked_blocks = []
+
+    def _withdraw_endings(self, request_ids: set[str]) -> list[Request]:
+        """Returns those of these requests that have finished, but now get no clearance."""
+        withdrawn = []
+        for request, ending in self._endings.items():
+            if request.request_id in request_ids and not ending.is_withdrawn:
+                ending.is_withdrawn = True
+                withdrawn.append(request)
+        return withdrawn
+
+    def _emit_dropped_streaming_updates(self, outputs: dict[int, list[EngineCoreOutput]]) -> None:
+        """vLLM calls it before a step's outputs and again after them, so a brief request is cleared at once."""
+        super()._emit_dropped_streaming_updates(outputs)
+        if not self._endings:
+            return
+        for request in [request for request, ending in self._endings.items() if ending.step <= self._judged_step]:
+            ending = self._endings.pop(request)
+            if ending.parked_blocks:
+                self._unpark(ending)
+            if not ending.is_withdrawn:
+                outputs[request.client_index].append(EngineCoreOutput(CLEARANCE_ID, [], stop_reason=request.request_id))
+
+    def reset_prefix_cache(self, *args: Any, **kwargs: Any) -> bool:
+        for ending in self._endings.values():
+            self._unpark(ending)
+        is_reset = super().reset_prefix_cache(*args, **kwargs)
+        if is_reset and self.pause_state != PauseState.UNPAUSED:
+            self.ledger.update.before = None  # The engine may be going to sleep, which unmaps the cache.
+        return is_reset
