@@ -113,6 +113,8 @@ CALLABLES: dict[str, str] = {
         "self spec_decoding_stats kv_connector_stats cudagraph_stats perf_stats ec_connector_stats"
     ),
     "vllm.v1.core.sched.scheduler:Scheduler._preempt_request": "self request timestamp drop_stale_output",
+    "vllm.v1.core.sched.scheduler:Scheduler.has_requests": "self",
+    "vllm.v1.core.sched.scheduler:Scheduler.set_pause_state": "self pause_state",
     "vllm.v1.core.sched.scheduler:Scheduler._free_request": "self request delay_free_blocks",
     "vllm.v1.core.sched.scheduler:Scheduler._free_request_blocks": "self request",
     "vllm.v1.core.sched.scheduler:Scheduler._update_from_kv_xfer_finished": "self kv_connector_output",
@@ -174,6 +176,7 @@ CALLABLES: dict[str, str] = {
     ),
     "vllm.v1.executor.multiproc_executor:WorkerProc.worker_busy_loop": "self",
     "vllm.v1.executor.multiproc_executor:WorkerProc.async_output_busy_loop": "self",
+    "vllm.v1.worker.gpu_worker:Worker.init_device": "self",
     "vllm.v1.worker.gpu_worker:Worker.load_model": "self load_dummy_weights",
     "vllm.v1.worker.gpu_worker:Worker.initialize_from_config": "self kv_cache_config",
     "vllm.v1.worker.gpu_worker:Worker.compile_or_warm_up_model": "self",
@@ -320,7 +323,7 @@ ATTRIBUTES: dict[str, str] = {
         "block_tables req_states kv_cache_config kv_caches max_num_reqs"
     ),
     f"{_NIXL}.base_scheduler": (
-        "_handshake_data _kv_lease_duration _kv_cache_manager side_channel_host side_channel_port"
+        "_handshake_data _heartbeat_interval _kv_lease_duration _kv_cache_manager side_channel_host side_channel_port"
     ),
     f"{_NIXL}.base_worker": "_recving_metadata _reqs_to_send _logical_num_blocks compat_hash enforce_compat_hash",
     f"{_NIXL_SCHEDULER}._nixl_handshake_listener": "encoded_data target_pp_rank target_tp_rank",

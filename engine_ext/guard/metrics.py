@@ -12,6 +12,7 @@ from vllm.v1.metrics.loggers import AggregateStatLoggerBase
 from vllm.v1.metrics.stats import SchedulerStats
 
 from engine_ext.guard.messages import RULES
+from quant_methods.options import read_options
 
 # These names are public, and call a block a page.
 CHECKED = "snug_pages_checked"
@@ -59,6 +60,7 @@ class GuardMetrics(AggregateStatLoggerBase):
         # Every series starts at zero, so that an alert sees its first increase.
         model = vllm_config.model_config.served_model_name
         self._staging = {engine: staging.labels(model, engine) for engine in engine_indexes}
+        self._has_staging = read_options(vllm_config.additional_config).role == "prefill"
         self._series = {}  # By engine, and by the key under which the scheduler counts.
         for engine in engine_indexes:
             series = {name: counter.labels(model, engine) for name, counter in counters.items()}
@@ -74,7 +76,9 @@ class GuardMetrics(AggregateStatLoggerBase):
         carried = scheduler_stats.num_kv_fetch_reqs_by_stage
         if _STAGING_PARTS not in carried:  # These statistics did not come through `attach`.
             return
-        self._staging[engine_idx].set(carried.pop(_STAGING_PARTS) / _WHOLE)
+        staging_parts = carried.pop(_STAGING_PARTS)
+        if self._has_staging:
+            self._staging[engine_idx].set(staging_parts / _WHOLE)
         series = self._series[engine_idx]
         for key in carried.keys() & series.keys():
             series[key].inc(carried.pop(key))

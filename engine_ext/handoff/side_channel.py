@@ -3,6 +3,9 @@
 vLLM's question names a pipeline rank and a tensor parallel rank. snug's has `_FIT` and a digest in their place.
 """
 
+import math
+from time import monotonic
+
 import msgspec
 import safetensors.torch
 import zmq
@@ -22,6 +25,11 @@ class HandshakeReplies(dict):
         super().__init__()
         self._fit_digest = fit_digest
         self._fit_bytes = fit_bytes
+        self.last_asked = -math.inf
+
+    def __getitem__(self, question: tuple[object, object]) -> bytes:
+        self.last_asked = monotonic()
+        return super().__getitem__(question)
 
     def __missing__(self, question: tuple[object, object]) -> bytes:
         """A question may name a rank that is not here, and a KeyError would end the thread."""

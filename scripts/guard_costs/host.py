@@ -1,4 +1,4 @@
-"""The guard's Python in a step of decode, for 256 long requests on 8 ranks in vLLM's async engine core. No kernel runs."""
+"""The guard's Python in a step of decode, for 256 long requests on 8 ranks in vLLM's engine core. No kernel runs."""
 
 import pickle
 import statistics

@@ -12,9 +12,11 @@ from vllm.v1.core.kv_cache_utils import KVCacheBlock
 
 from attention_backends.guard.checksums.layout import Layer
 from attention_backends.guard.geometry import Geometry
+from engine_ext.guard.scheduler.audits import Audits
 from engine_ext.guard.scheduler.ledger import Ledger
 from engine_ext.guard.scheduler.loads import Loads
 from engine_ext.guard.worker.inspector import Inspector
+from quant_methods.options import Options
 
 _REPEATS = 21
 
@@ -27,7 +29,7 @@ def measure(context: int, block_size: int) -> dict[str, Any]:
     inspector = Inspector(groups, {0: len(blocks)}, 1 + len(blocks), 1, torch.device("cpu"), {0: [layer]})
     inspector.block_worker.kernels = SimpleNamespace(record=lambda *args: None)
     ledger = Ledger(1 + len(blocks), groups)
-    loads = Loads(ledger, None, Counter(), connector_verifies=False)
+    loads = Loads(ledger, Audits(ledger, Options()), None, Counter(), connector_verifies=False)
     request = SimpleNamespace(request_id="long", num_computed_tokens=context)
     ledger.grant(blocks)
     holding = ledger.sync_holding(request.request_id, 0, blocks)

@@ -394,7 +394,7 @@ class TestRecompute:
 
 
 class TestDeadDecodePool:
-    """Its handoffs are never read. A lease is 30 s, and the first heartbeat is due within two."""
+    """Its handoffs are never read. A lease is 30 s, and the first heartbeat is due within three."""
 
     @pytest.fixture(scope="class")
     @classmethod

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from vllm.v1.core.kv_cache_coordinator import KVCacheCoordinator
+from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.engine import FinishReason
 
 from engine_ext.guard.metrics import CHECKSUMMED, UNVERIFIED
@@ -104,6 +105,34 @@ def test_blocks_computed_from_changed_bytes_leave_the_prefix_cache_though_their_
         assert endings(engine) == [FinishReason.ABORT, FinishReason.LENGTH, FinishReason.LENGTH]
 
 
+def test_flipped_bit_is_found_before_a_pause_lets_the_cache_go():
+    with Engine(Setting(guard="recompute", asynchronous=True)) as engine:
+        victim = engine.add(prompt(0, 13), 40)
+        engine.add(prompt(1, 13), 40)
+        engine.step(6)
+        engine.worker.blocks[0][0][engine.manager.get_block_ids(victim.request_id)[0][0], 0] ^= [1, 0]
+        engine.may_stream_wrongly = True
+        engine.step(3)
+        engine.scheduler.set_pause_state(PauseState.PAUSED_ALL)
+        engine.step(10)  # As vLLM's engine process does, until it has no work.
+        assert not engine.is_busy
+        assert engine.core.reset_prefix_cache(reset_running_requests=True)
+        engine.scheduler.set_pause_state(PauseState.UNPAUSED)
+        engine.drain()
+        assert endings(engine) == [FinishReason.ERROR, FinishReason.LENGTH]
+
+
+def test_ending_whose_audit_is_dropped_is_an_error():
+    """vLLM drops the steps in flight when it recovers from a fault."""
+    with Engine(Setting()) as engine:
+        request = engine.add(prompt(0, 13), 3)
+        while not request.is_finished():
+            engine.step()
+        engine.scheduler.schedule()
+        engine.drain()
+        assert endings(engine) == [FinishReason.ERROR]
+
+
 @pytest.mark.parametrize("offload", OFFLOADS)
 class TestStore:
     def filled(self, offload, guard="recompute"):
@@ -194,7 +223,11 @@ class TestPublicFailures:
             engine.add(prompt(0, 25), 4)
             engine.drain()
 
-        self.replay(scenario, Setting(asynchronous=True, offload="simple"), "race")
+        setting = Setting(asynchronous=True, offload="simple")
+        self.replay(scenario, setting._replace(checksums=False), "race")
+        with Engine(setting) as engine:  # With checksums, the blocks wait for their audit, so there is no race.
+            scenario(engine)
+            assert not engine.violations
 
     def test_window_block_is_loaded_over_while_a_step_still_reads_it(self):
         """vllm#47728: blocks are freed by the tokens scheduled, not by those that have run."""

@@ -8,7 +8,7 @@ from vllm.platforms import current_platform
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT
 
-from engine_ext.cli.drill.damage import set_table_entry
+from engine_ext.cli.drill.damage import change_bytes, set_table_entry
 
 from rig.engines import Traffic, generate, greedy, scheduler_of, slow, start
 from rig.models.checkpoints import random_tokens
@@ -113,3 +113,20 @@ def test_blocks_that_a_connector_loads_raise_no_alarm(tiny, log, tmp_path):
     assert (first.num_cached_tokens, loaded.num_cached_tokens) == (0, 64)
     assert first.outputs[0].token_ids == loaded.outputs[0].token_ids == hit.outputs[0].token_ids
     assert not log.messages
+
+
+@pytest.mark.slow
+def test_changed_hit_is_not_taken_in_with_a_synchronous_load(tiny, log, tmp_path):
+    connector = KVTransferConfig(
+        kv_connector="ExampleConnector",
+        kv_role="kv_both",
+        kv_connector_extra_config={"shared_storage_path": str(tmp_path)},
+    )
+    with start(tiny(), kv_transfer_config=connector) as llm:
+        generate(llm, random_tokens(0, 70), greedy(1))
+        assert llm.reset_prefix_cache()
+        generate(llm, random_tokens(0, 70)[:20], greedy(1))
+        (cached,) = (block.block_id for block in Traffic(llm).block_pool.blocks if block.block_hash)
+        llm.collective_rpc(change_bytes, args=("zeroed", 0, cached, 0))
+        generate(llm, random_tokens(0, 70), greedy(1))
+    assert "broke rule 'checksum'" in log.text

@@ -191,11 +191,12 @@ def take_steps(traffic, num_steps):
 
 
 def take_steps_after(traffic, seconds, num_steps):
-    """As if so much more time had passed for the heartbeats. Leases go by another clock."""
+    """As if so much more time had passed for the heartbeats, and the last handshake were old. Leases are unchanged."""
     traffic.step(2)
     deadlines = get_kv_transfer_group().connector_worker._heartbeat_deadlines
     for request_id in deadlines:
         deadlines[request_id] -= seconds
+    traffic.scheduler.connector.connector_scheduler._handshake_data.last_asked -= 3 * seconds
     return take_steps(traffic, num_steps)
 
 

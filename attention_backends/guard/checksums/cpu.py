@@ -21,6 +21,7 @@ from quant_methods.kernels.simd import vectors as v
 from quant_methods.kernels.simd.vectors import Array
 
 ADDRESS, BLOCK_STRIDE, PART_STRIDE, SLOTS_IN_PART, SLOT_STRIDE, NUM_WORDS, FIRST_SLOT = range(len(Piece._fields))
+_LINE_WORDS = 16  # In a cache line.
 
 
 @v.inlined
@@ -41,6 +42,13 @@ def _address_of(pieces: Array, piece: int, block_id: int, offset: int) -> int:
         part, offset = divmod(offset, pieces[piece, SLOTS_IN_PART])
         address += part * pieces[piece, PART_STRIDE]
     return address + offset * pieces[piece, SLOT_STRIDE]
+
+
+@v.inlined
+def _prefetch(address: int, count: int) -> None:
+    words = numba.carray(v.pointer_to(address), count, np.uint32)
+    for first in range(0, count, _LINE_WORDS):
+        v.prefetch(words, first, (0,))
 
 
 @v.inlined
@@ -70,6 +78,8 @@ def _record(content_fields: Arrays, slots: Array) -> None:
         block_id, offset = divmod(slot, contents.block_size)
         if not NULL_BLOCK < block_id < len(contents.owners):
             continue
+        for piece in range(len(pieces)):  # The rows lie far apart, and the forward pass has pushed them out of L2.
+            _prefetch(_address_of(pieces, piece, block_id, offset), pieces[piece, NUM_WORDS])
         checksum = np.int64(0)
         for piece in range(len(pieces)):
             checksum += _piece_sum(pieces, piece, block_id, offset, pieces[piece, NUM_WORDS])
@@ -151,8 +161,8 @@ def operand(contents: Contents) -> Arrays:
     return tuple(field.numpy() if isinstance(field, torch.Tensor) else field for field in contents)
 
 
-def record(contents: Arrays, slots: torch.Tensor) -> None:
-    _record(contents, slots.numpy())
+def record(contents: Arrays, slots: torch.Tensor | Array) -> None:
+    _record(contents, np.asarray(slots))
 
 
 def verify(contents: Arrays, block_ids: torch.Tensor, tags: torch.Tensor, changed: torch.Tensor) -> None:

@@ -19,7 +19,7 @@ from engine_ext.extend.requested import can_stop_requests, is_guarded, requested
 from engine_ext.extend.subclasses import extend_instance
 from engine_ext.guard.front_end import offline
 from engine_ext.guard.front_end.endings import hold_endings
-from quant_methods.options import GUARD_OFF
+from quant_methods.options import GUARD_OFF, read_options
 
 
 @functools.cache
@@ -35,8 +35,7 @@ def install() -> None:
 
 def _hold_endings(stock: Stock, engine: AsyncLLM | LLMEngine, *args: Any, **kwargs: Any) -> None:
     stock(engine, *args, **kwargs)
-    options = requested_options(engine.vllm_config)
-    if options is not None and options.guard != "off" and options.checksums:
+    if is_guarded(engine.vllm_config) and read_options(engine.vllm_config.additional_config).checksums:
         hold_endings(engine.output_processor)
 
 

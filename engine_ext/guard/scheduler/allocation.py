@@ -251,7 +251,7 @@ class TaggingManager(SingleTypeKVCacheManager):
             first_in_flight = max(request.num_computed_tokens - request.num_in_flight_tokens, 0)
             first_read_index = self.geometry.first_read(first_in_flight) // self.block_size
             self.races.note_free(holding, max(first_read_index, holding.num_released), end_index)
-        self.audits.before_release(holding, end_index)
+        self.audits.before_the_step(holding, end_index)
         holding.num_released = end_index
 
 

@@ -3,6 +3,7 @@
     At a prefix hit       in the request's first step, so that changed bytes give no token
     At a release          before anything reuses the block: as a window moves on, at a preemption, and at the end
     In a last step        if the scheduler knows that it is the last, which spares the wait for the release's audit
+    At a pause            since the engine may then sleep, and its blocks be lost
     In a scrub            every `scrub_seconds`, so that a long answer need not run to its end on a flipped bit
 
 So no token leaves without a later audit of every block that it was computed from.
@@ -50,14 +51,10 @@ class Audits:
         if holding.group in self._groups:
             self._next_scrubs[holding] = monotonic() + self._scrub_seconds
 
-    def before_release(self, holding: Holding, end_index: int) -> None:
-        if self._is_due(holding, end_index):
-            self._add(self._ledger.update.work_before(), holding, end_index)
-
     def at_the_end(self, request_id: str) -> None:
         """The request has finished. A connector may keep its blocks for long, so this does not wait for the release."""
         for holding in self._holdings_of(request_id):
-            self.before_release(holding, len(holding.block_ids))
+            self.before_the_step(holding, len(holding.block_ids))
             holding.needs_audit = False
 
     def in_this_step(self, request_id: str, is_last: bool) -> None:
@@ -67,6 +64,14 @@ class Audits:
             if is_last:
                 self._after_the_step(holding, len(holding.block_ids))
                 holding.needs_audit = False
+
+    def before_the_step(self, holding: Holding, end_index: int) -> None:
+        if self._is_due(holding, end_index):
+            self._add(self._ledger.update.work_before(), holding, end_index)
+
+    def of_all(self) -> None:
+        for holding in self._next_scrubs:
+            self.before_the_step(holding, len(holding.block_ids))
 
     def waive(self, request_id: str) -> None:
         for holding in self._holdings_of(request_id):

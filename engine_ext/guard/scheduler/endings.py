@@ -8,16 +8,20 @@ output, and aborts the request.
 from dataclasses import dataclass, field
 from typing import Any
 
+from vllm.outputs import RequestError
 from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreOutput
 from vllm.v1.request import Request, RequestStatus
 
-from engine_ext.guard.messages import CLEARANCE_ID
+from engine_ext.guard.messages import BLOCK_FAILED, CLEARANCE_ID
+from engine_ext.guard.metrics import ABORTED
 from engine_ext.guard.scheduler.audits import Audits
 from engine_ext.guard.scheduler.ledger import Ledger
 from engine_ext.guard.scheduler.stops import StoppingScheduler
+
+_ANSWERED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
 
 
 @dataclass(slots=True)
@@ -51,10 +55,9 @@ class EndingScheduler(StoppingScheduler):
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
         was_brief = request.request_id in self._brief_ids
         self._brief_ids.discard(request.request_id)
-        if self.options.checksums and request.status != RequestStatus.FINISHED_ERROR:
+        if self.options.checksums:
             self.audits.at_the_end(request.request_id)
-            is_audited = was_brief and request.status != RequestStatus.FINISHED_ABORTED
-            # vLLM schedules a step after any request has finished, with tokens or without.
+            is_audited = was_brief and request.status in _ANSWERED
             self._endings[request] = _Ending(self._judged_step if is_audited else self.ledger.update.step)
         return super()._free_request(request, *args, **kwargs)
 
@@ -70,14 +73,26 @@ class EndingScheduler(StoppingScheduler):
         self.kv_cache_manager.block_pool.free_blocks(reversed(ending.parked_blocks))
         ending.parked_blocks = []
 
-    def _withdraw_endings(self, request_ids: set[str]) -> list[Request]:
-        """Returns those of these requests that have finished, but now get no clearance."""
-        withdrawn = []
+    def has_requests(self) -> bool:
+        """The engine goes on stepping, and a pause does not complete, until each audit has run and been judged."""
+        return super().has_requests() or bool(self._endings) or self.ledger.update.before is not None
+
+    def report_stop(self, request: Request, error: RequestError) -> None:
+        super().report_stop(request, error)
+        if request in self._endings:
+            self._endings[request].is_withdrawn = True
+
+    def _withdraw_unjudged(self, next_step: int) -> None:
+        """vLLM drops the steps in flight when it recovers from a fault, and with them their audits."""
         for request, ending in self._endings.items():
-            if request.request_id in request_ids and not ending.is_withdrawn:
-                ending.is_withdrawn = True
-                withdrawn.append(request)
-        return withdrawn
+            if self._judged_step < ending.step < next_step and not ending.is_withdrawn:
+                self.guard_counts[ABORTED] += 1
+                self.report_stop(request, BLOCK_FAILED)
+
+    def _endings_of(self, request_ids: set[str]) -> list[Request]:
+        """Those of these requests that have finished, and still await their clearance."""
+        awaiting = (request for request, ending in self._endings.items() if not ending.is_withdrawn)
+        return [request for request in awaiting if request.request_id in request_ids]
 
     def _emit_dropped_streaming_updates(self, outputs: dict[int, list[EngineCoreOutput]]) -> None:
         """vLLM calls it before a step's outputs and again after them, so a brief request is cleared at once."""
@@ -91,10 +106,16 @@ class EndingScheduler(StoppingScheduler):
             if not ending.is_withdrawn:
                 outputs[request.client_index].append(EngineCoreOutput(CLEARANCE_ID, [], stop_reason=request.request_id))
 
+    def set_pause_state(self, pause_state: PauseState) -> None:
+        """The engine may go on to sleep, which preempts its requests and then unmaps their blocks."""
+        super().set_pause_state(pause_state)
+        if pause_state == PauseState.PAUSED_ALL:
+            self.audits.of_all()
+
     def reset_prefix_cache(self, *args: Any, **kwargs: Any) -> bool:
         for ending in self._endings.values():
             self._unpark(ending)
         is_reset = super().reset_prefix_cache(*args, **kwargs)
         if is_reset and self.pause_state != PauseState.UNPAUSED:
-            self.ledger.update.before = None  # The engine may be going to sleep, which unmaps the cache.
+            self.ledger.update.before = None  # It may never read the cache, which sleep unmaps.
         return is_reset

@@ -12,6 +12,7 @@ from vllm.v1.request import Request
 from attention_backends.guard.records import NO_TAG
 from engine_ext.guard.messages import NO_STORE_SLOT, BlockWork, Load
 from engine_ext.guard.metrics import UNVERIFIED
+from engine_ext.guard.scheduler.audits import Audits
 from engine_ext.guard.scheduler.holding import Holding
 from engine_ext.guard.scheduler.ledger import Ledger
 from engine_ext.guard.scheduler.store import Store
@@ -28,8 +29,11 @@ class _Started(NamedTuple):
 
 
 class Loads:
-    def __init__(self, ledger: Ledger, store: Store | None, counts: Counter[str], connector_verifies: bool) -> None:
+    def __init__(
+        self, ledger: Ledger, audits: Audits, store: Store | None, counts: Counter[str], connector_verifies: bool
+    ) -> None:
         self._ledger = ledger
+        self._audits = audits
         self._store = store
         self._counts = counts
         self._connector_verifies = connector_verifies
@@ -92,7 +96,10 @@ class Loads:
             is_trusted = (store_slots == NO_STORE_SLOT) & (tags != NO_TAG)
             self._counts[UNVERIFIED] += int(np.count_nonzero(is_trusted[first_index:]))
         if is_sync and store_slots.max() == NO_STORE_SLOT:
-            first_index = 0  # Such a connector may also write over the blocks of a local prefix hit.
+            # Such a connector may also write over the blocks of a local prefix hit. So those are audited first, and
+            # then taken in with the others.
+            self._audits.before_the_step(holding, first_index)
+            first_index = 0
 
         block_ids = np.array(holding.block_ids[:end_index])
         num_positions = np.minimum(end - span * np.arange(end_index), span)

@@ -46,7 +46,7 @@ class RecoveringScheduler(EndingScheduler):
 
         suspects = overwritten | self._blocks_of(taints)  # Before the requests let them go.
         unheard = {violation.request_id for violation in violations if violation.rule == NO_VERDICT}
-        aborted = self._withdraw_endings(unheard | found_late.keys())
+        aborted = self._endings_of(unheard | found_late.keys())
         aborted += self._recompute_or_abort(step, taints, violators, found_late)
         self.guard_counts[ABORTED] += len(aborted)
         suspects |= self._untraceable_blocks(taints, changed_bytes)
@@ -84,7 +84,7 @@ class RecoveringScheduler(EndingScheduler):
         """Every cached block past the fault's position, in the two cases in which the ledger cannot name the bad ones.
 
         A request may have read the changed bytes, cached what it computed from them, and finished long ago. And the
-        ledger does not follow the hash of a cached Mamba state.
+        ledger does not know from which positions a cached Mamba state was computed.
         """
         has_states = any(geometry.is_recurrent for geometry in self.ledger.groups.values())
         untraceable = taints if has_states else changed_bytes

@@ -65,7 +65,9 @@ class GuardedScheduler(RecoveringScheduler):
         store = None
         if self.options.checksums and (leaf := followed_store(self.connector, self.kv_cache_config)):
             store = Store(self.connector, leaf, self.ledger, self.requests, self.hash_block_size)
-        loads = Loads(self.ledger, store, self.guard_counts, connector_verifies=self.options.role != "both")
+        loads = Loads(
+            self.ledger, self.audits, store, self.guard_counts, connector_verifies=self.options.role != "both"
+        )
         if self.connector is not None and has_kv_checksum(self.vllm_config.kv_transfer_config):
             extend_instance(self.kv_checksum, CountingKVChecksums)
             self.kv_checksum.loads = loads
@@ -107,6 +109,8 @@ class GuardedScheduler(RecoveringScheduler):
             assert not scheduler_output.num_scheduled_tokens, "A step with tokens has lost the guard's update."
             return super().update_from_output(scheduler_output, model_runner_output)
 
+        if update.step > self._judged_step + 1:
+            self._withdraw_unjudged(update.step)
         if update.before or update.after:
             self._count_audits(update)
         violations = self._violations_of(update.step, scheduler_output, model_runner_output)

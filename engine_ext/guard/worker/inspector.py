@@ -21,21 +21,14 @@ class _GroupStep(NamedTuple):
 
     operands: Operands
     contents: Any  # None without checksums.
-    slots: torch.Tensor
+    slots: Any
 
 
 class Inspection(NamedTuple):
     """One step's kernels, ready to launch."""
 
     groups: list[_GroupStep]  # Empty in a step without tokens.
-    findings: torch.Tensor
-
-
-class Results(NamedTuple):
-    """What the kernels write, on the device."""
-
-    findings: torch.Tensor  # int64 [groups * requests, FINDING_COLUMNS]
-    changed: list[torch.Tensor]  # As `BlockWorker.run` gives them.
+    findings: torch.Tensor  # int64 [groups * requests, FINDING_COLUMNS], which the kernels fill.
 
 
 class Inspector:
@@ -94,11 +87,11 @@ class Inspector:
             # With one group there is no slice, since making a view costs host time.
             own = findings if len(group_inputs) == 1 else findings[nth * num_requests : (nth + 1) * num_requests]
             operands = self.tag_kernels.operands(self.records.by_group[group], self.groups[group], inputs, own)
-            steps.append(_GroupStep(operands, self._contents.get(group), inputs.slots))
+            steps.append(_GroupStep(operands, self._contents.get(group), GroupInputs(*operands.inputs).slots))
         return Inspection(steps, findings)
 
-    def run(self, update: Update, inspection: Inspection) -> Results:
-        """Call it after the forward pass.
+    def run(self, update: Update, inspection: Inspection) -> list[torch.Tensor]:
+        """Call it after the forward pass. Returns the results of the step's `BlockWork`.
 
         All that the step wrote is noted before anything is compared, since a request may read what another has just
         written. The sentinels come last, so they also catch an overwrite that came in time to get into a checksum.
@@ -119,4 +112,4 @@ class Inspector:
                 self.tag_kernels.check(*operands)
             if contents is not None:
                 self.checksum_kernels.check_sentinels(contents, *operands)
-        return Results(inspection.findings, self._changed)
+        return self._changed

@@ -65,8 +65,9 @@ def _step(geometry: Geometry, device: torch.device, first_written: int, seq_len:
 
 def _require(inspector: Inspector, update: Update, inputs: GroupInputs, is_sound: bool, subject: str) -> None:
     inspector.begin(update)
-    findings, changed = inspector.run(update, inspector.prepare(update, {_REQUEST_ID: 0}, {_GROUP: inputs}))
-    is_clean = int(findings[0, CODE]) == CLEAN and not any(tags.any() for tags in changed)
+    inspection = inspector.prepare(update, {_REQUEST_ID: 0}, {_GROUP: inputs})
+    changed = inspector.run(update, inspection)
+    is_clean = int(inspection.findings[0, CODE]) == CLEAN and not any(tags.any() for tags in changed)
     if is_clean != is_sound:
         mistake = "flagged a sound" if is_sound else "passed a wrong"
         raise RuntimeError(

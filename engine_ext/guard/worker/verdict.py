@@ -1,55 +1,57 @@
 """Turns what a step's kernels wrote into a `Verdict`."""
 
-import ctypes
 from array import array
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from attention_backends.guard.findings import BLOCKS_READ, CLEAN, CODE, FINDING_COLUMNS, FIRST_WRITTEN, decode
+from attention_backends.guard.records import NO_TAG
 from attention_backends.guard.rules import Rule
 from engine_ext.guard.messages import Verdict, Violation, name_of
 from engine_ext.guard.worker.checkpoints import Stray
-from engine_ext.guard.worker.inspector import Results
 
 _CLEAN_BYTES = array("q", [CLEAN]).tobytes()
 
 
-def _bytes_of(tensor: torch.Tensor) -> bytes:
-    """After a step's other work, each call into numpy or torch costs more than all that is done with these."""
-    return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
-
-
 class PendingVerdict:
-    """Starts the copies to the host when it is made. Only `read` waits for the device."""
+    """All that can be is done when it is made: after a forward pass on the CPU, each call into torch is slow."""
 
     def __init__(
         self,
         step: int,
         rank: int,
-        results: Results,
+        findings: torch.Tensor,
         groups: Sequence[int],
         request_ids: Sequence[str],
         strays: Sequence[Stray],
     ) -> None:
-        """There is a finding for each of `request_ids` in the first of `groups`, then in the second, and so on."""
+        """`findings` gets one for each of `request_ids` in the first of `groups`, then in the second, and so on."""
         self.step = step
         self.rank = rank
         self.groups = groups
         self.request_ids = request_ids
         self.strays = strays
-        self.findings, self.changed = results
-        self.copied = None
-        if self.findings.is_cuda:
-            self.findings = self.findings.to("cpu", non_blocking=True)
-            self.changed = [tags.to("cpu", non_blocking=True) for tags in self.changed]
-            self.copied = torch.cuda.Event(blocking=True)
-            self.copied.record()
+        self._on_device = findings if findings.is_cuda else None
+        self._findings: Any = None if findings.is_cuda else findings.numpy()
+        self._changed: Sequence[torch.Tensor] = ()
+        self._copied = None
+
+    def start_copy(self, changed: Sequence[torch.Tensor]) -> None:
+        """Call it once the kernels have been launched. `changed` is from `Inspector.run`."""
+        self._changed = changed
+        if self._on_device is not None:
+            self._findings = self._on_device.to("cpu", non_blocking=True).numpy()
+            self._changed = [tags.to("cpu", non_blocking=True) for tags in changed]
+            self._copied = torch.cuda.Event(blocking=True)
+            self._copied.record()
 
     def read(self) -> Verdict:
-        if self.copied is not None:
-            self.copied.synchronize()
-        words = array("q", _bytes_of(self.findings))
+        """Only this waits for the device."""
+        if self._copied is not None:
+            self._copied.synchronize()
+        words = array("q", self._findings.tobytes())
         codes = words[CODE::FINDING_COLUMNS]
         blocks_read = sum(words[BLOCKS_READ::FINDING_COLUMNS])
 
@@ -61,14 +63,10 @@ class PendingVerdict:
                     violations.append(self._violation_of_code(index, code, first_written[index]))
             for stray in self.strays:
                 violations.append(self._violation_of_stray(stray, first_written[stray.request]))
-        return Verdict(self.step, self.rank, blocks_read, violations, self._changed_tags())
-
-    def _changed_tags(self) -> list[int]:
         changed_tags: list[int] = []
-        for tags in self.changed:
-            if _bytes_of(tags) != bytes(tags.nbytes):
-                changed_tags += filter(None, tags.tolist())
-        return changed_tags
+        for tags in map(torch.Tensor.numpy, self._changed):
+            changed_tags += tags[tags != NO_TAG].tolist()
+        return Verdict(self.step, self.rank, blocks_read, violations, changed_tags)
 
     def _violation_of_code(self, index: int, code: int, first_written: int) -> Violation:
         position, rule, block_id = decode(code)

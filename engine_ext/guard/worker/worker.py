@@ -1,8 +1,8 @@
 """The guard in vLLM's worker: one check for each step, after the forward pass and outside any CUDA graph."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm.distributed import get_dcp_group, get_pp_group
 from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
@@ -14,8 +14,8 @@ from engine_ext.extend.subclasses import extend_instance
 from engine_ext.guard.connectors import followed_store, is_store_writer
 from engine_ext.guard.executor import PendingCheckedOutput, PendingLoneVerdict
 from engine_ext.guard.groups import guarded_groups
-from engine_ext.guard.messages import Update, Verdict, update_of
-from engine_ext.guard.worker.checkpoints import stray_checkpoints
+from engine_ext.guard.messages import Update, update_of
+from engine_ext.guard.worker.checkpoints import Stray, stray_checkpoints
 from engine_ext.guard.worker.gaps import gaps_in_groups, gaps_in_settings
 from engine_ext.guard.worker.inspector import Inspection, Inspector
 from engine_ext.guard.worker.layers import layers_of
@@ -26,28 +26,30 @@ from engine_ext.guard.worker.verdict import PendingVerdict
 from engine_ext.loading.report import ReportingWorker
 
 
+class _Check(NamedTuple):
+    """One step's."""
+
+    inspection: Inspection
+    verdict: PendingVerdict
+    reply_class: type[PendingCheckedOutput] | None  # None if the guard has not seen what attention was given.
+
+
 class GuardedWorker(ReportingWorker):
-    # Of the present step.
-    _inspection: Inspection | None = None
-    _read_verdict: Callable[[], Verdict] | None = None
-    _reply_class = PendingCheckedOutput
+    _check: _Check | None = None  # Of the present step.
 
     # A step.
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> Any:
         runner = self.model_runner
         runner.attention_inputs = None
-        self._inspection = None
-        self._read_verdict = None
+        self._check = None
         update = update_of(scheduler_output)
         if update is None:
             return super().execute_model(scheduler_output)
 
         self.inspector.begin(update)
         has_tokens = scheduler_output.total_num_scheduled_tokens > 0
-        if self.device.type == "cpu":
-            # A GPU's forward pass hides the host's work. A CPU's empties the processor's caches, which makes the same
-            # work slower afterwards. So there, all that does not need the pass comes before it.
+        if self._prepares_first:
             runner.before_forward = partial(self._prepare, update, has_tokens)
         try:
             output = super().execute_model(scheduler_output)
@@ -55,42 +57,50 @@ class GuardedWorker(ReportingWorker):
             runner.before_forward = None
 
         # The check cannot wait for `sample_tokens`, where a drafter overwrites attention's inputs.
-        self._read_verdict = self._start_check(update, has_tokens)
-        self._reply_class = PendingCheckedOutput if update.output_rank in (None, self.rank) else PendingLoneVerdict
-        return self._with_verdict(output)
+        check = self._check or self._prepare(update, has_tokens)
+        check.verdict.start_copy(self.inspector.run(update, check.inspection))
+        return None if output is None else self._with_verdict(output)
 
     def sample_tokens(self, grammar_output: Any) -> Any:
         return self._with_verdict(super().sample_tokens(grammar_output))
 
     def _with_verdict(self, output: Any) -> Any:
-        """`execute_model` gives no output if `sample_tokens` is to follow. The verdict goes with whichever does."""
-        if output is None or self._read_verdict is None:
+        """`execute_model` gives no output if `sample_tokens` is to follow. The verdict goes with whichever does.
+
+        An output without one breaks the rule `no verdict`.
+        """
+        if output is None or self._check is None or self._check.reply_class is None:
             return output
-        return self._reply_class(output, self._read_verdict)
+        return self._check.reply_class(output, self._check.verdict.read)
 
-    def _prepare(self, update: Update, has_tokens: bool) -> Inspection:
+    def _prepare(self, update: Update, has_tokens: bool) -> _Check:
         """Applies the update on the step's first call. A later call gets the same result."""
-        if self._inspection is None:
-            runner = self.model_runner
-            group_inputs = runner.recorded_inputs(self.inspector.groups) if has_tokens else {}
-            self._inspection = self.inspector.prepare(update, runner.req_states.req_id_to_index, group_inputs)
-        return self._inspection
-
-    def _start_check(self, update: Update, has_tokens: bool) -> Callable[[], Verdict] | None:
-        """Launches the kernels, and returns what reads the verdict. None breaks the rule `no verdict`."""
+        if self._check is not None:
+            return self._check
+        runner = self.model_runner
         groups = self.inspector.groups
-        inspection = self._prepare(update, has_tokens)
-        results = self.inspector.run(update, inspection)
-        if not inspection.groups:
-            if has_tokens and groups:
-                return None  # Attention ran on inputs that the guard did not see, so the scheduler must stop the step.
-            return PendingVerdict(update.step, self.rank, results, groups=(), request_ids=(), strays=()).read
+        group_inputs = runner.recorded_inputs(groups) if has_tokens else {}
+        inspection = self.inspector.prepare(update, runner.req_states.req_id_to_index, group_inputs)
 
-        batch = self.model_runner.attention_inputs.batch
-        strays = stray_checkpoints(update, batch.req_ids, prefill_checkpoints(batch), groups)
-        return PendingVerdict(update.step, self.rank, results, list(groups), batch.req_ids, strays).read
+        request_ids: Sequence[str] = ()
+        strays: Sequence[Stray] = ()
+        if group_inputs:
+            batch = runner.attention_inputs.batch
+            request_ids = batch.req_ids
+            strays = stray_checkpoints(update, request_ids, prefill_checkpoints(batch), groups)
+        verdict = PendingVerdict(update.step, self.rank, inspection.findings, list(groups), request_ids, strays)
+
+        reply_class = PendingCheckedOutput if update.output_rank in (None, self.rank) else PendingLoneVerdict
+        is_blind = has_tokens and groups and not group_inputs
+        self._check = _Check(inspection, verdict, None if is_blind else reply_class)
+        return self._check
 
     # Start-up.
+
+    def init_device(self) -> None:
+        super().init_device()
+        if not get_pp_group().is_last_rank:
+            reply_from_a_thread()
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         """Allocates before warm-up, so an extensible cache is sized around the guard, and outside what sleep unmaps.
@@ -113,9 +123,10 @@ class GuardedWorker(ReportingWorker):
                 layers[group] = own_layers
         num_blocks = kv_cache_config.num_blocks
         self.inspector = Inspector(groups, table_widths, num_blocks, runner.max_num_reqs, self.device, layers)
+        # A GPU's forward pass hides the host's work. A CPU's empties the processor's caches, which makes the same work
+        # slower afterwards. So there, all that does not need the pass comes before it.
+        self._prepares_first = self.device.type == "cpu"
         self._gaps = list(gaps_in_groups(runner.kv_cache_config, groups, layers))
-        if self.vllm_config.parallel_config.pipeline_parallel_size > 1 and not get_pp_group().is_last_rank:
-            reply_from_a_thread()
 
     def finish_start_up(self) -> None:
         """An extensible cache has no connector until it has its size."""

@@ -19,6 +19,7 @@ from engine_ext.handoff.terms import secret_difference, terms_difference, versio
 
 _MAX_REMEMBERED_HANDOFFS = 4096
 _LEASES_TO_STALL = 10  # Five minutes by default. A busy link is slow, and must not be taken for a dead one.
+_HEARTBEATS_IN_A_LEASE = 30  # vLLM sends 6. A prefill pool may take back a handoff that is not claimed soon.
 _ASKED_TO_PREFILL = Refusal(
     "This is a decode pool, and was asked to prefill; give it to the router as --decode.", is_lasting=True
 )
@@ -37,6 +38,7 @@ class DecodeSide(PeerScheduler):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self._heartbeat_interval = self._kv_lease_duration / _HEARTBEATS_IN_A_LEASE
         self.arrivals: dict[str, Arrival] = {}  # By the reader's request id.
         self._group_id_by_lane: dict[str, int] = {}
         # The reader's request id for each recent handoff, which the prefill pool's engine id and request id name.

@@ -4,6 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 from copy import copy
 from dataclasses import dataclass, field
+from time import monotonic
 from typing import Any
 
 import msgspec
@@ -22,6 +23,7 @@ from engine_ext.handoff.prefill.staging import StagingOrder
 from engine_ext.handoff.prompts import first_sample_id, hash_media, hash_prompt, is_later_prompt
 from engine_ext.handoff.side_channel import HandshakeReplies
 
+_HANDSHAKE_LEASES = 1 / 3  # The longest that one is taken to last.
 _ASKED_TO_DECODE = Refusal(
     "This is a prefill pool, and was asked to decode; give it to the router as --prefill.", is_lasting=True
 )
@@ -69,7 +71,7 @@ class PrefillSide(PeerScheduler):
 
         self._require_side_channel()
         first = metadata[0, 0]
-        self._handshake_data: dict[tuple[int, int], bytes] = HandshakeReplies(first.fit_digest, first.fit_bytes)
+        self._handshake_data = HandshakeReplies(first.fit_digest, first.fit_bytes)
         payloads = {}
         for rank, worker in metadata.items():
             payloads[rank] = NixlHandshakePayload(worker.compatibility_hash, worker.agent_metadata_bytes)
@@ -130,7 +132,7 @@ class PrefillSide(PeerScheduler):
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Any:
         """Adds an order for each prompt that ends in this step. `StagingWorker.execute_model` takes them."""
         metadata = super().build_connector_meta(scheduler_output)
-        metadata.is_short_of_staging = bool(self._staging_queue)
+        metadata.is_short_of_staging = bool(self._staging_queue) and not self._may_be_shaking_hands()
         metadata.staging_orders = []
         for request_id, num_scheduled in scheduler_output.num_scheduled_tokens.items():
             shipment = self.shipments.get(request_id)
@@ -140,6 +142,10 @@ class PrefillSide(PeerScheduler):
             if 0 < num_prompt_tokens_left <= num_scheduled:
                 metadata.staging_orders.append(self._order_for(shipment))
         return metadata
+
+    def _may_be_shaking_hands(self) -> bool:
+        """Until its first handshake has ended, a decode pool cannot claim its handoffs."""
+        return monotonic() - self._handshake_data.last_asked < _HANDSHAKE_LEASES * self._kv_lease_duration
 
     def _order_for(self, shipment: Shipment) -> StagingOrder:
         request_id = shipment.request.request_id

@@ -19,9 +19,9 @@ from engine_ext.handoff.layers import typed_views
 from engine_ext.handoff.peer import PeerWorker
 from engine_ext.handoff.prefill.staging import StagingBuffer, StagingOrder
 
-# A decode pool sends a heartbeat for a handoff as soon as it has the request, and then six times in a lease. While
-# prompts wait for staging blocks, a handoff loses its own once it has gone without one for these parts of a lease.
-_FIRST_HEARTBEAT_LEASES = 1 / 15  # Two seconds by default.
+# While prompts wait for staging blocks, a handoff loses its own once it has gone without a decode pool's heartbeat for
+# these parts of a lease. Before the first, nobody has claimed it.
+_FIRST_HEARTBEAT_LEASES = 1 / 10  # Three seconds by default.
 _NEXT_HEARTBEAT_LEASES = 1 / 3
 
 

@@ -45,6 +45,7 @@ class Setting(NamedTuple):
     caching: bool = True
     offload: str = ""  # One of OFFLOADS.
     guard: str = "abort"
+    checksums: bool = True
     scrub_steps: int = 10**6  # The simulation's clock ticks once in a step.
     policy: str = "fcfs"
     memory: str = "LBHNC"
@@ -102,7 +103,9 @@ def _config(setting):
             kv_connector=connector, kv_role="kv_both", kv_connector_extra_config=extra
         )
     copies = setting.layout == "full+state" and setting.caching
-    options = {"guard": setting.guard} | ({} if setting.guard == "off" else {"scrub_seconds": setting.scrub_steps})
+    options = {"guard": setting.guard}
+    if setting.guard != "off":
+        options |= {"scrub_seconds": setting.scrub_steps} if setting.checksums else {"checksums": False}
     with mock.patch.object(type(current_platform), "uses_standalone_cpu_model_runner", return_value=False):
         return EngineArgs(
             model,
@@ -244,29 +247,26 @@ class Engine:
             self.steps += 1
             outputs, executed = self.core.step_fn()
             self.core.post_step(executed)
-            for output in outputs[0].outputs if outputs else ():
-                self._receive(output)
+            clients = [self._receive(output) for output in (outputs[0].outputs if outputs else ())]
+            for client in clients:
+                if client.ending == FinishReason.LENGTH or not self.may_stream_wrongly:
+                    assert client.received == client.answer[: len(client.received)], "a wrong token got out"
+                assert client.ending != FinishReason.LENGTH or client.received == client.answer
 
     def _receive(self, output):
-        """As the front end does, this holds a success back until its clearance."""
-        if output.request_id == CLEARANCE_ID:
-            client = self.clients[output.stop_reason]
-            if client.ending != FinishReason.ABORT:
-                self._deliver(client, client.held)
-            return
-        client = self.clients[output.request_id]
-        if output.finish_reason == FinishReason.LENGTH and self.setting.guard != "off":
-            client.held = output
-        elif not (client.ending == FinishReason.ABORT and output.finish_reason == FinishReason.ERROR):
-            self._deliver(client, output)  # The audit of a request that its client has aborted may fail too.
-
-    def _deliver(self, client, output):
+        """As the front end does, this holds a success back until its clearance. Returns the output's client."""
+        is_clearance = output.request_id == CLEARANCE_ID
+        client = self.clients[output.stop_reason if is_clearance else output.request_id]
+        if client.ending == FinishReason.ABORT and (is_clearance or output.finish_reason == FinishReason.ERROR):
+            return client  # An aborted request is audited too.
         assert client.ending is None
+        if output.finish_reason == FinishReason.LENGTH and self.setting.guard != "off" and self.setting.checksums:
+            client.held = output
+            return client
+        output = client.held if is_clearance else output
         client.received += output.new_token_ids
         client.ending = output.finish_reason
-        if client.ending == FinishReason.LENGTH or not self.may_stream_wrongly:
-            assert client.received == client.answer[: len(client.received)], "a wrong token got out"
-        assert client.ending != FinishReason.LENGTH or client.received == client.answer
+        return client
 
     def step_unchecked(self, count):
         for _ in range(count):

@@ -43,7 +43,7 @@ class Cache:
             {0: Geometry(BLOCK)}, {0: 4}, BLOCKS, num_rows=1, device=torch.device("cpu"), layers={}
         )
         audits = Audits(self.ledger, Options(checksums=False))
-        loads = Loads(self.ledger, None, Counter(), connector_verifies=False)
+        loads = Loads(self.ledger, audits, None, Counter(), connector_verifies=False)
         (self.tagging,) = watch(self.manager, self.requests, self.ledger, audits, loads, races=None)
 
     def prefill(self, name, tokens, ends):
@@ -68,7 +68,8 @@ class Cache:
             )
             update = self.ledger.close_step()
             inspection = self.inspector.prepare(update, {name: 0}, {0: inputs})
-            code = int(self.inspector.run(update, inspection).findings[0, CODE])
+            self.inspector.run(update, inspection)
+            code = int(inspection.findings[0, CODE])
             request.num_computed_tokens = start = end
             hit = {}
         return cached, code
