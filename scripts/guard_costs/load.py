@@ -27,7 +27,7 @@ def measure(context: int, block_size: int) -> dict[str, Any]:
     blocks = [KVCacheBlock(block_id) for block_id in range(1, 1 + context // block_size)]
     layer = Layer([torch.zeros(1, 1, 1, block_size, 1)])
     inspector = Inspector(groups, {0: len(blocks)}, 1 + len(blocks), 1, torch.device("cpu"), {0: [layer]})
-    inspector.block_worker.kernels = SimpleNamespace(record=lambda *args: None)
+    inspector.block_worker.kernels = SimpleNamespace(record=lambda *args: None)  # type: ignore[assignment]
     ledger = Ledger(1 + len(blocks), groups)
     loads = Loads(ledger, Audits(ledger, Options()), None, Counter(), connector_verifies=False)
     request = SimpleNamespace(request_id="long", num_computed_tokens=context)

@@ -13,7 +13,7 @@ _TAG_BYTES = 4 + 8 + _SECTOR_BYTES  # A block's entry in the table, its expectat
 
 
 class _Layers(NamedTuple):
-    count: int
+    num_layers: int
     slot_bytes: int
     top_k: int | None = None  # Sparse attention reads only so many slots.
 
@@ -25,12 +25,14 @@ _MODELS = {
 
 
 def _shares(model: list[_Layers], context: int) -> dict[str, float]:
-    slot_bytes = sum(layers.count * layers.slot_bytes for layers in model)
-    sentinel_bytes = sum(layers.count for layers in model) * SENTINEL_WORDS * WORD_BYTES
+    slot_bytes = sum(layers.num_layers * layers.slot_bytes for layers in model)
+    sentinel_bytes = sum(layers.num_layers for layers in model) * SENTINEL_WORDS * WORD_BYTES
     attention = 0
     guard = dict.fromkeys(("tags", "sentinels", "checksums at the write"), 0)
     for length in range(context, context + _ANSWER_TOKENS):
-        attention += sum(layers.count * layers.slot_bytes * min(length, layers.top_k or length) for layers in model)
+        attention += sum(
+            layers.num_layers * layers.slot_bytes * min(length, layers.top_k or length) for layers in model
+        )
         num_blocks = -(-length // _BLOCK_SIZE)
         guard["tags"] += length * _STAMP_BYTES + num_blocks * _TAG_BYTES
         guard["sentinels"] += num_blocks * (sentinel_bytes + _SECTOR_BYTES)  # The tags are in L2 by then.

@@ -1,5 +1,7 @@
 """Checksums and sentinels on the CPU. layout.py has the formulas, and reference.py says what each kernel does."""
 
+from typing import Any
+
 import numba
 import numpy as np
 import torch
@@ -72,7 +74,7 @@ def _sentinel(pieces: Array, num_layers: int, block_id: int, offset: int) -> np.
 @v.serial
 def _record(content_fields: Arrays, slots: Array) -> None:
     """It is serial: a slot costs a thousandth of what computing it did."""
-    contents = Contents(*content_fields)
+    contents: Any = Contents(*content_fields)
     pieces = contents.pieces
     for slot in slots:
         block_id, offset = divmod(slot, contents.block_size)
@@ -91,7 +93,7 @@ def _record(content_fields: Arrays, slots: Array) -> None:
 @v.serial
 def _has_changed(content_fields: Arrays, block_id: int, tag: int) -> bool:
     """It takes each piece through all the slots, which is the order of the bytes in memory."""
-    contents = Contents(*content_fields)
+    contents: Any = Contents(*content_fields)
     if contents.owners[block_id] != tag:
         return False
     pieces = contents.pieces

@@ -36,7 +36,7 @@ class PendingVerdict:
         self._on_device = findings if findings.is_cuda else None
         self._findings: Any = None if findings.is_cuda else findings.numpy()
         self._changed: Sequence[torch.Tensor] = ()
-        self._copied = None
+        self._copied: torch.cuda.Event | None = None
 
     def start_copy(self, changed: Sequence[torch.Tensor]) -> None:
         """Call it once the kernels have been launched. `changed` is from `Inspector.run`."""
