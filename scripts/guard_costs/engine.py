@@ -18,12 +18,18 @@ _ROUNDS = 10
 
 
 @contextlib.contextmanager
-def _decoding(llm: Any, batch: int, context: int, steps: int) -> Iterator[Any]:
-    """Lengths differ by a few tokens, so that the requests do not all fill a block in the same step."""
+def _decoding(llm: Any, batch: int, context: int, steps: int, is_forced: bool = False) -> Iterator[Any]:
+    """Lengths differ by a few tokens, so that the requests do not all fill a block in the same step.
+
+    With `is_forced`, each request repeats one token. Engines that round differently then still use the same experts.
+    """
     traffic = Traffic(llm)
-    params = SamplingParams(temperature=0, max_tokens=steps + batch * context // 256 + 64, ignore_eos=True)
+    max_tokens = steps + batch * context // 256 + 64
     for request in range(batch):
-        traffic.add(str(request), random_tokens(request, context - 7 * request % 64), params)
+        prompt = random_tokens(request, context - 7 * request % 64)
+        allowed = prompt[:1] if is_forced else None
+        params = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True, allowed_token_ids=allowed)
+        traffic.add(str(request), prompt, params)
     while len(traffic.outputs) < batch:
         traffic.step()
     traffic.step(4)
@@ -80,7 +86,8 @@ def interleaved(
     results = {}
     with _start(model, {option: "off"}) as off, _start(model, {option: value}) as on:
         for batch in batches:
-            with _decoding(on, batch, context, steps) as with_it, _decoding(off, batch, context, steps) as without:
+            load = (batch, context, steps, option == "calibration")
+            with _decoding(on, *load) as with_it, _decoding(off, *load) as without:
                 rounds = [_round(with_it, without, steps // _ROUNDS) for _ in range(_ROUNDS)]
             throughputs = [sum(off_times) / sum(on_times) for on_times, off_times in rounds]
             p95s = [_p95(on_times) / _p95(off_times) for on_times, off_times in rounds]

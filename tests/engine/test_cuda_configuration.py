@@ -10,6 +10,7 @@ import pytest
 from engine_ext.cli.configs import Config, read_config
 from engine_ext.cli.plan.architectures import describe, text_config
 from engine_ext.cli.plan.sizes import WeightSizes
+from engine_ext.extend.releases import HAS_KV_CHECKSUMS
 from quant_methods.offline.calibration.file import Calibration
 from quant_methods.offline.compression.job import Recipe, compress
 
@@ -99,6 +100,7 @@ def cases_for_hopper(folder, cases):
         "ours_and_bf16": ours | {"kv_cache_dtype": "bfloat16"},
         "ours_and_lora": ours | {"enable_lora": True},
         "ours_and_odd_heads": ours | tiny(folder, "odd", head_dim=72),
+        "plain_nixl": snug | {"kv_transfer_config": {"kv_connector": "NixlConnector", "kv_role": "kv_consumer"}},
         "group_128": snug | options(group_size=128),
         "marlin": snug | {"moe_backend": "marlin"},
         "keep": snug | options(experts="keep"),
@@ -447,3 +449,13 @@ def test_stock_vllm_gives_each_layer_of_a_compressed_checkpoint_its_scheme(chose
     if fp8:
         schemes["CompressedTensorsW8A8Fp8"] = fp8.split()
     assert built(chosen[name])["schemes"] == schemes
+
+
+def test_plain_nixl_gets_vllms_own_checksums_and_a_pool_does_not(chosen):
+    assert built(chosen["plain_nixl"])["kv_checksum"] == HAS_KV_CHECKSUMS
+    assert not built(chosen["kimi_decode"])["kv_checksum"]
+
+
+@pytest.mark.parametrize("case", ["defaults", "ours", "ours_mla", "kimi", "kimi_prefill", "glm", "glm_e4m3"])
+def test_guard_knows_where_each_slot_of_the_cache_lies(chosen, case):
+    assert built(chosen[case])["is_by_slot"]

@@ -93,8 +93,8 @@ def test_mamba_states_get_the_owner_rule(tiny, log, caching):
         entry = traffic.ids["victim"], group, len(states["victim"]) - 1, states["bystander"][-1]
         traffic.engine.collective_rpc(set_table_entry, args=entry)
 
-    with start(tiny("mamba"), {"experts": "keep"}, LIMITS, enable_prefix_caching=caching) as llm:
-        assert "it does not check more than the owner of the states" in log.text
+    with start(tiny("mamba"), {"experts": "keep", "guard": "abort"}, LIMITS, enable_prefix_caching=caching) as llm:
+        assert "it does not check the bytes of the states" in log.text
         log.clear()
         assert bool(mixed_traffic(llm, 1, arrivals=5, longest=12)[2]) == caching
         assert not log.messages

@@ -112,10 +112,16 @@ def test_in_float32_sparse_attention_differs_only_by_the_rounding_of_the_indexer
 
 def test_guard_covers_sparse_attention_and_its_indexer(published, log):
     with start(published(**MODELS["GLM-5.2"], scaled=True).path) as llm:
-        assert "does not check" not in log.text
+        assert log.text.endswith(
+            "it does not check the slots that sparse attention derives for itself in cache group 0"
+        )
         groups = llm.collective_rpc(lambda worker: worker.model_runner.kv_cache_config.kv_cache_groups)[0]
         assert [sum("indexer" in name for name in group.layer_names) for group in groups] == [2]
-        for name in ("table_names_another_requests_page", "hash_maps_to_an_unused_page"):
+        for name in (
+            "table_names_another_requests_page",
+            "hash_maps_to_an_unused_page",
+            "unfilled_page_has_anothers_layer",
+        ):
             log.clear()
             assert_caught(llm, log, *FAULTS[name])
         for layer in groups[0].layer_names:

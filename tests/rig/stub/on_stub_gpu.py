@@ -24,6 +24,8 @@ from vllm.model_executor.layers.quantization.utils.flashinfer_mxint4_moe import 
 from vllm.platforms import current_platform
 
 from attention_backends.selection import require_honoured
+from engine_ext.extend.releases import has_kv_checksum
+from engine_ext.guard.worker.layers import _is_by_slot
 from engine_ext.loading.report import describe_other_format
 from quant_methods.kernels.tuning import tiles
 from quant_methods.options import read_options
@@ -111,6 +113,10 @@ def choices(arguments, scratch):
         "additional_config": config.additional_config,
         "attention": [attention.get_attn_backend().__name__, attention.kv_cache_dtype],
         "backends": sorted({layer.get_attn_backend().__name__ for layer in layers}),
+        "kv_checksum": config.kv_transfer_config and has_kv_checksum(config.kv_transfer_config),
+        "is_by_slot": _is_by_slot(
+            attention.get_attn_backend().customize_spec(attention.get_kv_cache_config(config).spec)
+        ),
         "shards_queries": getattr(attention, "use_shardq", False),  # Only MLA has it.
         "experts": experts,
         "flashinfers_output": _flashinfers_output(config, model) if "Mxint4" in str(experts) else None,
