@@ -20,7 +20,7 @@ class Geometry(NamedTuple):
     cp_size: int = 1  # Decode context parallelism deals runs of `cp_interleave` positions to the ranks in turn.
     cp_rank: int = 0
     cp_interleave: int = 1
-    state_blocks: int = 0  # For Mamba, the blocks that hold a request's running state: one, and one for each draft.
+    state_blocks: int = 0  # The blocks that hold a request's running state: one, and for Mamba one for each draft.
 
     @property
     def is_recurrent(self) -> bool:

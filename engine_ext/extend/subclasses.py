@@ -64,6 +64,9 @@ PLAIN_SUBCLASSES = {
     "vllm.v1.core.single_type_kv_cache_manager.ChunkedLocalAttentionManager": {
         TAGGING_MANAGER: "engine_ext.guard.scheduler.allocation.TaggingChunkedLocalAttentionManager",
     },
+    "vllm.v1.core.single_type_kv_cache_manager.CircularBufferManager": {
+        TAGGING_MANAGER: "engine_ext.guard.scheduler.allocation.TaggingCircularBufferManager",
+    },
     "vllm.v1.core.single_type_kv_cache_manager.MambaManager": {
         TAGGING_MANAGER: "engine_ext.guard.scheduler.allocation.TaggingMambaManager",
     },

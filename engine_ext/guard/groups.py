@@ -3,12 +3,14 @@
 from vllm.config import VllmConfig
 from vllm.v1.core.single_type_kv_cache_manager import (
     ChunkedLocalAttentionManager,
+    CircularBufferManager,
     FullAttentionManager,
     MambaManager,
     SlidingWindowManager,
 )
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup
 
+from attention_backends.guard.findings import MAX_POSITIONS
 from attention_backends.guard.geometry import Geometry
 
 
@@ -34,6 +36,8 @@ def _geometry_of(group: KVCacheGroup) -> Geometry | None:
     params = group.manager_config.params
     if group.manager_cls is MambaManager:
         return Geometry(group.block_size, state_blocks=1 + params.num_speculative_blocks)
+    if group.manager_cls is CircularBufferManager:  # A ring is one block that a request rewrites, as a state is.
+        return Geometry(MAX_POSITIONS, state_blocks=1)
     if not (group.uses_slot_mapping and group.prefix_cacheable):
         return None
     if group.manager_cls is FullAttentionManager:

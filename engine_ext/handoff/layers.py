@@ -84,7 +84,8 @@ def describe_layers(config: VllmConfig, kv_cache_config: KVCacheConfig, cache_fo
         for name, spec in group.kv_cache_specs.items():
             layers[name] = describe_layer(config, name, spec, cache_format)
 
-    are_all_guarded = len(guarded_groups(config, kv_cache_config)) == len(groups)
+    geometries = guarded_groups(config, kv_cache_config).values()
+    are_all_guarded = sum(not geometry.is_recurrent for geometry in geometries) == len(groups)
     are_all_transferred = len(kv_cache_config.transfer_groups) == len(groups)
     if not (are_all_guarded and are_all_transferred):
         raise _unsupported("blocks that this model manages by rules of its own")

@@ -24,9 +24,9 @@ def last_block(engine, request, group):
     return engine.manager.get_block_ids(request.request_id)[group][-1]
 
 
-def set_entry(engine, request, index, block):
+def set_entry(engine, request, index, block, group=0):
     row = engine.worker.requests[request.request_id].row
-    engine.worker.model_runner.block_tables.block_tables[0].gpu[row, index] = block
+    engine.worker.model_runner.block_tables.block_tables[group].gpu[row, index] = block
 
 
 def assert_stopped(scenario, setting, expected):
@@ -52,6 +52,15 @@ def test_state_that_is_written_over_anothers_stops_both():
         set_entry(engine, writer, 0, last_block(engine, victim, 0))
 
     assert_stopped(scenario, Setting("state", caching=False), [ERROR, ERROR, LENGTH])
+
+
+def test_table_that_names_anothers_ring_stops_both():
+    with Engine(Setting("full+ring")) as engine:
+        victim, other, _ = (engine.add(prompt(seed, 5), 8) for seed in range(3))
+        engine.step(2)
+        set_entry(engine, victim, 0, last_block(engine, other, 1), group=1)
+        engine.drain()
+        assert [client.ending for client in engine.clients.values()] == [ERROR, ERROR, LENGTH]
 
 
 @pytest.mark.parametrize("layout", ["state", "full+state"])

@@ -8,6 +8,7 @@ from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.kv_cache_utils import BlockHash, BlockHashWithGroupId, KVCacheBlock
 from vllm.v1.core.single_type_kv_cache_manager import (
     ChunkedLocalAttentionManager,
+    CircularBufferManager,
     FullAttentionManager,
     MambaManager,
     SingleTypeKVCacheManager,
@@ -264,6 +265,10 @@ class TaggingSlidingWindowManager(TaggingManager, SlidingWindowManager):
 
 
 class TaggingChunkedLocalAttentionManager(TaggingManager, ChunkedLocalAttentionManager):
+    pass
+
+
+class TaggingCircularBufferManager(TaggingManager, CircularBufferManager):
     pass
 
 

@@ -22,8 +22,9 @@ _SLOT_BYTES = 64
 
 def self_test(geometry: Geometry, device: torch.device, checksums: bool) -> None:
     """It also compiles every kernel that serving will launch."""
-    cache = torch.ones(3, 1, 1, geometry.block_size, _SLOT_BYTES, dtype=torch.uint8, device=device)
-    layers = {_GROUP: [Layer([cache])]} if checksums and not geometry.is_recurrent else {}
+    num_slots = geometry.block_size if checksums and not geometry.is_recurrent else 0
+    cache = torch.ones(3, 1, 1, num_slots, _SLOT_BYTES, dtype=torch.uint8, device=device)
+    layers = {_GROUP: [Layer([cache])]} if num_slots else {}
     inspector = Inspector({_GROUP: geometry}, {_GROUP: 2}, num_blocks=3, num_rows=1, device=device, layers=layers)
     num_tokens = 1 if geometry.is_recurrent else 2 * geometry.span
     prefill = _step(geometry, device, 0, num_tokens)

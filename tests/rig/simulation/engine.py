@@ -33,7 +33,7 @@ from rig.models.checkpoints import tiny_config
 from rig.simulation.scalar_triton import scalar_block_tables
 from rig.simulation.worker import SimulatedWorker, continuation, hashes
 
-LAYOUTS = ("full", "window", "chunk", "full+window", "full+state", "full+window+state")
+LAYOUTS = ("full", "window", "chunk", "full+window", "full+state", "full+window+state", "full+ring")
 OFFLOADS = ("simple", "native", "chunked")  # The last two are `--kv-offloading-size`'s connector.
 _OFFLOADED_BLOCKS = 96
 
@@ -66,6 +66,7 @@ def _layers(setting, config):
         "full": managers.FullAttentionManager.layer_config(spec),
         "window": managers.SlidingWindowManager.layer_config(spec, sliding_window=10),
         "chunk": managers.ChunkedLocalAttentionManager.layer_config(spec, attention_chunk_size=12),
+        "ring": managers.CircularBufferManager.layer_config(spec),
         "state": managers.MambaManager.layer_config(
             state,
             enable_prefix_caching=caching,

@@ -1,13 +1,14 @@
 """Faults for the simulation. Each breaks one thing at random, if there is such a thing."""
 
 import numpy as np
-from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 from vllm.v1.request import RequestStatus
+
+from rig.simulation.worker import WITHOUT_SLOTS
 
 
 def _groups(engine, states=False):
     groups = enumerate(engine.scheduler.kv_cache_config.kv_cache_groups)
-    return [(index, group) for index, group in groups if (group.manager_cls is MambaManager) == states]
+    return [(index, group) for index, group in groups if (group.manager_cls in WITHOUT_SLOTS) == states]
 
 
 def _held(engine, states=False):
@@ -40,7 +41,7 @@ def wrong_state(engine, rng):
     if states and (names := [r.request_id for r in engine.scheduler.running if r.request_id in engine.worker.requests]):
         request, (group, spec) = engine.worker.requests[rng.choice(names)], rng.choice(states)
         table = runner.block_tables.block_tables[group].gpu[request.row]
-        index = (int(runner.computed[request.row]) - 1) // spec.block_size
+        index = min((int(runner.computed[request.row]) - 1) // spec.block_size, len(table) - 1)  # A ring has one.
         if table[index] != (block := _any_block(engine, rng)):
             table[index], request.wrong = block, True
 

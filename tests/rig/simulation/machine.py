@@ -25,7 +25,9 @@ def random_setting(rng, **fixed):
         "asynchronous": rng.random() < 0.6,
         "drafts": rng.choice((0, 3)),
         "caching": caching,
-        "offload": rng.choice(OFFLOADS) if caching and "full" in layout and rng.random() < 0.5 else "",
+        "offload": rng.choice(OFFLOADS)
+        if caching and "full" in layout and "ring" not in layout and rng.random() < 0.5
+        else "",
         "blocks": rng.choice((22, 22, 32)),
         "memory": rng.choice(("LBHNC", "BLHNC")),
         "checkpoints": caching and "state" in layout and rng.random() < 0.5,

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import OffloadingWorkerMetadata
-from vllm.v1.core.single_type_kv_cache_manager import MambaManager
+from vllm.v1.core.single_type_kv_cache_manager import CircularBufferManager, MambaManager
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.simple_kv_offload.metadata import SimpleCPUOffloadMetadata, SimpleCPUOffloadWorkerMetadata
 from vllm.v1.worker.gpu.block_table import BlockTables
@@ -20,6 +20,7 @@ from vllm.v1.worker.worker_base import WorkerBase
 
 VOCABULARY, WRONG = 5, 99
 HAS_DETACHED_CHECKPOINTS = hasattr(MambaManager, "prepare_prefill_checkpoint")  # From vLLM 0.36 on.
+WITHOUT_SLOTS = (MambaManager, CircularBufferManager)
 _CPU = torch.device("cpu")
 _KEYS = np.random.default_rng(0).integers(1, 2**40, 1 << 18)
 
@@ -223,7 +224,7 @@ class SimulatedWorker(WorkerBase):
     def forward(self, requests, tables, slots):
         """All write before any reads. One that read wrongly then spoils what it wrote, for all who hit it."""
         groups = list(enumerate(self.model_runner.kv_cache_config.kv_cache_groups))
-        attending = [(index, group) for index, group in groups if group.manager_cls is not MambaManager]
+        attending = [(index, group) for index, group in groups if group.manager_cls not in WITHOUT_SLOTS]
 
         def write(request, slots, values):
             noise = self.rng.getrandbits(62)
