@@ -25,6 +25,10 @@ def pytest_configure():
 
         type(current_platform).uses_standalone_cpu_model_runner = classmethod(lambda cls: False)
         KERNELS["cpu"] = "cuda"
+    if os.environ.get("TRITON_INTERPRET"):
+        from attention_backends.guard.checksums import cuda
+
+        cuda._SLOT_TILE = 64  # The interpreter's time goes by programs. The kernels' own tests keep the real tile.
 
 
 def pytest_runtest_setup(item):
