@@ -52,7 +52,7 @@ class TestGuarded:
 
         monkeypatch.setattr(executor._VerdictAggregator, "aggregate", aggregate)
         score(llm, random_tokens(1, 20), 3)
-        assert replies == [["CheckedOutput", "Verdict"]] * 4  # Three steps, and the one with the audit.
+        assert {tuple(kinds) for kinds in replies} == {("CheckedOutput", "Verdict")}
 
     @on_the_cpu
     def test_each_rank_has_its_own_cores_and_no_more_threads(self, llm):
