@@ -116,6 +116,7 @@ CALLABLES: dict[str, str] = {
     "vllm.v1.core.sched.scheduler:Scheduler.has_requests": "self",
     "vllm.v1.core.sched.scheduler:Scheduler.set_pause_state": "self pause_state",
     "vllm.v1.core.sched.scheduler:Scheduler._free_request": "self request delay_free_blocks",
+    "vllm.v1.core.sched.scheduler:Scheduler._request_blocks_can_be_freed": "self request",
     "vllm.v1.core.sched.scheduler:Scheduler._free_request_blocks": "self request",
     "vllm.v1.core.sched.scheduler:Scheduler._update_from_kv_xfer_finished": "self kv_connector_output",
     "vllm.v1.core.sched.scheduler:Scheduler.reset_prefix_cache": "self reset_running_requests reset_connector",

@@ -122,6 +122,16 @@ def test_flipped_bit_is_found_before_a_pause_lets_the_cache_go():
         assert endings(engine) == [FinishReason.ERROR, FinishReason.LENGTH]
 
 
+def test_reset_frees_no_block_of_a_finished_request_that_a_step_in_flight_uses():
+    with Engine(Setting(asynchronous=True, offload="simple")) as engine:
+        request = engine.add(prompt(0, 6), 20)
+        engine.step(3)
+        engine.abort(request.request_id)
+        assert not engine.core.reset_prefix_cache()
+        engine.drain()
+        assert engine.core.reset_prefix_cache()
+
+
 def test_ending_whose_audit_is_dropped_is_an_error():
     """vLLM drops the steps in flight when it recovers from a fault."""
     with Engine(Setting()) as engine:

@@ -113,8 +113,9 @@ class EndingScheduler(StoppingScheduler):
             self.audits.of_all()
 
     def reset_prefix_cache(self, *args: Any, **kwargs: Any) -> bool:
-        for ending in self._endings.values():
-            self._unpark(ending)
+        for request, ending in self._endings.items():
+            if self._request_blocks_can_be_freed(request):  # Otherwise a step in flight uses them, and vLLM too waits.
+                self._unpark(ending)
         is_reset = super().reset_prefix_cache(*args, **kwargs)
         if is_reset and self.pause_state != PauseState.UNPAUSED:
             self.ledger.update.before = None  # It may never read the cache, which sleep unmaps.
