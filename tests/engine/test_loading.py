@@ -56,7 +56,7 @@ def guard_memory_of(worker):
 def measure(checkpoint, **arguments):
     with listening() as log, start(checkpoint, **arguments) as llm:
         scheduler = scheduler_of(llm)
-        ledger_bytes = 8 * (len(scheduler.ledger.tags) + len(scheduler.ledger.labels))
+        ledger_bytes = 8 * sum(map(len, (scheduler.ledger.tags, scheduler.ledger.labels, scheduler.ledger.writers)))
         ((workers_guard_bytes, guard_block_tables),) = llm.collective_rpc(guard_memory_of)
         return Measurements(
             num_tokens=scheduler.kv_cache_config.num_blocks * BLOCK_SIZE,
@@ -78,7 +78,7 @@ def test_same_bytes_hold_twice_the_tokens_and_the_guard_stays_small(tiny, with_d
     in_16_bits = measure(tiny(), kv_cache_dtype="bfloat16")
     for engine in (with_defaults, in_16_bits):
         assert engine.cache_bytes == TINY["kv_cache_memory_bytes"]
-        assert engine.guard_bytes / engine.num_tokens == 18
+        assert engine.guard_bytes / engine.num_tokens == 18.5
         assert engine.guard_block_tables < 2.25
     assert with_defaults.num_tokens == 2 * in_16_bits.num_tokens
 

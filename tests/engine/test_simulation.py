@@ -105,6 +105,27 @@ def test_blocks_computed_from_changed_bytes_leave_the_prefix_cache_though_their_
         assert endings(engine) == [FinishReason.ABORT, FinishReason.LENGTH, FinishReason.LENGTH]
 
 
+@pytest.mark.parametrize("offload", ["", "native"], ids=["hit", "load"])
+def test_blocks_computed_from_a_flipped_bit_that_only_their_writer_holds_give_no_token(offload):
+    """The reader gets the prompt's first blocks from another request, and the later ones from the running writer."""
+    with Engine(Setting(guard="recompute", offload=offload, step_tokens=8)) as engine:
+        engine.add(prompt(0, 9), 1)
+        engine.drain()
+        writer = engine.add(prompt(0, 9) + prompt(1, 16), 40)
+        writer.prefix_cache_hit_limit = 0
+        writer.skip_reading_prefix_cache = True
+        engine.step()
+        engine.worker.blocks[0][0][engine.manager.get_block_ids(writer.request_id)[0][0], 0] ^= [1, 0]
+        engine.may_stream_wrongly = True
+        engine.step(8)
+        if offload:
+            engine.manager.evict_blocks(set(engine.manager.get_block_ids(writer.request_id)[0]))
+        engine.add(prompt(0, 9) + prompt(1, 16), 2)
+        engine.drain()
+        assert (engine.worker.loads > 0) == bool(offload)
+        assert endings(engine) == [FinishReason.LENGTH, FinishReason.ERROR, FinishReason.LENGTH]
+
+
 def test_flipped_bit_is_found_before_a_pause_lets_the_cache_go():
     with Engine(Setting(guard="recompute", asynchronous=True)) as engine:
         victim = engine.add(prompt(0, 13), 40)

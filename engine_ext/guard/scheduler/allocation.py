@@ -137,14 +137,14 @@ class TaggingManager(SingleTypeKVCacheManager):
     def sync_holding(self, request_id: str) -> Holding:
         return self.ledger.sync_holding(request_id, self.kv_cache_group_id, self.req_to_blocks.get(request_id, ()))
 
-    def note_admitted(self, request_id: str) -> None:
+    def note_admitted(self, request_id: str, num_cached_tokens: int) -> None:
         """The workers give the request a fresh row, so all its tags go into the step's `Update`."""
         holding = self.sync_holding(request_id)
         self.ledger.update.expectations.append((request_id, holding.group, 0, holding.expected_tags(0)))
         holding.num_sent = len(holding.tags)
         if holding.first_output is None:  # A streaming session is admitted again for each input.
             holding.first_output = self.requests[request_id].num_output_tokens
-            self.audits.admit(holding)
+            self.audits.admit(holding, num_cached_tokens)
 
     def note_new_blocks(self, request_ids: Iterable[str]) -> None:
         """These requests were running already, so only their new tags go into the step's `Update`."""

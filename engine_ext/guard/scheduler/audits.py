@@ -6,12 +6,15 @@
     At a pause            since the engine may then sleep, and its blocks be lost
     In a scrub            every `scrub_seconds`, so that a long answer need not run to its end on a flipped bit
 
-So no token leaves without a later audit of every block that it was computed from.
+So no token leaves without a later audit of every block that it was computed from. That includes the blocks from which
+another request has computed a hit or a stored block: their writer may still be running, on blocks that are not shared.
 """
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from time import monotonic
+
+from vllm.utils.math_utils import cdiv
 
 from engine_ext.guard.messages import Audit, BlockWork, int64_array
 from engine_ext.guard.scheduler.holding import Holding
@@ -45,11 +48,25 @@ class Audits:
         if self._is_due(holding, end_index):
             self._add(self._ledger.update.work_after(), holding, end_index)
 
-    def admit(self, holding: Holding) -> None:
+    def admit(self, holding: Holding, num_cached_tokens: int) -> None:
         """The hit is audited after the forward pass, in which another request may still be filling its blocks."""
         self._after_the_step(holding, holding.num_inherited)
+        self.of_writers(holding, holding.hit_writers, num_cached_tokens)
         if holding.group in self._groups:
             self._next_scrubs[holding] = monotonic() + self._scrub_seconds
+
+    def of_writers(self, reader: Holding, writer_ids: Iterable[str | None], end: int) -> None:
+        """The blocks before position `end` that these requests hold, unless the reader holds the very same."""
+        for writer_id in writer_ids:
+            if writer_id is None or writer_id == reader.request_id:
+                continue
+            for holding in self._holdings_of(writer_id):
+                end_index = min(cdiv(end, self._ledger.groups[holding.group].span), len(holding.tags))
+                held = slice(holding.num_released, end_index)
+                readers_own = self._ledger.live[holding.group].get(reader.request_id)
+                if readers_own is None or readers_own.tags[held] != holding.tags[held]:
+                    self._after_the_step(holding, end_index)
+            reader.last_audit = self._ledger.update.step
 
     def at_the_end(self, request_id: str) -> None:
         """The request has finished. A connector may keep its blocks for long, so this does not wait for the release."""

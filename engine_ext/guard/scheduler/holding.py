@@ -49,6 +49,10 @@ class Holding:
     last_audit: int = -1  # The last step that audits any of them.
     first_output: int | None = None  # The request's output tokens when it began to run on these blocks.
 
+    # The ids of the requests that computed the blocks that this one got from a prefix hit, and from a store.
+    hit_writers: set[str | None] = field(default_factory=set)
+    store_writers: set[str | None] = field(default_factory=set)
+
     false_hits: set[int] = field(default_factory=set)  # Block indices.
     false_hashes: list[FalseHash] = field(default_factory=list)
     copy_source: CopySource | None = None

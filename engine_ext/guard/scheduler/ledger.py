@@ -38,6 +38,7 @@ class Ledger:
         self.tags[NULL_BLOCK] = NO_TAG
         self.labels = array("q", [UNPUBLISHED]) * num_blocks  # What each is published as, under its present tag.
         self._partial_labels: dict[int, set[int]] = {}  # A block that is not full may be found under several hashes.
+        self.writers: list[str | None] = [None] * num_blocks  # The id of the first request to hold it under its tag.
         self._last_tag = _NEVER_GRANTED
 
         self.live: dict[int, dict[str, Holding]] = {group: {} for group in groups}  # By group and request id.
@@ -53,6 +54,7 @@ class Ledger:
             self.tags[block_id] = self._last_tag
             self.update.grants[block_id] = self._last_tag
             self.labels[block_id] = UNPUBLISHED
+            self.writers[block_id] = None
             if self._partial_labels:
                 self._partial_labels.pop(block_id, None)
 
@@ -66,8 +68,11 @@ class Ledger:
             holding = Holding(request_id, group)
             self.live[group][request_id] = holding
         for block in blocks[len(holding.block_ids) :]:
-            holding.block_ids.append(block.block_id)
-            holding.tags.append(self.tags[block.block_id])
+            block_id = block.block_id
+            holding.block_ids.append(block_id)
+            holding.tags.append(self.tags[block_id])
+            if self.writers[block_id] is None and block_id != NULL_BLOCK:
+                self.writers[block_id] = request_id
         return holding
 
     def inherit(self, holding: Holding, own_hashes: Callable[[int], Sequence[bytes]]) -> None:
@@ -83,6 +88,7 @@ class Ledger:
                 holding.false_hits.add(block_index)
                 holding.false_hashes += [FalseHash(block_hash, block_id) for block_hash in hashes]
         holding.num_inherited = len(holding.block_ids)
+        holding.hit_writers = set(map(self.writers.__getitem__, holding.block_ids))
 
     def _is_published(self, block_id: int, block_hash: bytes, group: int) -> bool:
         label = label_of(block_hash, group)
@@ -98,12 +104,14 @@ class Ledger:
             holding.false_hits.add(block_index)
         holding.block_ids[block_index] = target
         holding.tags[block_index] = target_tag
+        self.writers[target] = holding.request_id
         holding.copy_source = CopySource(block_index, source_tag)
         holding.num_sent = min(holding.num_sent, block_index)
 
     def checkpoint(self, holding: Holding, first_written: int, offset: int, block_id: int) -> None:
         """After `offset` of this step's tokens, the request writes its state to a block that was granted just now."""
         tag = self.tags[block_id]
+        self.writers[block_id] = holding.request_id
         holding.saved_states.append(SavedState(first_written + offset, tag))
         self.update.checkpoints[holding.request_id, holding.group] = StateCheckpoint(offset, block_id, tag)
 
@@ -133,6 +141,7 @@ class Ledger:
         """A request is to write over a state that it has published, so vLLM publishes a copy in its place."""
         self.labels[target] = self.labels[source]
         self.labels[source] = UNPUBLISHED
+        self.writers[target] = self.writers[source]
 
     # Blocks are let go.
 

@@ -44,8 +44,7 @@ class Loads:
     def start(self, holding: Holding, start: int, end: int) -> None:
         span = self._ledger.groups[holding.group].span
         self._started.append(_Started(self._ledger.update.step, holding.block_ids[start // span :]))
-        if not self._ledger.groups[holding.group].is_recurrent:
-            self._pending[holding] = _Positions(start, end)
+        self._pending[holding] = _Positions(start, end)
 
     def forget(self, holding: Holding) -> None:
         self._pending.pop(holding, None)
@@ -83,7 +82,8 @@ class Loads:
         span = self._ledger.groups[holding.group].span
         first_index = start // span
         end_index = cdiv(end, span)
-        if end <= start:
+        self._audits.of_writers(holding, holding.store_writers, end)
+        if end <= start or self._ledger.groups[holding.group].is_recurrent:
             return
 
         store_slots = np.full(end_index, NO_STORE_SLOT)

@@ -41,7 +41,8 @@ class RecoveringScheduler(EndingScheduler):
             (violation.request_id, violation.position) for violation in violations if violation.rule == CHECKSUM
         )
         # Nobody knows when a block's bytes changed, so these requests may have returned wrong tokens already.
-        found_late = spread(self.ledger, changed_bytes)
+        found_late = spread(self.ledger, changed_bytes, is_late=True)
+        taints = earliest([*taints.items(), *found_late.items()])
         violators = {violation.request_id for violation in violations}
 
         suspects = overwritten | self._blocks_of(taints)  # Before the requests let them go.

@@ -92,7 +92,7 @@ class GuardedScheduler(RecoveringScheduler):
             self._audit_last_steps(output)  # Such an audit covers a prefix hit too.
         for request in output.scheduled_new_reqs:
             for manager in self._managers:
-                manager.note_admitted(request.req_id)
+                manager.note_admitted(request.req_id, request.num_computed_tokens)
         self.audits.scrub()
 
         update = self.ledger.close_step()

@@ -70,6 +70,7 @@ class Store:
         self._hash_block_size = hash_block_size
         self._has_jobs = is_kind(leaf, OFFLOADING)
         self._labels: dict[int, int] = {}  # By slot.
+        self._writers: dict[int, str | None] = {}  # Likewise.
         self._sources: dict[int, tuple[int, int]] = {}  # By the id of a block that is being loaded: its tag and slot.
 
     def note_step(self, metadata: Any) -> None:
@@ -80,14 +81,23 @@ class Store:
             moves = _simple_moves(orders)
 
         update = self._ledger.update
+        loaders_and_writers = set()
         for block_id, slot in moves.loads:
             self._sources[block_id] = (self._ledger.tags[block_id], slot)
+            loaders_and_writers.add((self._ledger.writers[block_id], self._writers.get(slot)))
+        for loader_id, writer_id in loaders_and_writers:
+            for by_request in self._ledger.live.values():
+                if loader_id in by_request:
+                    by_request[loader_id].store_writers.add(writer_id)
+
         for block_id, slot in moves.early_stores:
             update.work_before().stores[slot] = block_id
             self._labels[slot] = UNPUBLISHED  # The ledger may have the next owner's label already.
+            self._writers[slot] = None  # It has let its blocks go, and so has been audited.
         for block_id, slot in moves.stores:
             update.work_after().stores[slot] = block_id
             self._labels[slot] = self._ledger.labels[block_id]
+            self._writers[slot] = self._ledger.writers[block_id]
 
     def take_slots(self, holding: Holding, block_indices: range) -> list[int]:
         """The slot that each of these blocks was loaded from. One with another label becomes a false hit."""

@@ -43,15 +43,27 @@ def blocks_with(ledger: Ledger, tags: set[int]) -> Iterator[tuple[Holding, int]]
                 yield holding, block_index
 
 
-def spread(ledger: Ledger, taints: Taints) -> Taints:
-    """Adds each request that holds a block which these wrote after their taint began, and so on from those."""
+def spread(ledger: Ledger, taints: Taints, is_late: bool = False) -> Taints:
+    """Adds each request that holds a block which these wrote after their taint began, and so on from those.
+
+    A fault that is found late may also have gone through a store, so it then reaches all who loaded from these.
+    """
     taints = dict(taints)
     while taints:
         reached = _holders_of(ledger, _tainted_tags(ledger, taints), apart_from=taints)
+        if is_late:
+            reached = earliest([*reached.items(), *_loaders_from(ledger, taints)])
         if not reached:
             break
         taints |= reached
     return taints
+
+
+def _loaders_from(ledger: Ledger, taints: Taints) -> Iterator[tuple[str, int]]:
+    for holding in ledger.holdings():
+        if holding.request_id not in taints:
+            for writer_id in taints.keys() & holding.store_writers:
+                yield holding.request_id, taints[writer_id]
 
 
 def _tainted_tags(ledger: Ledger, taints: Taints) -> set[int]:

@@ -57,7 +57,7 @@ class Cache:
             self.manager.new_step_starts()
             assert self.manager.allocate_slots(request, end - start, **hit) is not None
             if hit:
-                self.tagging.note_admitted(name)
+                self.tagging.note_admitted(name, cached)
             else:
                 self.tagging.note_new_blocks([name])
             table, ids = torch.tensor(self.manager.get_block_ids(name)[:1]).int(), torch.tensor([tokens]).int()
