@@ -192,6 +192,13 @@ class TestStore:
             self.ask_again(engine)
             assert engine.violations == {"checksum": 1}
 
+    def test_prompt_of_whole_blocks_is_verified_to_its_end(self, offload):
+        with self.filled(offload) as engine:
+            engine.add(prompt(0, 32), 4)
+            engine.drain()
+            assert engine.worker.loads or offload == "simple"  # That one never loads the last block.
+            assert (engine.violations, engine.scheduler.guard_counts[UNVERIFIED]) == ({}, 0)
+
     def test_right_bytes_of_the_wrong_block_give_no_token(self, offload):
         """The connector's own table is wrong, so its orders and the bytes agree with each other."""
         with self.filled(offload) as engine:

@@ -74,7 +74,10 @@ class Loads:
             holding = by_request.get(request.request_id)
             if holding is not None and holding in self._pending:
                 start, end = self._pending[holding]
-                self._finish(holding, start, min(end, request.num_computed_tokens), is_sync=False)
+                end = min(end, request.num_computed_tokens)
+                if self._store is not None and self._store.has_loaded_last_token(holding, end):
+                    end += 1
+                self._finish(holding, start, end, is_sync=False)
         self.verified_ids.discard(request.request_id)
 
     def _finish(self, holding: Holding, start: int, end: int, is_sync: bool) -> None:

@@ -99,6 +99,13 @@ class Store:
             self._labels[slot] = self._ledger.labels[block_id]
             self._writers[slot] = self._ledger.writers[block_id]
 
+    def has_loaded_last_token(self, holding: Holding, end: int) -> bool:
+        """A store that has the whole prompt reports one token less, so that the request has one to compute."""
+        num_tokens = self._requests[holding.request_id].num_tokens
+        ends_a_block = num_tokens % self._ledger.groups[holding.group].span == 0
+        is_a_hit_of_its_own = end % self._hash_block_size == 0
+        return end == num_tokens - 1 and ends_a_block and not is_a_hit_of_its_own
+
     def take_slots(self, holding: Holding, block_indices: range) -> list[int]:
         """The slot that each of these blocks was loaded from. One with another label becomes a false hit."""
         block_hashes = self._requests[holding.request_id].block_hashes
