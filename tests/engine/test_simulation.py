@@ -295,6 +295,20 @@ class TestPublicFailures:
 
         self.replay(scenario, Setting("window", asynchronous=True, drafts=3, caching=False), "owner", False)
 
+    def test_store_returns_the_null_block_as_part_of_a_window(self):
+        """vLLM stores a chunk of two blocks whole, though the window of a prefix hit starts at the second."""
+
+        def scenario(engine):
+            engine.add(prompt(0, 25), 1)
+            engine.drain()
+            engine.scheduler.connector.reset_cache()
+            engine.add(prompt(0, 25), 1)
+            self.offload(engine, prompt(0, 9))
+            engine.add(prompt(0, 17), 4)
+            engine.drain()
+
+        self.replay(scenario, Setting("full+window", offload="chunked"), "prefix")
+
     def test_preemption_leaves_a_hash_on_an_unwritten_block(self):
         """vllm#43569, which vLLM 0.35 still has: a request is scheduled, and then preempted in the same step."""
 

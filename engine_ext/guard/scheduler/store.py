@@ -17,6 +17,9 @@ from engine_ext.guard.scheduler.holding import Holding
 from engine_ext.guard.scheduler.ledger import UNPUBLISHED, Ledger, label_of
 
 _Move = tuple[int, int]  # A block's id, and its slot.
+# The label of a slot that was filled from the null block. vLLM stores whole chunks, even where a window has left part
+# of one behind, and may load that part for a request whose window starts earlier.
+_PLACEHOLDER = 1
 
 
 class _Moves(NamedTuple):
@@ -92,11 +95,12 @@ class Store:
 
         for block_id, slot in moves.early_stores:
             update.work_before().stores[slot] = block_id
-            self._labels[slot] = UNPUBLISHED  # The ledger may have the next owner's label already.
+            # The ledger may have the next owner's label already.
+            self._labels[slot] = _PLACEHOLDER if block_id == NULL_BLOCK else UNPUBLISHED
             self._writers[slot] = None  # It has let its blocks go, and so has been audited.
         for block_id, slot in moves.stores:
             update.work_after().stores[slot] = block_id
-            self._labels[slot] = self._ledger.labels[block_id]
+            self._labels[slot] = _PLACEHOLDER if block_id == NULL_BLOCK else self._ledger.labels[block_id]
             self._writers[slot] = self._ledger.writers[block_id]
 
     def has_loaded_last_token(self, holding: Holding, end: int) -> bool:
