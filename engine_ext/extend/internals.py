@@ -116,13 +116,16 @@ CALLABLES: dict[str, str] = {
     "vllm.v1.core.sched.scheduler:Scheduler.has_requests": "self",
     "vllm.v1.core.sched.scheduler:Scheduler.set_pause_state": "self pause_state",
     "vllm.v1.core.sched.scheduler:Scheduler._free_request": "self request delay_free_blocks",
-    "vllm.v1.core.sched.scheduler:Scheduler._request_blocks_can_be_freed": "self request",
-    "vllm.v1.core.sched.scheduler:Scheduler._free_request_blocks": "self request",
     "vllm.v1.core.sched.scheduler:Scheduler._update_from_kv_xfer_finished": "self kv_connector_output",
     "vllm.v1.core.sched.scheduler:Scheduler.reset_prefix_cache": "self reset_running_requests reset_connector",
-    "vllm.v1.core.kv_cache_manager:KVCacheManager.pop_blocks_for_free": "self request",
     "vllm.v1.core.sched.scheduler:Scheduler._holds_kv_blocks": "request",
     "vllm.v1.core.sched.scheduler:Scheduler._refresh_queued_workload": "self request",
+    "vllm.v1.core.kv_cache_manager:KVCacheManager.allocate_slots": (
+        "self request num_new_tokens num_new_computed_tokens new_computed_blocks num_lookahead_tokens "
+        "num_external_computed_tokens delay_cache_blocks num_encoder_tokens full_sequence_must_fit reserved_blocks "
+        "has_scheduled_reqs skip_zeroing_group_ids"
+    ),
+    "vllm.v1.core.block_pool:BlockPool.touch": "self blocks",
     "vllm.v1.core.block_pool:BlockPool.free_blocks": "self ordered_blocks evict_first",
     "vllm.v1.core.block_pool:BlockPool.move_block_hashes": "self src_block dst_block",
     "vllm.v1.core.block_pool:BlockHashToBlockMap.pop": "self key block_id",

@@ -220,6 +220,22 @@ class TestStore:
             assert endings(engine) == [FinishReason.LENGTH] * 2
 
 
+@pytest.mark.parametrize("asynchronous", [False, True])
+@pytest.mark.parametrize("num_steps", [3, 4])
+def test_load_never_gets_a_block_whose_audit_is_still_to_come(asynchronous, num_steps):
+    """It would overtake the audit. An uncached block that a window has just left is the first to be granted again."""
+    with Engine(Setting("full+window", asynchronous, offload="simple", blocks=16, longest=56)) as engine:
+        engine.add(prompt(0, 25), 1)
+        engine.drain()
+        assert engine.core.reset_prefix_cache()
+        engine.add(prompt(1, 40), 4)
+        engine.step(num_steps - 1)
+        engine.add(prompt(0, 25), 4)
+        engine.drain()
+        assert engine.worker.loads
+        assert (engine.violations, endings(engine)) == ({}, [FinishReason.LENGTH] * 3)
+
+
 def test_block_freed_early_and_filled_by_two_requests_does_not_stop_the_engine():
     with Engine(Setting(asynchronous=True)) as engine:
         victim = engine.add(prompt(0, 3), 8)
@@ -278,9 +294,11 @@ class TestPublicFailures:
                 engine.add(prompt(0, 25), 4)
                 engine.drain()
 
-        self.replay(
-            scenario, Setting("full+window", asynchronous=True, offload="simple", blocks=16, longest=56), "race"
-        )
+        setting = Setting("full+window", asynchronous=True, offload="simple", blocks=16, longest=56)
+        self.replay(scenario, setting._replace(checksums=False), "race")
+        with Engine(setting) as engine:
+            scenario(engine)
+            assert not engine.violations
 
     def test_window_block_is_reused_after_drafts_were_rejected(self):
         """vllm#47728 again: the rejections move the window back onto a block that has been freed."""

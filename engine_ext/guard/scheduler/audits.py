@@ -10,7 +10,7 @@ So no token leaves without a later audit of every block that it was computed fro
 another request has computed a hit or a stored block: their writer may still be running, on blocks that are not shared.
 """
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from time import monotonic
 
@@ -29,6 +29,7 @@ class Audits:
         self._groups = with_slots if options.checksums else []
         self._scrub_seconds = options.scrub_seconds
         self._next_scrubs: OrderedDict[Holding, float] = OrderedDict()  # The earliest comes first.
+        self._unjudged: deque[tuple[int, Audit]] = deque()  # Each with its step.
 
     def _holdings_of(self, request_id: str) -> Iterator[Holding]:
         for group in self._groups:
@@ -39,7 +40,10 @@ class Audits:
         return holding.needs_audit and holding.group in self._groups and holding.num_released < end_index
 
     def _add(self, work: BlockWork, holding: Holding, end_index: int) -> None:
-        audit = work.audits.setdefault(holding.group, Audit(int64_array(), int64_array()))
+        audit = work.audits.get(holding.group)
+        if audit is None:
+            audit = work.audits[holding.group] = Audit(int64_array(), int64_array())
+            self._unjudged.append((self._ledger.update.step, audit))
         audit.block_ids.extend(holding.block_ids[holding.num_released : end_index])
         audit.tags.extend(holding.tags[holding.num_released : end_index])
         holding.last_audit = self._ledger.update.step
@@ -106,6 +110,15 @@ class Audits:
             self._after_the_step(holding, len(holding.block_ids))
             self._next_scrubs[holding] = now + self._scrub_seconds
             self._next_scrubs.move_to_end(holding)
+
+    def unjudged_blocks(self) -> Iterable[int]:
+        """The id of each block whose audit has not been judged yet, once."""
+        return dict.fromkeys(block_id for _, audit in self._unjudged for block_id in audit.block_ids)
+
+    def settle(self, step: int) -> None:
+        """Every verdict up to this step is in."""
+        while self._unjudged and self._unjudged[0][0] <= step:
+            self._unjudged.popleft()
 
     def forget(self, holding: Holding) -> None:
         self._next_scrubs.pop(holding, None)

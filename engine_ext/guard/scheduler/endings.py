@@ -5,11 +5,10 @@ follows it with a clearance, or else with an error. The same serves a stop strin
 output, and aborts the request.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from vllm.outputs import RequestError
-from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreOutput
@@ -28,7 +27,6 @@ _ANSWERED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPE
 class _Ending:
     step: int  # Whose verdicts it waits for.
     is_withdrawn: bool = False
-    parked_blocks: list[KVCacheBlock] = field(default_factory=list)
 
 
 class EndingScheduler(StoppingScheduler):
@@ -61,18 +59,6 @@ class EndingScheduler(StoppingScheduler):
             self._endings[request] = _Ending(self._judged_step if is_audited else self.ledger.update.step)
         return super()._free_request(request, *args, **kwargs)
 
-    def _free_request_blocks(self, request: Request) -> None:
-        """A connector's load is not ordered with the audit, so it must not be given these blocks before the verdict."""
-        ending = self._endings.get(request)
-        if ending is not None and self.connector is not None and ending.step > self._judged_step:
-            ending.parked_blocks = self.kv_cache_manager.pop_blocks_for_free(request)
-        else:
-            super()._free_request_blocks(request)
-
-    def _unpark(self, ending: _Ending) -> None:
-        self.kv_cache_manager.block_pool.free_blocks(reversed(ending.parked_blocks))
-        ending.parked_blocks = []
-
     def has_requests(self) -> bool:
         """The engine goes on stepping, and a pause does not complete, until each audit has run and been judged."""
         return super().has_requests() or bool(self._endings) or self.ledger.update.before is not None
@@ -101,8 +87,6 @@ class EndingScheduler(StoppingScheduler):
             return
         for request in [request for request, ending in self._endings.items() if ending.step <= self._judged_step]:
             ending = self._endings.pop(request)
-            if ending.parked_blocks:
-                self._unpark(ending)
             if not ending.is_withdrawn:
                 outputs[request.client_index].append(EngineCoreOutput(CLEARANCE_ID, [], stop_reason=request.request_id))
 
@@ -113,9 +97,6 @@ class EndingScheduler(StoppingScheduler):
             self.audits.of_all()
 
     def reset_prefix_cache(self, *args: Any, **kwargs: Any) -> bool:
-        for request, ending in self._endings.items():
-            if self._request_blocks_can_be_freed(request):  # Otherwise a step in flight uses them, and vLLM too waits.
-                self._unpark(ending)
         is_reset = super().reset_prefix_cache(*args, **kwargs)
         if is_reset and self.pause_state != PauseState.UNPAUSED:
             self.ledger.update.before = None  # It may never read the cache, which sleep unmaps.

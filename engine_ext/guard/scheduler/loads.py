@@ -1,11 +1,11 @@
 """Follows each load of a KV connector's, and has the workers take its blocks in when it has ended."""
 
-from collections import Counter, deque
-from collections.abc import Container
+from collections import Counter
 from typing import Any, NamedTuple
 
 import numpy as np
 from vllm.utils.math_utils import cdiv
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request
 
@@ -23,11 +23,6 @@ class _Positions(NamedTuple):
     end: int
 
 
-class _Started(NamedTuple):
-    step: int
-    block_ids: Container[int]
-
-
 class Loads:
     def __init__(
         self, ledger: Ledger, audits: Audits, store: Store | None, counts: Counter[str], connector_verifies: bool
@@ -38,25 +33,13 @@ class Loads:
         self._counts = counts
         self._connector_verifies = connector_verifies
         self._pending: dict[Holding, _Positions] = {}
-        self._started: deque[_Started] = deque()
         self.verified_ids: set[str] = set()  # Of the requests whose loads vLLM's own checksums have just passed.
 
     def start(self, holding: Holding, start: int, end: int) -> None:
-        span = self._ledger.groups[holding.group].span
-        self._started.append(_Started(self._ledger.update.step, holding.block_ids[start // span :]))
         self._pending[holding] = _Positions(start, end)
 
     def forget(self, holding: Holding) -> None:
         self._pending.pop(holding, None)
-
-    def may_have_overtaken(self, block_id: int) -> bool:
-        """Whether a load has been sent to this block since the step that is being judged was scheduled, or with it."""
-        return any(block_id in started.block_ids for started in self._started)
-
-    def settle(self, step: int) -> None:
-        """Every verdict up to this step is in."""
-        while self._started and self._started[0].step <= step:
-            self._started.popleft()
 
     def close_step(self, output: SchedulerOutput) -> None:
         """A request that is admitted with its load still pending is loaded during that step."""
@@ -116,6 +99,24 @@ class Loads:
     def _work(self, is_sync: bool) -> BlockWork:
         update = self._ledger.update
         return update.work_after() if is_sync else update.work_before()
+
+
+class AuditedBeforeLoads(KVCacheManager):
+    """A load is not ordered with the steps, so it could overtake the audit of a block that has just been released."""
+
+    audits: Audits
+
+    def allocate_slots(self, *args: Any, **kwargs: Any) -> KVCacheBlocks | None:
+        """Keeps such blocks from a load. If no others are free, the request waits for the verdict."""
+        if not kwargs.get("num_external_computed_tokens"):
+            return super().allocate_slots(*args, **kwargs)
+        pool = self.block_pool
+        awaiting = (pool.blocks[block_id] for block_id in self.audits.unjudged_blocks())
+        withheld = [block for block in awaiting if block.ref_cnt == 0]
+        pool.touch(withheld)
+        granted = super().allocate_slots(*args, **kwargs)
+        pool.free_blocks(reversed(withheld))  # As vLLM frees them, so that a prefix outlasts its continuation.
+        return granted
 
 
 class CountingKVChecksums:

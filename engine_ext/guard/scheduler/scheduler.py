@@ -29,7 +29,7 @@ from engine_ext.guard.messages import (
 from engine_ext.guard.scheduler.allocation import watch
 from engine_ext.guard.scheduler.audits import Audits
 from engine_ext.guard.scheduler.ledger import Ledger
-from engine_ext.guard.scheduler.loads import CountingKVChecksums, Loads
+from engine_ext.guard.scheduler.loads import AuditedBeforeLoads, CountingKVChecksums, Loads
 from engine_ext.guard.scheduler.peers import share_verdicts
 from engine_ext.guard.scheduler.races import Races
 from engine_ext.guard.scheduler.recovery import RecoveringScheduler, logger
@@ -62,6 +62,9 @@ class GuardedScheduler(RecoveringScheduler):
         self.reported: dict[ReportKey, str] = {}  # The rule that was logged.
 
     def _follow_loads(self) -> Loads:
+        if self.connector is not None and self.options.checksums:
+            extend_instance(self.kv_cache_manager, AuditedBeforeLoads)
+            self.kv_cache_manager.audits = self.audits
         store = None
         if self.options.checksums and (leaf := followed_store(self.connector, self.kv_cache_config)):
             store = Store(self.connector, leaf, self.ledger, self.requests, self.hash_block_size)
@@ -120,12 +123,11 @@ class GuardedScheduler(RecoveringScheduler):
                 for request in self._recover(update.step, violations):
                     self.report_stop(request, BLOCK_FAILED)
         self._judged_step = update.step
+        self.audits.settle(update.step)
 
         # Only now does vLLM accept the step's tokens. It drops those of a request that has been aborted or preempted.
         outputs = super().update_from_output(scheduler_output, model_runner_output)
         self.ledger.settle(update.step)
-        if self.connector is not None:
-            self._loads.settle(update.step)
         return outputs
 
     def _update_from_kv_xfer_finished(self, kv_connector_output: KVConnectorOutput) -> None:
@@ -168,8 +170,6 @@ class GuardedScheduler(RecoveringScheduler):
         violations = []
         for holding, block_index in blocks_with(self.ledger, set(verdict.changed_tags)):
             block_id = holding.block_ids[block_index]
-            if not self.ledger.still_holds(holding, block_index) and self._loads.may_have_overtaken(block_id):
-                continue  # A released block may rightly have been loaded over before its audit ran.
             position = block_index * self.ledger.groups[holding.group].span
             violations.append(
                 Violation(holding.request_id, verdict.rank, CHECKSUM, holding.group, block_id, position, position)
