@@ -77,6 +77,20 @@ def test_flipped_bit_is_found_within_one_scrub(index):
         assert engine.violations == {"checksum": 2}
 
 
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_recompute_after_an_overwrite_does_not_excuse_a_flipped_bit_before_it(asynchronous):
+    with Engine(Setting(asynchronous=asynchronous, guard="recompute")) as engine:
+        engine.may_stream_wrongly = True
+        request = engine.add(prompt(0, 20), 12)
+        engine.step(3)
+        first, _, third, *_ = engine.manager.get_block_ids(request.request_id)[0]
+        engine.worker.blocks[0][1][first, 1, 1] ^= 1 << 40
+        engine.step(3)
+        engine.worker.blocks[0][1][third] = 0
+        engine.drain()
+        assert (engine.violations, endings(engine)) == ({"overwrite": 1, "checksum": 1}, [FinishReason.ERROR])
+
+
 @pytest.mark.parametrize("layout", ["full", "window"])
 def test_each_block_is_audited_once_and_a_hit_once_more(layout):
     with Engine(Setting(layout)) as engine:

@@ -94,8 +94,10 @@ class Audits:
         for holding in self._next_scrubs:
             self.before_the_step(holding, len(holding.block_ids))
 
-    def waive(self, request_id: str) -> None:
+    def for_the_last_time(self, request_id: str, end: int) -> None:
+        """The blocks before position `end`. The others are known to be bad, and are not held against it again."""
         for holding in self._holdings_of(request_id):
+            self.before_the_step(holding, min(end // self._ledger.groups[holding.group].span, len(holding.tags)))
             holding.needs_audit = False
 
     def scrub(self) -> None:

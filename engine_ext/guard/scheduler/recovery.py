@@ -107,8 +107,10 @@ class RecoveringScheduler(EndingScheduler):
                     self.options.guard,
                     request_id,
                 )
-            may_have_returned_wrong_tokens = request_id in found_late and self._has_answered_from_its_blocks(request)
-            self.audits.waive(request_id)  # Its blocks are known to be bad, and must not be held against it again.
+            has_answered = self._has_answered_from_its_blocks(request)
+            may_have_returned_wrong_tokens = has_answered and request_id in found_late
+            keeps_its_tokens = has_answered and not may_have_returned_wrong_tokens
+            self.audits.for_the_last_time(request_id, taints[request_id] if keeps_its_tokens else 0)
             if may_have_returned_wrong_tokens or not self._recompute(request):
                 to_abort.append(request_id)
 

@@ -181,6 +181,10 @@ class Client:
         self.received, self.ending = [], None
         self.held = None  # Its last output, until that is cleared.
 
+    @property
+    def is_going_wrong(self):
+        return self.ending is None and self.received != self.answer[: len(self.received)]
+
 
 class Engine:
     def __init__(self, setting, worker=SimulatedWorker):

@@ -145,6 +145,9 @@ class FaultyTraffic(SoundTraffic):
         engine.step(rng.randint(0, 3))
         while len(engine.scheduler.requests) > 6:
             engine.step()
+        # A second fault could destroy the only evidence of the first, so a request meets one at a time.
+        while any(client.is_going_wrong for client in engine.clients.values()):
+            engine.step()
         self.follow_up(rng.getrandbits(16), 4)
         fault, wrong_reads, self.injected = rng.choice(self.faults), engine.worker.wrong_reads, True
         fault(engine, rng)
