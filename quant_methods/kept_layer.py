@@ -37,6 +37,11 @@ def is_in_layer(name: str, index: int | None) -> bool:
     return index is not None and f".layers.{index}." in f".{name}"
 
 
+def index_of_layer(name: str) -> int:
+    """The first number in a module's name, such as "model.layers.3.mlp.experts". It is 0 if there is none."""
+    return next((int(part) for part in name.split(".") if part.isdecimal()), 0)
+
+
 def describe_kept(indices: list[int]) -> str:
     """A clause for a message."""
     layers = "layer" if len(indices) == 1 else "layers"

@@ -18,7 +18,7 @@ from engine_ext.cli.eval import command as evaluate
 from engine_ext.cli.plan import command as plan
 
 _COMMANDS = {"plan": plan, "drill": drill, "compress": compress, "calibrate": calibrate, "eval": evaluate}
-_TAKE_ENGINE_FLAGS = ("drill", "eval")  # These pass every argument that they do not know on to vLLM.
+_TAKE_ENGINE_FLAGS = ("plan", "drill", "eval")  # These pass every argument that they do not know on to vLLM.
 _THRESHOLD_STATUS = 3  # A refusal has the status 1, and a wrong argument 2.
 
 

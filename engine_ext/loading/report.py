@@ -18,7 +18,7 @@ from engine_ext.loading.calibration import digest_of
 from engine_ext.loading.worker import LoadingWorker
 from quant_methods.experts.int4 import Int4Experts
 from quant_methods.formats import DS_MLA_ROW_BYTES
-from quant_methods.kept_layer import describe_kept
+from quant_methods.kept_layer import describe_kept, index_of_layer
 
 logger = init_logger("vllm.snug")
 
@@ -127,7 +127,7 @@ def _layers_not_in_int4(model: torch.nn.Module) -> list[int]:
     own_indices = []
     for layer in model.modules():
         if isinstance(layer, RoutedExperts) and not isinstance(_own_method(layer), Int4Experts):
-            own_indices += [int(part) for part in layer.layer_name.split(".") if part.isdecimal()][:1]
+            own_indices.append(index_of_layer(layer.layer_name))
     pipeline = get_pp_group()
     indices_by_stage: list[Any] = [own_indices] * pipeline.world_size
     if pipeline.world_size > 1:

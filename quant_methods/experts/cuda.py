@@ -17,17 +17,16 @@ from vllm.model_executor.layers.fused_moe.oracle.int_wna16 import (
 from vllm.model_executor.layers.quantization.online.int4 import Int4PerGroup32OnlineMoEMethod
 from vllm.model_executor.layers.quantization.utils.marlin_utils import check_moe_marlin_supports_config
 from vllm.model_executor.layers.quantization.utils.quant_utils import kInt4Static, kInt4Static32
-from vllm.utils.math_utils import round_up
 
 from quant_methods.experts.int4 import KEEP_EXPERTS, Int4Experts, features_beyond_silu
+from quant_methods.experts.padding import MARLIN_BACKENDS, num_padded_weights
 from quant_methods.experts.triton_kernel import TritonInt4Experts, obstacle_to_triton, shape_of
 from quant_methods.kernel_choice import takes_snugs_kernel
 from quant_methods.kernels.int4 import Int4
 from quant_methods.options import Options
 
-_MARLIN_BACKENDS = (WNA16MoEBackend.MARLIN, WNA16MoEBackend.BATCHED_MARLIN)
 # These keep each expert as one slice of every tensor, which is all that expert load balancing (EPLB) moves.
-_EPLB_BACKENDS = (WNA16MoEBackend.TRITON, *_MARLIN_BACKENDS)
+_EPLB_BACKENDS = (WNA16MoEBackend.TRITON, *MARLIN_BACKENDS)
 
 _FLASHINFER_REFUSAL = (
     "FlashInfer's INT4 kernel would leave out this model's routed_scaling_factor or a part of its activation; "
@@ -98,7 +97,7 @@ class CudaInt4Experts(Int4Experts, Int4PerGroup32OnlineMoEMethod):
         fits_marlin = check_moe_marlin_supports_config(self.moe, self.group_size, allow_tile_padding=True)
         for backend in _better_backends(self.moe, self._stock_kernel.backend):
             experts_cls, _ = oracle.try_backend(backend)
-            if experts_cls is not None and (fits_marlin or backend not in _MARLIN_BACKENDS):
+            if experts_cls is not None and (fits_marlin or backend not in MARLIN_BACKENDS):
                 return _Kernel(backend, experts_cls)
         return None
 
@@ -130,23 +129,16 @@ def _better_backends(moe: FusedMoEConfig, stock_backend: WNA16MoEBackend) -> tup
     if moe.moe_backend != "auto":
         return ()
     if moe.moe_parallel_config.enable_eplb:  # vLLM itself moves INT4 experts only on its Triton kernel.
-        return _MARLIN_BACKENDS if moe.has_bias else _EPLB_BACKENDS
+        return MARLIN_BACKENDS if moe.has_bias else _EPLB_BACKENDS
     if stock_backend == WNA16MoEBackend.HUMMING and _humming_pads_more_than_marlin(moe):
-        return _MARLIN_BACKENDS
+        return MARLIN_BACKENDS
     if stock_backend == WNA16MoEBackend.FLASHINFER_TRTLLM and features_beyond_silu(moe):
-        return _MARLIN_BACKENDS
+        return MARLIN_BACKENDS
     return ()
 
 
 def _humming_pads_more_than_marlin(moe: FusedMoEConfig) -> bool:
-    """Humming pads a matrix to multiples of 256 rows and 128 columns. Marlin pads the intermediate size to 64."""
-    hidden_size = moe.hidden_dim
-    intermediate_size = moe.intermediate_size_per_partition
-    humming_w13 = round_up(moe.w13_num_shards * intermediate_size, 256) * round_up(hidden_size, 128)
-    humming_w2 = round_up(hidden_size, 256) * round_up(intermediate_size, 128)
-    marlin_w2 = hidden_size * round_up(intermediate_size, 64)
-    marlin_w13 = moe.w13_num_shards * marlin_w2
-    return humming_w13 + humming_w2 > marlin_w13 + marlin_w2
+    return num_padded_weights(moe, WNA16MoEBackend.HUMMING) > num_padded_weights(moe, WNA16MoEBackend.MARLIN)
 
 
 def require_routed_scale(model: torch.nn.Module) -> None:

@@ -7,9 +7,7 @@ from typing import NamedTuple
 
 import pytest
 
-from engine_ext.cli.configs import Config, read_config
-from engine_ext.cli.plan.architectures import describe, text_config
-from engine_ext.cli.plan.sizes import WeightSizes
+from engine_ext.cli.configs import read_config
 from engine_ext.extend.releases import HAS_KV_CHECKSUMS
 from quant_methods.offline.calibration.file import Calibration
 from quant_methods.offline.compression.job import Recipe, compress
@@ -365,13 +363,6 @@ def test_start_up_says_what_the_other_sparse_format_would_hold(chosen):
     assert re.fullmatch(f"; .*fp8_e4m3, .* would hold {10**6 * 53940 // 47700:,}", chosen["whole_glm"]["other_format"])
     assert re.fullmatch("; .*fp8_ds_mla, .* would hold 8..,...", chosen["glm_e4m3"]["other_format"])
     assert not chosen["kimi"]["other_format"]
-
-
-@pytest.mark.parametrize("name", CONFIGS)
-def test_plan_counts_the_bytes_that_vllm_sets_aside_for_a_ranks_weights(chosen, name):
-    config = Config(CONFIGS[name])
-    weights = WeightSizes(describe(config, with_vision=True), text_config(config).get("quantization_config"))
-    assert weights.on_a_rank(4 if name == "qwen" else 8) == pytest.approx(chosen[f"whole_{name}"]["bytes"], rel=0.02)
 
 
 def test_without_the_flag_nothing_changes(chosen):

@@ -7,10 +7,13 @@ import torch
 import transformers
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 
+from engine_ext.cli.plan.text import render
+
 from rig.commands import snug
 from rig.engines import on_the_cpu, rounding_of, score, slow, start
 from rig.models.checkpoints import random_tokens, save_tiny
 from rig.models.published import MODELS
+from rig.plans import plans_on
 from rig.tolerances import assert_agrees
 
 pytestmark = on_the_cpu
@@ -41,10 +44,10 @@ def test_flag_plan_and_plain_compression_keep_the_last_layer(published, tmp_path
         assert_agrees(model.twin, tokens, logprobs, 32, rounding_of(llm))
     clause = "those of layer 15 stay as in the checkpoint"
     assert clause in log.text
-    assert clause in snug("plan", model.path, "--gpu", "h100")
 
     assert clause in snug("compress", model.path, tmp_path / "out", "--plain")
-    assert json.loads(snug("plan", tmp_path / "out", "--gpu", "h100", "--json"))["kept_layers"] == [15]
+    plans = plans_on("h100", {"source": [model.path], "compressed": [tmp_path / "out"]}, tmp_path)
+    assert all(clause in render(plan) for plan in plans.values())
     with start(str(tmp_path / "out"), max_model_len=128) as llm:
         assert wide_layers(llm) == {15: WIDE_TYPES[source]}
         assert torch.equal(score(llm, PROMPT, 4)[1], logprobs)

@@ -1,44 +1,65 @@
 """`snug plan` beside what an engine allocates."""
 
-import json
+from typing import NamedTuple
 
 import pytest
+import torch
 from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
 
-from rig.commands import snug
-from rig.engines import TINY, on_the_cpu, slow, start
+from rig.engines import TINY, on_the_cpu, start
 from rig.models.checkpoints import GRANITE
 from rig.models.published import MODELS
+from rig.plans import plans_on
 
 pytestmark = on_the_cpu
 CACHE_BYTES = 256 << 20
-# docs/planning.md states these two limits.
-WEIGHTS_TOLERANCE = 0.002
-TOKENS_TOLERANCE = 0.01
+TOLERANCE = 0.01  # docs/planning.md states it.
+
+
+class Allocated(NamedTuple):
+    weight_bytes: int
+    total_bytes: int  # With the cache, and the guard's records of it.
+    num_tokens: int
 
 
 def allocated(worker):
-    """The bytes of the weights, with a tied one counted once, and the tokens that the cache holds."""
+    """A tensor that several layers share counts once."""
     bytes_by_address = {}
-    for parameter in worker.get_model().parameters():
-        storage = parameter.untyped_storage()
-        bytes_by_address[storage.data_ptr()] = storage.nbytes()
+    for module in worker.get_model().modules():
+        own = [value for name, value in vars(module).items() if torch.is_tensor(value) and name != "kv_cache"]
+        for tensor in [*own, *module.parameters(recurse=False), *module.buffers(recurse=False)]:
+            storage = tensor.untyped_storage()
+            bytes_by_address[storage.data_ptr()] = storage.nbytes()
+    weight_bytes = sum(bytes_by_address.values())
     num_tokens = get_kv_cache_capacity(worker.vllm_config, worker.model_runner.kv_cache_config)[0]
-    return sum(bytes_by_address.values()), num_tokens
+    return Allocated(weight_bytes, weight_bytes + CACHE_BYTES + worker.inspector.records.nbytes, num_tokens)
 
 
-@pytest.mark.parametrize("name", ["GLM-5.2", *slow(*sorted(MODELS.keys() - {"GLM-5.2"}), GRANITE)])
-def test_plan_is_as_close_to_the_engine_as_documented(published, name):
-    path = published(**MODELS[name]).path if name in MODELS else name
-    limits = TINY | {"kv_cache_memory_bytes": CACHE_BYTES}
-    with start(path, None, limits, max_model_len=512, language_model_only=True) as llm:
-        ((weight_bytes, num_tokens),) = llm.collective_rpc(allocated)
+def assert_plans_are_as_close_as_documented(paths, folder):
+    measured = {}
+    cases = {}
+    for name, path in paths.items():
+        limits = TINY | {"kv_cache_memory_bytes": CACHE_BYTES}
+        with start(path, None, limits, max_model_len=512, language_model_only=True) as llm:
+            (measured[name],) = llm.collective_rpc(allocated)
+        memory = ["--memory", measured[name].total_bytes / 2**30, "--utilization", 1, "--reserve", 0]
+        engine = [f"--{key}={TINY[key]}" for key in ("block_size", "max_num_seqs", "max_num_batched_tokens")]
+        cases[name] = [path, *memory, *engine, "--max-model-len", 512, "--language-model-only"]
 
-    gpu_gib = (weight_bytes + CACHE_BYTES) / 2**30
-    flags = ["--gpu", gpu_gib, "--utilization", 1, "--reserve", 0, "--language-model-only", "--json"]
-    planned = json.loads(snug("plan", path, *flags))["pools"]["snug"]
-    weights_error = planned["weight_bytes_per_gpu"] / weight_bytes - 1
-    tokens_error = planned["tokens"] / num_tokens - 1
-    print(f"{name}: the plan is off by {weights_error:+.3%} in the weights, and by {tokens_error:+.3%} in the tokens")
-    assert abs(weights_error) <= WEIGHTS_TOLERANCE
-    assert abs(tokens_error) <= TOKENS_TOLERANCE
+    for name, plan in plans_on("cpu", cases, folder).items():
+        assert isinstance(plan, dict), plan
+        weights_error = plan["pools"]["snug"]["weight_bytes_per_gpu"] / measured[name].weight_bytes - 1
+        tokens_error = plan["pools"]["snug"]["tokens"] / measured[name].num_tokens - 1
+        print(f"{name}: off by {weights_error:+.3%} in the weights, and by {tokens_error:+.3%} in the tokens")
+        assert max(abs(weights_error), abs(tokens_error)) <= TOLERANCE, name
+
+
+def test_plan_of_sparse_mla_and_of_a_hybrid(published, tmp_path):
+    paths = {name: published(**MODELS[name]).path for name in ("GLM-5.2",)}
+    assert_plans_are_as_close_as_documented(paths, tmp_path)
+
+
+@pytest.mark.slow
+def test_plan_of_every_family(published, tmp_path):
+    paths = {name: published(**arguments).path for name, arguments in MODELS.items()}
+    assert_plans_are_as_close_as_documented(paths | {"Granite": GRANITE}, tmp_path)

@@ -1,65 +1,60 @@
-"""How many tokens fit beside a model's weights, without and with snug."""
+"""How many tokens fit beside a model's weights."""
 
 from typing import NamedTuple
 
-from engine_ext.cli.plan.architectures import Model
-from engine_ext.cli.plan.sizes import WeightSizes
-from quant_methods.formats import DS_MLA_ROW_BYTES
+from vllm.model_executor.layers.attention import Attention, MLAAttention
 
-_GUARD_BYTES_PER_TOKEN = 17
+from engine_ext.cli.plan.cache import CacheLayout
+from engine_ext.cli.plan.stages import Stage
+from engine_ext.cli.plan.weights import held_bytes
+
+_CACHE_NAMES = {"auto": "16-bit", "bfloat16": "16-bit", "float16": "16-bit", "fp8": "fp8_e4m3"}
 
 
 class Capacity(NamedTuple):
     """One column of the plan. The fields are also the keys of its JSON, and so are public."""
 
     model_bytes: int
-    weight_bytes_per_gpu: int
-    cache: str  # It is "16-bit", "fp8_e4m3" or "fp8_ds_mla".
-    cache_bytes_per_token: int  # This is on each GPU.
-    tokens: int
+    weight_bytes_per_gpu: int  # On the pipeline stage that has the most.
+    cache: str  # Such as "16-bit", "fp8_e4m3" or "fp8_ds_mla".
+    cache_bytes_per_token: int  # On each GPU, as a request's bytes over its tokens.
+    tokens: int  # In requests of the planned length, over all data-parallel replicas.
     requests: int
+    longest_request: int
 
 
-class Deployment(NamedTuple):
-    num_ranks: int
-    usable_bytes: int  # Each GPU has this much for the weights and the cache.
-    request_tokens: int
+def capacity_of(stages: list[Stage], model_bytes: int, usable_bytes: int, request_tokens: int) -> Capacity:
+    """`usable_bytes` is what each GPU has for the weights and the cache."""
+    config = stages[0].vllm_config
+    layout = CacheLayout(stages)
+    if layout.is_empty:
+        raise ValueError("This model has no KV cache, so there is nothing to plan")
+    weight_bytes = [held_bytes(stage.model) for stage in stages]
 
+    blocks_by_stage = []
+    for weights, block_bytes in zip(weight_bytes, layout.block_bytes, strict=True):
+        free_bytes = max(usable_bytes - weights, 0)
+        num_blocks = free_bytes // (block_bytes + layout.guard_bytes_per_block())
+        if config.cache_config.kv_cache_memory_bytes:  # The guard's records are outside that.
+            num_blocks = min(num_blocks, config.cache_config.kv_cache_memory_bytes // block_bytes)
+        blocks_by_stage.append(num_blocks)
+    num_blocks = min(blocks_by_stage)
 
-def _cache_bytes_per_token(model: Model, cache: str, num_ranks: int) -> int:
-    """What one rank caches for a token."""
-    if cache == "fp8_ds_mla":
-        return model.num_layers * DS_MLA_ROW_BYTES + model.indexer_bytes
-    heads_per_rank = 1 if model.num_kv_heads is None else max(model.num_kv_heads // num_ranks, 1)
-    bytes_per_value = 2 if cache == "16-bit" else 1
-    return model.num_layers * heads_per_rank * model.cached_values * bytes_per_value + model.indexer_bytes
-
-
-def _capacity(deployment: Deployment, weights: WeightSizes, cache: str, guard_bytes_per_token: int) -> Capacity:
-    weight_bytes = weights.on_a_rank(deployment.num_ranks)
-    cache_bytes_per_token = _cache_bytes_per_token(weights.model, cache, deployment.num_ranks)
-    free_bytes = max(deployment.usable_bytes - weight_bytes, 0)
-    tokens = free_bytes // (cache_bytes_per_token + guard_bytes_per_token)
+    request_blocks = layout.blocks_of_a_request(request_tokens)
+    num_replicas = config.parallel_config.data_parallel_size
     return Capacity(
-        model_bytes=weights.in_all(),
-        weight_bytes_per_gpu=weight_bytes,
-        cache=cache,
-        cache_bytes_per_token=cache_bytes_per_token,
-        tokens=tokens,
-        requests=tokens // deployment.request_tokens,
+        model_bytes=model_bytes,
+        weight_bytes_per_gpu=max(weight_bytes),
+        cache=_cache_name(stages[0]),
+        cache_bytes_per_token=round(max(layout.block_bytes) * request_blocks / request_tokens),
+        tokens=num_replicas * (num_blocks * request_tokens // request_blocks),
+        requests=num_replicas * (max(num_blocks - 1, 0) // request_blocks),
+        longest_request=layout.longest_request(num_blocks),
     )
 
 
-def capacities(deployment: Deployment, weights: WeightSizes) -> dict[str, Capacity]:
-    """It has "stock" and "snug", and for sparse MLA "snug_ds_mla". `weights` has the experts as snug rounds them."""
-    stock_weights = weights._replace(group_size=None)
-    # Stock vLLM takes FP8 by itself where a GQA checkpoint brings scales for it.
-    has_cache_scales = bool(weights.quantization and weights.quantization.get("kv_cache_scheme"))
-    stock_cache = "fp8_e4m3" if has_cache_scales and not weights.model.is_mla else "16-bit"
-    result = {
-        "stock": _capacity(deployment, stock_weights, stock_cache, guard_bytes_per_token=0),
-        "snug": _capacity(deployment, weights, "fp8_e4m3", _GUARD_BYTES_PER_TOKEN),
-    }
-    if weights.model.is_sparse:
-        result["snug_ds_mla"] = _capacity(deployment, weights, "fp8_ds_mla", _GUARD_BYTES_PER_TOKEN)
-    return result
+def _cache_name(stage: Stage) -> str:
+    """A layer may have turned the engine's format into one of its backend's."""
+    layers = [layer for layer in stage.model.modules() if isinstance(layer, Attention | MLAAttention)]
+    name = layers[0].kv_cache_dtype if layers else stage.vllm_config.cache_config.cache_dtype
+    return _CACHE_NAMES.get(name, name)

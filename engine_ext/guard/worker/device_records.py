@@ -24,6 +24,16 @@ class _Table(NamedTuple):
         return self.start + row * self.width
 
 
+def _slots_in_a_block(groups: Mapping[int, Geometry]) -> int:
+    return max((geometry.block_size for geometry in groups.values() if not geometry.is_recurrent), default=1)
+
+
+def bytes_per_block(groups: Mapping[int, Geometry], has_checksums: bool) -> int:
+    """A block has an owner and a length. Each slot has a stamp, and perhaps a checksum and a sentinel."""
+    bytes_per_slot = 4 + (8 + 4 if has_checksums else 0)
+    return 8 + 8 + bytes_per_slot * _slots_in_a_block(groups)
+
+
 class DeviceRecords:
     """All the int64 records share one buffer, so that a step's changes take one copy to the device and one scatter.
 
@@ -54,8 +64,7 @@ class DeviceRecords:
             size += num_rows * self._tile_sums[group].width
         self._buffer = torch.zeros(size, dtype=torch.int64, device=device)
 
-        block_sizes = [geometry.block_size for geometry in groups.values() if not geometry.is_recurrent]
-        self.stamps = torch.zeros(num_blocks, max(block_sizes, default=1), dtype=torch.int32, device=device)
+        self.stamps = torch.zeros(num_blocks, _slots_in_a_block(groups), dtype=torch.int32, device=device)
         self.owners = self._buffer[:num_blocks]
         self.lengths = self._buffer[num_blocks : 2 * num_blocks]
         sums_shape = (num_blocks, self.stamps.shape[1] if has_checksums else 0)

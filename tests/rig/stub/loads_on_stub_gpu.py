@@ -8,7 +8,6 @@ For each checkpoint it writes what is missing in stock vLLM, unless --flag-only 
 import argparse
 import json
 import re
-import tempfile
 import traceback
 from pathlib import Path
 
@@ -49,12 +48,12 @@ def missing_by_models_report(model, checkpoint):
     return [name for name in unfilled if not _CACHE_SCALE.search(name)]
 
 
-def outcome(checkpoint, quantization, scratch):
+def outcome(checkpoint, quantization):
     """The parameters that got no tensor, or the traceback of an error."""
     find_missing = missing_by_snugs_check if quantization else missing_by_models_report
     try:
         config = EngineArgs(str(checkpoint), quantization=quantization, **_ARGUMENTS).create_engine_config()
-        model = build_model(config, scratch)
+        model = build_model(config)
         with set_current_vllm_config(config):
             return find_missing(model, checkpoint)
     except Exception:
@@ -71,9 +70,8 @@ def main():
 
     prepare_process()
     outcomes = {}
-    with tempfile.TemporaryDirectory() as scratch:
-        for checkpoint in sorted(arguments.folder.iterdir()):
-            outcomes[checkpoint.name] = [outcome(checkpoint, quantization, scratch) for quantization in quantizations]
+    for checkpoint in sorted(arguments.folder.iterdir()):
+        outcomes[checkpoint.name] = [outcome(checkpoint, quantization) for quantization in quantizations]
     arguments.found_file.write_text(json.dumps(outcomes))
 
 

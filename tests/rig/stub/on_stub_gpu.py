@@ -88,12 +88,12 @@ def _flashinfers_output(config, model):
     return float(output[0, 0])
 
 
-def choices(arguments, scratch):
+def choices(arguments):
     config = EngineArgs(skip_tokenizer_init=True, **arguments).create_engine_config()
     drafter = config.speculative_config and config.speculative_config.draft_model_config
     # This says something only in the first case, since building any model imports the backends.
     backends_imported = "vllm.v1.attention.backends.flashinfer" in sys.modules
-    model = build_model(config, scratch)
+    model = build_model(config)
     require_honoured(read_options(config.additional_config), model)
     layers = [layer for layer in model.modules() if isinstance(layer, AttentionLayerBase)]
     attention = next(layer for layer in layers if hasattr(layer, "kv_cache_dtype"))
@@ -123,7 +123,6 @@ def choices(arguments, scratch):
         "finds_scale": _finds_scale(config, model),
         "linear": _names(layer.quant_method for layer in model.modules() if isinstance(layer, LinearBase)),
         "schemes": _schemes(model),
-        "bytes": sum(parameter.nbytes for parameter in model.parameters()),
         "other_format": describe_other_format(model, 1_000_000),
     }
 
@@ -136,7 +135,7 @@ def outcome(case, scratch):
     with mock.patch.object(tiles, "TABLES", Path(scratch)), mock.patch.dict(os.environ, environment):
         tiles.table_path(current_platform.get_device_name()).write_text(json.dumps(table))
         try:
-            return choices(case, scratch)
+            return choices(case)
         except ValueError as error:
             return str(error)
         except Exception:

@@ -10,6 +10,7 @@ from huggingface_hub import constants
 from rig.commands import snug
 from rig.models.checkpoints import save_tiny
 from rig.models.texts import add_tokenizer, save_text
+from rig.plans import plans_on
 from rig.processes import run_python
 
 NAME = "maker/model"
@@ -67,8 +68,8 @@ def test_revision_reaches_the_chat_template(cache, tmp_path):
     assert (tmp_path / "out" / "tokenizer.json").read_bytes() == (folder / "tokenizer.json").read_bytes()
 
 
-def test_plan_reads_the_revision_and_puts_it_in_the_command():
-    main, second = (json.loads(snug("plan", NAME, "--gpu", "h100", "--revision", name, "--json")) for name in COMMITS)
+def test_plan_reads_the_revision_and_puts_it_in_the_command(tmp_path):
+    main, second = plans_on("h100", {name: [NAME, "--revision", name] for name in COMMITS}, tmp_path).values()
     assert second["pools"]["stock"]["cache_bytes_per_token"] == 2 * main["pools"]["stock"]["cache_bytes_per_token"]
     assert "--revision v2" in second["command"]
     with pytest.raises(SystemExit, match=r"at the revision v3: .*HF_HUB_OFFLINE is set"):

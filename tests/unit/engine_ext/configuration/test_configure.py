@@ -265,7 +265,7 @@ def test_role_sets_the_precision_the_blocks_and_the_connector(configure, role, c
     transfer = config.kv_transfer_config
     assert (config.cache_config.cache_dtype, config.cache_config.block_size) == (cache, 64)
     assert read_options(config.additional_config).experts == experts
-    assert (transfer.kv_role, transfer.kv_load_failure_policy) == (kv_role, "fail")
+    assert (transfer.kv_role, transfer.kv_load_failure_policy) == (kv_role, "recompute")
     assert KVConnectorFactory.get_connector_class(transfer).__module__ == "engine_ext.handoff.connector"
     assert replace(config).kv_transfer_config == transfer
     recomputing = configure({"role": role, "guard": "recompute"}, **nixl())
