@@ -55,6 +55,7 @@ class GqaImpl(AttentionImpl):
         logits_soft_cap: float | None = None,
         attn_type: str = AttentionType.DECODER,
         kv_sharing_target_layer_name: str | None = None,
+        sinks: torch.Tensor | None = None,
         **extras: Any,
     ) -> None:
         for feature, value in {"ALiBi": alibi_slopes, **extras}.items():
@@ -66,6 +67,7 @@ class GqaImpl(AttentionImpl):
         self.scale = float(scale)
         self.window = sliding_window or 0
         self.logits_soft_cap = float(logits_soft_cap or 0)
+        self.sinks = sinks
         self.kv_cache_dtype = kv_cache_dtype
         self.owns_cache = kv_sharing_target_layer_name is None
 
@@ -106,6 +108,10 @@ class GqaImpl(AttentionImpl):
 
 class GqaBackend(AttentionBackend):
     """A subclass takes the name of a stock backend, because a spawned engine unpickles it before any plugin has run."""
+
+    @classmethod
+    def supports_sink(cls) -> bool:
+        return True
 
     @classmethod
     def supports_sliding_window(cls) -> bool:

@@ -62,6 +62,7 @@ class SnugGqaImpl(GqaImpl):
                 max_decode_len=self.max_decode_len,
                 max_query_len=metadata.max_query_len,
                 tiers=tiers,
+                sinks=self.sinks,
             )
 
         if self.tiers is None:

@@ -18,7 +18,8 @@ from vllm.model_executor.layers.quantization.online.int4 import Int4PerGroup32On
 from vllm.model_executor.layers.quantization.utils.marlin_utils import check_moe_marlin_supports_config
 from vllm.model_executor.layers.quantization.utils.quant_utils import kInt4Static, kInt4Static32
 
-from quant_methods.experts.int4 import KEEP_EXPERTS, Int4Experts, features_beyond_silu
+from quant_methods.experts.activation import is_plain_swiglu
+from quant_methods.experts.int4 import KEEP_EXPERTS, Int4Experts
 from quant_methods.experts.padding import MARLIN_BACKENDS, num_padded_weights
 from quant_methods.experts.triton_kernel import TritonInt4Experts, obstacle_to_triton, shape_of
 from quant_methods.kernel_choice import takes_snugs_kernel
@@ -76,7 +77,7 @@ class CudaInt4Experts(Int4Experts, Int4PerGroup32OnlineMoEMethod):
                 "vLLM's Triton INT4 kernel accepts LoRA but leaves it out of the experts; serve with --moe-backend "
                 f"marlin. Unless the checkpoint is INT4, you can also pass {KEEP_EXPERTS}."
             )
-        if kernel.backend == WNA16MoEBackend.FLASHINFER_TRTLLM and features_beyond_silu(moe):
+        if kernel.backend == WNA16MoEBackend.FLASHINFER_TRTLLM and not is_plain_swiglu(moe):
             raise ValueError(_FLASHINFER_REFUSAL)
 
     def _select_stock_kernel(self) -> _Kernel:
@@ -132,7 +133,7 @@ def _better_backends(moe: FusedMoEConfig, stock_backend: WNA16MoEBackend) -> tup
         return MARLIN_BACKENDS if moe.has_bias else _EPLB_BACKENDS
     if stock_backend == WNA16MoEBackend.HUMMING and _humming_pads_more_than_marlin(moe):
         return MARLIN_BACKENDS
-    if stock_backend == WNA16MoEBackend.FLASHINFER_TRTLLM and features_beyond_silu(moe):
+    if stock_backend == WNA16MoEBackend.FLASHINFER_TRTLLM and not is_plain_swiglu(moe):
         return MARLIN_BACKENDS
     return ()
 
@@ -153,5 +154,5 @@ def require_routed_scale(model: torch.nn.Module) -> None:
         backend = vars(layer.quant_method).get("wna16_backend")
         if backend != WNA16MoEBackend.FLASHINFER_TRTLLM:
             continue
-        if layer.routed_scaling_factor != 1.0 or features_beyond_silu(layer.moe_config):
+        if layer.routed_scaling_factor != 1.0 or not is_plain_swiglu(layer.moe_config):
             raise ValueError(_FLASHINFER_REFUSAL)

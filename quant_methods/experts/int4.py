@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
-from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.quantization.online.moe_base import OnlineMoEMethodBase
 from vllm.model_executor.utils import replace_parameter
@@ -118,18 +117,6 @@ def _held_bytes(layer: RoutedExperts) -> int:
         if name.startswith(("w13_", "w2_")):
             total += parameter.untyped_storage().nbytes()
     return total
-
-
-def features_beyond_silu(moe: FusedMoEConfig) -> list[str]:
-    """What these experts have that none of snug's kernels has, as phrases for an error message."""
-    features = []
-    if moe.activation != MoEActivation.SILU:
-        features.append(f"the {moe.activation.value} activation")
-    if moe.swiglu_limit is not None:
-        features.append("a clamped activation")
-    if moe.has_bias:
-        features.append("biases")
-    return features
 
 
 def require_whole_groups(

@@ -6,9 +6,11 @@ from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEActivationFormat, FusedMoEExpertsModular
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 
+from quant_methods.experts.activation import SUPPORTED
+
 
 class SummingExperts(FusedMoEExpertsModular):
-    """Experts with a plain SiLU gate and unquantized activations, which weight and sum their own outputs."""
+    """Experts with unquantized activations, which weight and sum their own outputs."""
 
     @staticmethod
     def activation_format() -> FusedMoEActivationFormat:
@@ -20,7 +22,7 @@ class SummingExperts(FusedMoEExpertsModular):
 
     @staticmethod
     def _supports_no_act_and_mul() -> bool:
-        return False
+        return True
 
     @staticmethod
     def _supports_quant_scheme(weight_key: Any, activation_key: Any) -> bool:
@@ -28,7 +30,7 @@ class SummingExperts(FusedMoEExpertsModular):
 
     @staticmethod
     def _supports_activation(activation: MoEActivation) -> bool:
-        return activation == MoEActivation.SILU
+        return activation in SUPPORTED
 
     @staticmethod
     def _supports_parallel_config(moe_parallel_config: Any) -> bool:

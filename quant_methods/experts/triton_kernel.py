@@ -8,12 +8,15 @@ from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig, FusedMoEQuantConfig
 from vllm.model_executor.layers.fused_moe.oracle.base import make_moe_kernel
 from vllm.model_executor.layers.fused_moe.oracle.int_wna16 import make_wna16_moe_quant_config
+from vllm.model_executor.utils import replace_parameter
 
-from quant_methods.experts.int4 import Int4Experts, features_beyond_silu
+from quant_methods.experts.activation import activation_of
+from quant_methods.experts.int4 import Int4Experts
 from quant_methods.experts.modular import SummingExperts
 from quant_methods.kernels.experts import cuda
+from quant_methods.kernels.experts.form import Biases
 from quant_methods.kernels.int4 import Int4
-from quant_methods.kernels.linear.cuda_int4 import GATES_PER_PANEL, CudaPanels, to_panels
+from quant_methods.kernels.linear.cuda_int4 import CudaPanels, to_panels
 from quant_methods.kernels.tuning.tiles import gpu_of
 
 
@@ -26,8 +29,6 @@ def obstacle_to_triton(moe: FusedMoEConfig) -> str | None:
     """Why snug's Triton kernels cannot run these experts, or None if they can."""
     if moe.moe_backend != "auto":
         return f"--moe-backend asks for {moe.moe_backend}"
-    if features := features_beyond_silu(moe):
-        return f"the experts have {features[0]}"
     _, reason = SnugExperts.is_supported_config(SnugExperts, moe, None, None, moe.activation_format)
     return reason
 
@@ -38,12 +39,17 @@ class TritonInt4Experts(Int4Experts):
     kernel_name = "snug's Triton kernel"
 
     def install(self, layer: RoutedExperts, w13: Int4, w2: Int4) -> None:
-        self.replace_weights(layer, to_panels(w13, gated=True), to_panels(w2))
+        row_order = cuda.w13_row_order(w13.packed.shape[1], activation_of(self.moe), w13.packed.device)
+        self.replace_weights(layer, to_panels(w13, row_order), to_panels(w2))
+        if self.moe.has_bias:
+            replace_parameter(layer, "w13_bias", layer.w13_bias[:, row_order])
         self.moe_quant_config = self.get_fused_moe_quant_config(layer)
         self.moe_kernel = make_moe_kernel(self.moe_quant_config, self.moe, SnugExperts, layer._expert_routing_tables())
 
     def get_fused_moe_quant_config(self, layer: RoutedExperts) -> FusedMoEQuantConfig:
-        return make_wna16_moe_quant_config(layer.w13_weight_scale, layer.w2_weight_scale, self.group_size, num_bits=4)
+        biases = {"w1_bias": layer.w13_bias, "w2_bias": layer.w2_bias} if self.moe.has_bias else {}
+        scales = (layer.w13_weight_scale, layer.w2_weight_scale)
+        return make_wna16_moe_quant_config(*scales, self.group_size, num_bits=4, **biases)
 
 
 class SnugExperts(SummingExperts):
@@ -54,6 +60,7 @@ class SnugExperts(SummingExperts):
         _, group_size = self.block_shape
         self.tiers = cuda.tilings(gpu_of(self.w1_scale.device), shape_of(moe_config, group_size))
         self.uncompiled_tilings = list(self.tiers.tiles)
+        self.form = activation_of(moe_config)
 
     def workspace_shapes(
         self,
@@ -70,7 +77,7 @@ class SnugExperts(SummingExperts):
 
         The first workspace may be the output's memory, so both of the kernels' buffers are in the second.
         """
-        intermediate_size = N * GATES_PER_PANEL.value
+        intermediate_size = N * cuda.outputs_of_a_panel(self.form)
         return (0,), (M * topk * (intermediate_size + K),), (M, K)
 
     def apply(
@@ -98,11 +105,14 @@ class SnugExperts(SummingExperts):
         w13_panels = CudaPanels(w1, self.w1_scale)
         w2_panels = CudaPanels(w2, self.w2_scale)
         num_assignments = topk_ids.numel()
-        intermediate_size = w1.shape[1] * GATES_PER_PANEL.value
+        intermediate_size = w1.shape[1] * cuda.outputs_of_a_panel(self.form)
         activated, expert_outputs = workspace2.tensor_split([num_assignments * intermediate_size])
 
+        biases = Biases(self.w1_bias, self.w2_bias) if self.moe_config.has_bias else None
+        buffers = (output, activated, expert_outputs)
+
         def run(x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, tiling: cuda.Tiling) -> None:
-            cuda.experts(x, weights, ids, w13_panels, w2_panels, expert_map, tiling, output, activated, expert_outputs)
+            cuda.experts(x, weights, ids, w13_panels, w2_panels, expert_map, tiling, *buffers, self.form, biases)
 
         # The first call is the warm-up's. It runs one token with every tiling, so no request waits for the compiler.
         while self.uncompiled_tilings:

@@ -19,6 +19,7 @@ from quant_methods.kernels.simd.vectors import LANES, ONE, WIDE, Array
 Fields = tuple[Any, ...]
 
 _NO_WINDOW = 1 << 40
+_NO_SINKS = np.empty(0, np.float32)
 _TASK_TOKENS = 32
 
 # A run is up to _TASK_TOKENS new tokens of one request. It makes a task under each key head. These are the columns of
@@ -104,6 +105,7 @@ def _attend(
     out: Array,
     size_fields: Fields,
     scale_fields: Fields,
+    sinks: Array,
     num_threads: int,
 ) -> None:
     """out = softmax(scales.scores * query . key) . value * scales.values, causally.
@@ -114,10 +116,11 @@ def _attend(
     """
     layout = Layout(*layout_fields)
     sizes = Sizes(*size_fields)
-    scales = Scales(*scale_fields)
     counter = v.new_counter()
     runs = _cut_into_runs(query_start_loc, seq_lens)
+    score_scale, value_scale, soft_cap = scale_fields
     for _ in numba.prange(num_threads):
+        scales = Scales(score_scale, value_scale, soft_cap, sinks)  # numba cannot pass an array to its threads in one.
         for task_id in v.claimed(counter, len(runs) * layout.kv_heads):
             run = runs[task_id // layout.kv_heads]
             task = Task(task_id % layout.kv_heads, run[_FIRST_TOKEN], run[_NUM_TOKENS], run[_FIRST_POSITION])
@@ -138,6 +141,7 @@ def attend(
     v_scale: float = 1.0,
     window: int = 0,
     soft_cap: float = 0.0,
+    sinks: torch.Tensor | None = None,
 ) -> None:
     """As the reference. A value may be shorter than a key, as MLA's is."""
     memory, layout = _memory_and_layout(cache)
@@ -158,5 +162,6 @@ def attend(
         out,
         sizes,
         scales,
+        _NO_SINKS if sinks is None else sinks.float(),
         torch.get_num_threads(),
     )

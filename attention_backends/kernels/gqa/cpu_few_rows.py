@@ -20,6 +20,7 @@ from attention_backends.kernels.gqa.cpu_task import (
     eight_offsets,
     index_of_row,
     read_chunk,
+    sink_weight,
     soft_capped,
 )
 from quant_methods.kernels.simd import vectors as v
@@ -142,7 +143,7 @@ def attend_few_rows(
 
     for row in range(num_rows):
         (weight_sum,) = v.sums(v.wide_load(weight_sums, row * WIDE, ONE))
-        factor = scales.values / weight_sum
+        factor = scales.values / (weight_sum + sink_weight(scales, task, sizes.group, row, max_scores[row]))
         target = index_of_row(task, layout.kv_heads, sizes.group, row) * sizes.value
         for channel in range(0, sizes.value, LANES):
             v.store(out, target + channel, ONE, v.load(totals, row * slot_size + channel, ONE) * factor)

@@ -18,6 +18,7 @@ from attention_backends.kernels.gqa.cpu_task import (
     eight_offsets,
     index_of_row,
     read_chunk,
+    sink_weight,
     soft_capped,
 )
 from quant_methods.kernels.simd import vectors as v
@@ -146,7 +147,7 @@ def attend_many_rows(
         source = _first_channel_of(row, sizes.value)
         for channel in range(sizes.value):
             chunk[channel] = totals[source + channel * _TILE]
-        factor = scales.values / weight_sums[row]
+        factor = scales.values / (weight_sums[row] + sink_weight(scales, task, sizes.group, row, max_scores[row]))
         target = index_of_row(task, layout.kv_heads, sizes.group, row) * sizes.value
         for channel in range(0, sizes.value, LANES):
             v.store(out, target + channel, ONE, v.load(chunk, channel, ONE) * factor)

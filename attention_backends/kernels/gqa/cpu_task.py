@@ -42,6 +42,7 @@ class Scales(NamedTuple):
     scores: float
     values: float
     soft_cap: float  # It is 0 for no cap.
+    sinks: Array  # float32 [heads], or empty.
 
 
 class Task(NamedTuple):
@@ -69,6 +70,14 @@ def index_of_row(task: Task, kv_heads: int, group: int, row: int) -> int:
     """A row's index in the query and in the output, taken as [tokens * heads, size]."""
     token = task.first_token + row // group
     return (token * kv_heads + task.kv_head) * group + row % group
+
+
+@v.inlined
+def sink_weight(scales: Scales, task: Task, group: int, row: int, max_score: float) -> float:
+    """What the row's sink, if it has one, adds to its sum of weights."""
+    if len(scales.sinks) == 0:
+        return np.float32(0)
+    return np.exp(scales.sinks[task.kv_head * group + row % group] - max_score)
 
 
 @v.inlined

@@ -36,6 +36,7 @@ def attend(
     max_decode_len: int,
     max_query_len: int,
     tiers: Tiers[Tile],
+    sinks: torch.Tensor | None = None,
 ) -> None:
     """As the reference, with the scales on the device.
 
@@ -46,7 +47,9 @@ def attend(
     decode_tile = tiers.at(min(max_decode_len, max_query_len) * group)
     longest_tile = tiers.at(max_query_len * group)
     scales = Scales(scale, k_scale, v_scale)
-    run = functools.partial(launch.attend, query, cache, batch, out, scales, window=window, soft_cap=soft_cap)
+    run = functools.partial(
+        launch.attend, query, cache, batch, out, scales, window=window, soft_cap=soft_cap, sinks=sinks
+    )
     if decode_tile == longest_tile:
         run(longest_tile, min_query_len=1, max_query_len=max_query_len)
     else:

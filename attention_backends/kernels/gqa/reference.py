@@ -32,8 +32,12 @@ def attend(
     v_scale: float = 1.0,
     window: int = 0,
     soft_cap: float = 0.0,
+    sinks: torch.Tensor | None = None,
 ) -> None:
-    """Causal attention for [tokens, heads, head size] queries. A window counts the query's own position; 0 is none."""
+    """Causal attention for [tokens, heads, head size] queries. A window counts the query's own position; 0 is none.
+
+    `sinks` is [heads]. Each is one more score in its head's softmax, with a value of zero.
+    """
     _, kv_heads, block_size, _ = cache.shape
     cache_bytes = cache.view(torch.uint8)
     for request, (tokens, seq_len) in enumerate(batch.tokens_and_lengths()):
@@ -48,4 +52,7 @@ def attend(
             scores = torch.einsum("hgd,nhd->hgn", groups, key) * scale * k_scale
             if soft_cap:
                 scores = soft_cap * torch.tanh(scores / soft_cap)
-            out[token] = torch.einsum("hgn,nhd->hgd", scores.softmax(-1), value).flatten(0, 1) * v_scale
+            if sinks is not None:
+                scores = torch.cat([scores, sinks.double().view(kv_heads, -1, 1)], -1)
+            weights = scores.softmax(-1)[..., : len(positions)]
+            out[token] = torch.einsum("hgn,nhd->hgd", weights, value).flatten(0, 1) * v_scale

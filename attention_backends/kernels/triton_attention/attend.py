@@ -157,6 +157,7 @@ def attend_kernel(
     scales: Scales,
     out: Heads,
     lse_ptr: tl.tensor,
+    sinks_ptr: tl.tensor,
     partials: Partials,
     config: Config,
     # These change from step to step. They are not in a tuple, so that Triton does not specialize on them.
@@ -176,6 +177,7 @@ def attend_kernel(
     cache            [blocks, KV_HEADS, BLOCK_SIZE, slot size]. GQA's slot is a key and then a value. MLA's is a latent,
                      which is both, and then the key's rotary part.
     lse              float32 [tokens, heads], or None: the logarithm of each softmax's denominator
+    sinks            [heads], or None: one more score in each head's softmax, with a value of zero
     query_start_loc  int32 [requests + 1]
     seq_lens         int32 [requests], the new tokens included
     block_table      int32 [requests, blocks]
@@ -217,6 +219,9 @@ def attend_kernel(
     # Block ids are read a step ahead, so that no read of the cache waits for its address.
     block_ids = _load_block_ids(table_ptr, span.begin + lane, span.end, config)
     state = softmax.empty_state(config)
+    if sinks_ptr is not None:
+        sinks = tl.load(sinks_ptr + kv_head * config.GROUP + row_numbers % config.GROUP).to(tl.float32)
+        state = softmax.start_with_sinks(state, sinks, split.number == 0, config)
     # Hoisted out of the loop, the addresses of the operands in shared memory would fill the registers.
     for start in tl.range(span.begin, span.end, config.POSITIONS, disable_licm=True):
         position = start + lane

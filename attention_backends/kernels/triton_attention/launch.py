@@ -91,6 +91,7 @@ def attend(
     max_query_len: int,
     window: int = 0,
     soft_cap: float = 0.0,
+    sinks: torch.Tensor | None = None,
     query_rope: torch.Tensor | None = None,
     lse: torch.Tensor | None = None,
 ) -> None:
@@ -125,6 +126,7 @@ def attend(
         scales=scales,
         out=heads_of(out),
         lse_ptr=lse,
+        sinks_ptr=sinks,
         partials=partials,
         config=_config(block_size, kv_heads, group, head_size, rope_size, window, soft_cap, max_requests, tile),
         query_start_loc_ptr=batch.query_start_loc,

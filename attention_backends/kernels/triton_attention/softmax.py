@@ -33,6 +33,15 @@ def empty_state(config: Config) -> SoftmaxState:
 
 
 @triton.jit
+def start_with_sinks(state: SoftmaxState, sinks: tl.tensor, is_first_split: tl.tensor, config: Config) -> SoftmaxState:
+    """`state` is empty, and `sinks` has one for each row. Only a tile's first split counts them."""
+    lanes = tl.arange(0, config.POSITIONS if config.TRANSPOSED else 1).expand_dims(config.ROW_AXIS)
+    max_logit = tl.where(is_first_split, sinks * LOG2_E, state.max_logit)
+    weight_sum = tl.where(is_first_split & (lanes == 0), 1.0, state.weight_sum)
+    return SoftmaxState(state.weighted_values, max_logit, weight_sum)
+
+
+@triton.jit
 def to_logits(scores: tl.tensor, factor: tl.tensor, SOFT_CAP: tl.constexpr) -> tl.tensor:
     """x = scores * factor, or SOFT_CAP * tanh(x / SOFT_CAP), in base two."""
     if SOFT_CAP > 0:

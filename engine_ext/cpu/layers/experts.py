@@ -12,7 +12,8 @@ from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedM
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 
 from engine_ext.cpu.layers.lora import CpuLoraExperts
-from quant_methods.experts.int4 import Int4Experts, features_beyond_silu
+from quant_methods.experts.activation import SUPPORTED, activation_of, biases_of
+from quant_methods.experts.int4 import Int4Experts
 from quant_methods.kernels.experts.cpu import Weights, experts
 from quant_methods.kernels.int4 import Int4
 from quant_methods.kernels.linear.cpu_int4 import CpuPanels, to_panels
@@ -32,6 +33,7 @@ class OnCpuKernel:
     def prepare(self, layer: RoutedExperts) -> None:
         if features := _unsupported_features(self.moe, layer):
             raise ValueError(f"snug's CPU kernel does not run experts with {features[0]}; serve this model on a GPU.")
+        self.activation = activation_of(self.moe)
         if self.moe.is_lora_enabled:
             w13, w2 = self.weights(layer)
             # vLLM need not know how the weights are quantized, because only the kernel reads them.
@@ -53,15 +55,22 @@ class OnCpuKernel:
         shared_experts_input: torch.Tensor | None,
     ) -> torch.Tensor:
         w13, w2 = self.weights(layer)
-        return experts(x, topk_weights, topk_ids, w13, w2, layer.expert_map)
+        if layer.apply_router_weight_on_input:  # Each token has one expert.
+            x = x * topk_weights.to(x.dtype)
+            topk_weights = torch.ones_like(topk_weights)
+        return experts(x, topk_weights, topk_ids, w13, w2, layer.expert_map, self.activation, biases_of(layer))
 
 
 def _unsupported_features(moe: FusedMoEConfig, layer: RoutedExperts) -> list[str]:
-    features = features_beyond_silu(moe)
+    features = []
+    if moe.activation not in SUPPORTED:
+        features.append(f"the {moe.activation.value} activation")
+    if moe.is_lora_enabled and (moe.has_bias or layer.apply_router_weight_on_input):
+        features.append("LoRA beside biases, or beside router weights on their input")
     if moe.is_lora_enabled and get_current_vllm_config().lora_config.fully_sharded_loras:
         features.append("fully sharded LoRA")
-    if layer.apply_router_weight_on_input:
-        features.append("router weights on their input")
+    if layer.apply_router_weight_on_input and moe.experts_per_token > 1:
+        features.append("several router weights on their input")
     if moe.hidden_dim % LANES or moe.intermediate_size_per_partition % LANES:
         features.append(f"sizes that {LANES} does not divide")
     return features

@@ -33,9 +33,8 @@ class CpuGqaImpl(GqaImpl):
             v_scale = 1.0
         if self.owns_cache:
             cpu.write(kv_cache, key, value, metadata.slot_mapping, k_scale, v_scale)
-        cpu.attend(
-            query, kv_cache, metadata.batch, output, self.scale, k_scale, v_scale, self.window, self.logits_soft_cap
-        )
+        variants = (self.window, self.logits_soft_cap, self.sinks)
+        cpu.attend(query, kv_cache, metadata.batch, output, self.scale, k_scale, v_scale, *variants)
 
 
 class CpuGqaBackend(GqaBackend):

@@ -7,6 +7,7 @@ import torch
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig, FusedMoEQuantConfig
 from vllm.model_executor.layers.fused_moe.experts.lora_experts_mixin import LoRAExpertsMixin
 
+from quant_methods.experts.activation import activation_of
 from quant_methods.experts.modular import SummingExperts
 from quant_methods.kernels.experts.cpu import Projection, Weights, experts
 from quant_methods.kernels.simd.vectors import Array
@@ -42,7 +43,8 @@ class CpuLoraExperts(LoRAExpertsMixin, SummingExperts):
         expert_map: torch.Tensor | None,
         **others: Any,
     ) -> None:
-        output.copy_(experts(hidden_states, topk_weights, topk_ids, self.w13, self.w2, expert_map, self._add_lora))
+        layer = (self.w13, self.w2, expert_map, activation_of(self.moe_config))
+        output.copy_(experts(hidden_states, topk_weights, topk_ids, *layer, add_lora=self._add_lora))
 
     def _add_lora(
         self, projection: Projection, row_tokens: Array, row_starts: Array, inputs: torch.Tensor, out: torch.Tensor

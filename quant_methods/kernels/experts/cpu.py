@@ -10,6 +10,8 @@ import numba
 import numpy as np
 import torch
 
+from quant_methods.kernels.experts.cpu_activation import activate
+from quant_methods.kernels.experts.form import SWIGLU, Activation, Biases
 from quant_methods.kernels.int4 import CODES_PER_WORD
 from quant_methods.kernels.linear import cpu, cpu_bf16, cpu_fp8, cpu_int4
 from quant_methods.kernels.linear.cpu_fp8 import Fp8
@@ -53,13 +55,13 @@ def _sort_assignments(topk_ids: Array, topk: int, row_tokens: Array, row_starts:
 
 
 @v.threaded
-def _silu_and_mul(gate_up: Array, row_starts: Array, width: int, out: Array) -> None:
-    """out = gate * up / (1 + e**-gate). `gate_up` is [rows, 2, width], and `out` is [rows, width]."""
-    for row in numba.prange(row_starts[-1]):
-        for i in range(0, width, LANES):
-            gate = v.load(gate_up, 2 * row * width + i, ONE)
-            up = v.load(gate_up, (2 * row + 1) * width + i, ONE)
-            v.store(out, row * width + i, ONE, gate * up / (1.0 + v.exp(0.0 - gate)))
+def _add_biases(rows: Array, row_starts: Array, biases: Array, width: int) -> None:
+    """`rows` is [rows, width], and `biases` is [experts, width]."""
+    for expert in numba.prange(len(row_starts) - 1):
+        for row in range(row_starts[expert], row_starts[expert + 1]):
+            for i in range(0, width, LANES):
+                total = v.load(rows, row * width + i, ONE) + v.load(biases, expert * width + i, ONE)
+                v.store(rows, row * width + i, ONE, total)
 
 
 @v.threaded
@@ -106,16 +108,19 @@ def experts(
     w13: Weights,
     w2: Weights,
     expert_map: torch.Tensor | None = None,
+    activation: Activation = SWIGLU,
+    biases: Biases | None = None,
     add_lora: AddLora | None = None,
 ) -> torch.Tensor:
     """As `reference.experts`. `LANES` divides the hidden size and the intermediate size."""
+    layer = (w13, w2, expert_map, activation, biases)
     # LoRA finds a token's adapter by its place in the whole batch, so a batch with LoRA is not cut.
     if len(x) <= _CHUNK_TOKENS or add_lora is not None:
-        return _experts_of_chunk(x, topk_weights, topk_ids, w13, w2, expert_map, add_lora)
+        return _experts_of_chunk(x, topk_weights, topk_ids, *layer, add_lora)
     outputs = []
     for first_token in range(0, len(x), _CHUNK_TOKENS):
         chunk = slice(first_token, first_token + _CHUNK_TOKENS)
-        outputs.append(_experts_of_chunk(x[chunk], topk_weights[chunk], topk_ids[chunk], w13, w2, expert_map, None))
+        outputs.append(_experts_of_chunk(x[chunk], topk_weights[chunk], topk_ids[chunk], *layer, None))
     return torch.cat(outputs)
 
 
@@ -126,6 +131,8 @@ def _experts_of_chunk(
     w13: Weights,
     w2: Weights,
     expert_map: torch.Tensor | None,
+    activation: Activation,
+    biases: Biases | None,
     add_lora: AddLora | None,
 ) -> torch.Tensor:
     if expert_map is not None:
@@ -141,8 +148,10 @@ def _experts_of_chunk(
     assignment_rows = np.empty(num_assignments, np.int64)
     launch(_sort_assignments, topk_ids.int().contiguous(), topk, row_tokens, row_starts, assignment_rows)
 
-    gate_up = scratch("gate_up", num_assignments, 2 * intermediate_size)
+    gate_up = scratch("gate_up", num_assignments, (2 if activation.is_gated else 1) * intermediate_size)
     _grouped_linear(x, row_tokens, row_starts, w13, gate_up)
+    if biases is not None:
+        launch(_add_biases, gate_up, row_starts, biases.w13, gate_up.shape[1])
     if add_lora is not None:
         lora_tokens = row_tokens[: row_starts[-1]]
         add_lora("w13", lora_tokens, row_starts, x[lora_tokens].float(), gate_up)
@@ -150,10 +159,12 @@ def _experts_of_chunk(
     w2_takes_bf16 = isinstance(w2, torch.Tensor) and cpu_bf16.serves(x.dtype, w2)
     activated_dtype = x.dtype if w2_takes_bf16 else torch.float32
     activated = scratch("activated", num_assignments, intermediate_size, dtype=activated_dtype)
-    launch(_silu_and_mul, gate_up, row_starts, intermediate_size, activated)
+    activate(gate_up, row_starts, activation, activated)
 
     expert_outputs = scratch("expert_outputs", num_assignments, hidden_size)
     _grouped_linear(activated, np.arange(num_assignments), row_starts, w2, expert_outputs)
+    if biases is not None:
+        launch(_add_biases, expert_outputs, row_starts, biases.w2, hidden_size)
     if add_lora is not None:
         add_lora("w2", lora_tokens, row_starts, activated.float(), expert_outputs)
 

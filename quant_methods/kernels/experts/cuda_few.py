@@ -7,7 +7,8 @@ its own input, and only the products of a part with its own input are kept.
 import triton
 import triton.language as tl
 
-from quant_methods.kernels.experts.cuda_shared import local_experts, silu_and_mul
+from quant_methods.kernels.experts.cuda_shared import activate, local_experts, weighted_biases
+from quant_methods.kernels.experts.form import Activation
 from quant_methods.kernels.linear.cuda_int4 import GATES_PER_PANEL, PANEL_ROWS, product
 
 
@@ -31,10 +32,12 @@ def few_gate_up_kernel(
     x_ptr: tl.tensor,
     packed_ptr: tl.tensor,
     scales_ptr: tl.tensor,
+    biases_ptr: tl.tensor,
     topk_weights_ptr: tl.tensor,
     topk_ids_ptr: tl.tensor,
     expert_map_ptr: tl.tensor,
     activated_ptr: tl.tensor,
+    activation: Activation,
     HIDDEN: tl.constexpr,
     INTERMEDIATE: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
@@ -43,10 +46,11 @@ def few_gate_up_kernel(
     PANELS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """activated[assignment] = topk_weights[assignment] * silu(gate @ x[token]) * (up @ x[token]).
+    """activated[assignment] = topk_weights[assignment] * activation(w13 @ x[token] + bias).
 
     x                       [tokens, HIDDEN]
     packed, scales          the `CudaPanels` of w13
+    biases                  [experts, rows of w13] in the panels' order, or None
     topk_weights, topk_ids  [tokens, TOPK]
     activated               [assignments, INTERMEDIATE]
 
@@ -60,8 +64,10 @@ def few_gate_up_kernel(
     if expert < 0:
         return
 
+    PANEL_OUTPUTS: tl.constexpr = GATES_PER_PANEL if activation.is_gated else PANEL_ROWS
     inputs = tl.arange(0, 16)
-    panel_ids = tl.full([PANELS], 0, tl.int32) + expert * (INTERMEDIATE // GATES_PER_PANEL) + panel
+    panel_id = expert * (INTERMEDIATE // PANEL_OUTPUTS) + panel
+    panel_ids = tl.full([PANELS], 0, tl.int32) + panel_id
     panel_first_chunks = tl.arange(0, PANELS)
     input_ptrs = x_ptr + assignment // TOPK * HIDDEN + 0 * inputs  # Every input is the same token.
     input_first_chunks = tl.where(inputs < PANELS, inputs, HIDDEN)
@@ -78,10 +84,13 @@ def few_gate_up_kernel(
         CHUNK_STRIDE=PANELS,
     )
 
-    activated = silu_and_mul(_sum_diagonal(total, PANELS))
+    gate_up = _sum_diagonal(total, PANELS)
+    if biases_ptr is not None:
+        gate_up += tl.load(biases_ptr + panel_id * PANEL_ROWS + tl.arange(0, PANEL_ROWS)[:, None]).to(tl.float32)
+    activated = activate(gate_up, activation)
     activated *= tl.load(topk_weights_ptr + assignment).to(tl.float32)
-    first_ptr = activated_ptr + assignment * INTERMEDIATE + panel * GATES_PER_PANEL
-    tl.store(first_ptr + tl.arange(0, GATES_PER_PANEL)[:, None], activated)
+    first_ptr = activated_ptr + assignment * INTERMEDIATE + panel * PANEL_OUTPUTS
+    tl.store(first_ptr + tl.arange(0, PANEL_OUTPUTS)[:, None], activated)
 
 
 @triton.jit
@@ -89,6 +98,8 @@ def few_down_kernel(
     activated_ptr: tl.tensor,
     packed_ptr: tl.tensor,
     scales_ptr: tl.tensor,
+    biases_ptr: tl.tensor,
+    topk_weights_ptr: tl.tensor,
     topk_ids_ptr: tl.tensor,
     expert_map_ptr: tl.tensor,
     out_ptr: tl.tensor,
@@ -101,12 +112,13 @@ def few_down_kernel(
     PANELS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """out[token] = the sum over the token's assignments of w2 @ activated[assignment].
+    """out[token] = the sum over the token's assignments a of w2 @ activated[a] + topk_weights[a] * bias.
 
-    activated       [assignments, INTERMEDIATE]
-    packed, scales  the `CudaPanels` of w2
-    topk_ids        [tokens, TOPK]
-    out             [tokens, HIDDEN]
+    activated               [assignments, INTERMEDIATE]
+    packed, scales          the `CudaPanels` of w2
+    biases                  [experts, HIDDEN], or None
+    topk_weights, topk_ids  [tokens, TOPK]
+    out                     [tokens, HIDDEN]
 
     The grid is [shares of w2's panels, tokens]. The tile has a part for each of the token's choices, padded to a power
     of two, and each part has the same panels of its own expert.
@@ -142,4 +154,9 @@ def few_down_kernel(
     )
 
     rows = tl.program_id(0) * PART_PANELS * PANEL_ROWS + tl.arange(0, PART_PANELS * PANEL_ROWS)[:, None]
-    tl.store(out_ptr + token * HIDDEN + rows, _sum_diagonal(total, PADDED_TOPK), mask=rows < HIDDEN)
+    out = _sum_diagonal(total, PADDED_TOPK)
+    if biases_ptr is not None:
+        out += weighted_biases(
+            biases_ptr, topk_weights_ptr, topk_ids_ptr, expert_map_ptr, token, rows, HIDDEN, NUM_EXPERTS, TOPK
+        )
+    tl.store(out_ptr + token * HIDDEN + rows, out, mask=rows < HIDDEN)

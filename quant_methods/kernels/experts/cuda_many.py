@@ -9,7 +9,8 @@ As in vLLM's `moe_align_block_size`, a block here is BLOCK assignments to one ex
 import triton
 import triton.language as tl
 
-from quant_methods.kernels.experts.cuda_shared import local_experts, silu_and_mul
+from quant_methods.kernels.experts.cuda_shared import activate, local_experts, weighted_biases
+from quant_methods.kernels.experts.form import Activation
 from quant_methods.kernels.linear.cuda_int4 import PANEL_ROWS, product
 
 
@@ -77,10 +78,12 @@ def many_kernel(
     x_ptr: tl.tensor,
     packed_ptr: tl.tensor,
     scales_ptr: tl.tensor,
+    biases_ptr: tl.tensor,
     topk_weights_ptr: tl.tensor,
     block_experts_ptr: tl.tensor,
     block_assignments_ptr: tl.tensor,
     out_ptr: tl.tensor,
+    activation: Activation,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
@@ -91,13 +94,14 @@ def many_kernel(
 ) -> None:
     """One projection of every assignment a, whose input is x[a // ASSIGNMENTS_PER_INPUT].
 
-    With `topk_weights`, it is gate and up:  out[a] = topk_weights[a] * silu(gate @ input) * (up @ input)
+    With `topk_weights`, it is gate and up:  out[a] = topk_weights[a] * activation(w13 @ input + bias)
     With None for them, it is down:          out[a] = w2 @ input
 
     x               [inputs, COLUMNS]
     packed, scales  the `CudaPanels` of [experts, ROWS, COLUMNS] weights
+    biases          [experts, ROWS] in the panels' order, or None. Those of w2 are added in the sum.
     topk_weights    [assignments]
-    out             [assignments, ROWS / 2] for gate and up, and [assignments, ROWS] for down
+    out             [assignments, ROWS / 2] for a gate and its up, and otherwise [assignments, ROWS]
 
     The grid is [shares of an expert's panels, blocks].
     """
@@ -127,9 +131,12 @@ def many_kernel(
         CHUNK_STRIDE=1,
     )
 
-    OUT_WIDTH: tl.constexpr = ROWS if topk_weights_ptr is None else ROWS // 2
+    OUT_WIDTH: tl.constexpr = ROWS // 2 if topk_weights_ptr is not None and activation.is_gated else ROWS
+    if biases_ptr is not None:
+        bias_rows = tl.program_id(0) * total.shape[0] + tl.arange(0, total.shape[0])[:, None]
+        total += tl.load(biases_ptr + expert * ROWS + bias_rows, mask=bias_rows < ROWS, other=0).to(tl.float32)
     if topk_weights_ptr is not None:
-        total = silu_and_mul(total)
+        total = activate(total, activation)
         total *= tl.load(topk_weights_ptr + assignments, mask=is_assignment, other=0).to(tl.float32)[None, :]
     rows = tl.program_id(0) * total.shape[0] + tl.arange(0, total.shape[0])[:, None]
     tl.store(out_ptr + assignments[None, :] * OUT_WIDTH + rows, total, mask=is_assignment[None, :] & (rows < OUT_WIDTH))
@@ -138,6 +145,8 @@ def many_kernel(
 @triton.jit
 def sum_kernel(
     expert_outputs_ptr: tl.tensor,
+    biases_ptr: tl.tensor,
+    topk_weights_ptr: tl.tensor,
     topk_ids_ptr: tl.tensor,
     expert_map_ptr: tl.tensor,
     out_ptr: tl.tensor,
@@ -146,11 +155,12 @@ def sum_kernel(
     TOPK: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """out[token] = the sum of expert_outputs[a] over the token's assignments a that have an expert on this rank.
+    """out[token] = the sum of expert_outputs[a] + topk_weights[a] * bias over the token's assignments a on this rank.
 
-    expert_outputs  [assignments, HIDDEN]
-    topk_ids        [tokens, TOPK]
-    out             [tokens, HIDDEN]
+    expert_outputs          [assignments, HIDDEN]
+    biases                  [experts, HIDDEN], or None
+    topk_weights, topk_ids  [tokens, TOPK]
+    out                     [tokens, HIDDEN]
 
     The grid is [tokens, tiles of HIDDEN].
     """
@@ -163,4 +173,8 @@ def sum_kernel(
         is_written = local_experts(topk_ids_ptr, expert_map_ptr, assignment, always, NUM_EXPERTS) >= 0
         mask = is_written & (offsets < HIDDEN)
         total += tl.load(expert_outputs_ptr + assignment * HIDDEN + offsets, mask=mask, other=0).to(tl.float32)
+    if biases_ptr is not None:
+        total += weighted_biases(
+            biases_ptr, topk_weights_ptr, topk_ids_ptr, expert_map_ptr, token, offsets, HIDDEN, NUM_EXPERTS, TOPK
+        )
     tl.store(out_ptr + token * HIDDEN + offsets, total, mask=offsets < HIDDEN)

@@ -1,7 +1,9 @@
 """Routed experts in plain torch, in float64."""
 
 import torch
+from torch.nn import functional
 
+from quant_methods.kernels.experts.form import SWIGLU, Activation, Biases
 from quant_methods.kernels.int4 import Int4, dequantize
 
 
@@ -11,6 +13,26 @@ def _matrix(weights: Int4 | torch.Tensor, expert: int) -> torch.Tensor:
     return weights[expert].double()
 
 
+def _function(x: torch.Tensor, activation: Activation) -> torch.Tensor:
+    if activation.function == "silu":
+        return x * torch.sigmoid(activation.slope * x)
+    if activation.function == "relu2":
+        return x.relu().square()
+    return functional.gelu(x, approximate="tanh" if activation.function == "gelu_tanh" else "none")
+
+
+def _activate(gate_up: torch.Tensor, activation: Activation) -> torch.Tensor:
+    if not activation.is_gated:
+        return _function(gate_up, activation)
+    gate, up = (gate_up[:, ::2], gate_up[:, 1::2]) if activation.is_interleaved else gate_up.chunk(2, -1)
+    limit = activation.limit
+    if activation.limits_the_result:
+        gate = _function(gate, activation).clamp(max=limit)
+    else:
+        gate = _function(gate.clamp(max=limit), activation)
+    return gate * (up.clamp(-limit, limit) + activation.up_offset)
+
+
 def experts(
     x: torch.Tensor,
     topk_weights: torch.Tensor,
@@ -18,13 +40,15 @@ def experts(
     w13: Int4 | torch.Tensor,
     w2: Int4 | torch.Tensor,
     expert_map: torch.Tensor | None = None,
+    activation: Activation = SWIGLU,
+    biases: Biases | None = None,
 ) -> torch.Tensor:
-    """The weighted sum of each token's SiLU-gated experts.
+    """The weighted sum of each token's experts.
 
     x             [tokens, hidden]
     topk_weights  [tokens, topk]
     topk_ids      [tokens, topk], where a negative id is no expert
-    w13           [local experts, 2 * intermediate, hidden], the gate first
+    w13           [local experts, 2 * intermediate, hidden], or half the rows without a gate
     w2            [local experts, hidden, intermediate]
     expert_map    [experts]: each expert's local index, or -1 where another rank holds it
     """
@@ -35,7 +59,7 @@ def experts(
     for expert in local_ids[local_ids >= 0].unique().tolist():
         # This is zero for a token that did not choose the expert.
         router_weights = (topk_weights.double() * (local_ids == expert)).sum(-1, keepdim=True)
-        gate, up = (x.double() @ _matrix(w13, expert).T).chunk(2, -1)
-        activated = torch.nn.functional.silu(gate) * up
-        out += router_weights * (activated @ _matrix(w2, expert).T)
+        gate_up = x.double() @ _matrix(w13, expert).T + (biases.w13[expert] if biases else 0)
+        output = _activate(gate_up, activation) @ _matrix(w2, expert).T + (biases.w2[expert] if biases else 0)
+        out += router_weights * output
     return out.to(x.dtype)

@@ -31,13 +31,12 @@ class CudaPanels(NamedTuple):
     scales: torch.Tensor  # [experts, panels, groups * 16], where the last is [group, row % 8, row // 8]
 
 
-def to_panels(weights: Int4, gated: bool = False) -> CudaPanels:
-    """With `gated`, a panel has eight gate rows and then their up rows, which puts both results in one thread."""
+def to_panels(weights: Int4, row_order: torch.Tensor | None = None) -> CudaPanels:
+    """The panels take the rows in `row_order`, or else as they are."""
     num_experts, num_rows, words_per_row = weights.packed.shape
     num_panels = num_rows // PANEL_ROWS.value
-    row_order = torch.arange(num_rows, device=weights.packed.device)
-    if gated:
-        row_order = row_order.view(2, -1, GATES_PER_PANEL.value).transpose(0, 1).flatten()
+    if row_order is None:
+        row_order = torch.arange(num_rows, device=weights.packed.device)
 
     packed = weights.packed.new_empty(num_experts, num_panels, words_per_row * PANEL_ROWS.value)
     for expert in range(num_experts):  # One at a time, so that the copies stay small.

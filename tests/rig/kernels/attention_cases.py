@@ -81,6 +81,7 @@ class AttentionCase:
         self.tiers = tiers
         self.window = window
         self.soft_cap = soft_cap
+        self.sinks = None
         self.max_decode_len = 1
         self.scale = 6 * shape.size**-0.5
         self.cache_scales = torch.tensor([0.375, 2.0], device=cache.device)  # Of the keys and of the values.
@@ -152,6 +153,7 @@ class AttentionCase:
                 window=self.window,
                 soft_cap=self.soft_cap,
                 max_decode_len=self.max_decode_len,
+                sinks=self.sinks,
                 **common,
             )
 
@@ -165,7 +167,7 @@ class AttentionCase:
             mla_reference.attend(self.query, self.query_rope, cache[:, 0], batch, out, lse, self.scale, k_scale)
         else:
             gqa_reference.attend(
-                self.query, cache, batch, out, self.scale, k_scale, v_scale, self.window, self.soft_cap
+                self.query, cache, batch, out, self.scale, k_scale, v_scale, self.window, self.soft_cap, self.sinks
             )
         return out, lse
 
@@ -241,7 +243,10 @@ def random_attention(seed, device, head_size, tile):
     num_blocks = len(query_lens) * math.ceil(max_seq_len / shape.block_size) + 2
     cache = empty_cache(shape, num_blocks, device, token_major=rng.random() < 0.5)
     tiers = Tiers.only(tile)
-    return AttentionCase(shape, cache, query_lens, max_seq_len, tiers, _dtype_for(seed), window, soft_cap, padding=2)
+    case = AttentionCase(shape, cache, query_lens, max_seq_len, tiers, _dtype_for(seed), window, soft_cap, padding=2)
+    if not shape.is_mla and rng.random() < 0.5:
+        case.sinks = (5 * torch.rand(shape.heads)).to(device, _dtype_for(seed))
+    return case
 
 
 def random_write(seed, device, head_size):

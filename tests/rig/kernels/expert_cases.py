@@ -6,10 +6,23 @@ from typing import NamedTuple
 import torch
 
 from quant_methods.kernels.experts import cuda, reference
+from quant_methods.kernels.experts.form import SWIGLU, Activation, Biases
 from quant_methods.kernels.int4 import Int4
 from quant_methods.kernels.linear.cuda_int4 import to_panels
 
 from rig.tolerances import TENSOR_CORES, assert_close
+
+
+# Each kind that a model has, with whether it has biases. The limits are low enough to matter.
+FORMS = {
+    "clamped": (Activation(limit=0.5), False),
+    "gpt-oss": (Activation(is_interleaved=True, limit=0.5, slope=1.702, up_offset=1.0), True),
+    "step": (Activation(limit=0.5, limits_the_result=True), False),
+    "gelu": (Activation("gelu"), True),
+    "gemma": (Activation("gelu_tanh"), False),
+    "nemotron": (Activation("relu2", is_gated=False), False),
+    "no gate": (Activation("gelu", is_gated=False), True),
+}
 
 
 class ExpertShape(NamedTuple):
@@ -27,16 +40,25 @@ class ExpertShape(NamedTuple):
 class Weights:
     """One layer's random experts. `int4` has w13 and w2 for the reference, and `panels` has them for the kernels."""
 
-    def __init__(self, shape, dtype, device, local=None):
+    def __init__(self, shape, dtype, device, local=None, activation=SWIGLU, has_biases=False):
         """`local` is the number of experts on this rank, if that is not all of them."""
         self.shape = shape
         self.dtype = dtype
         self.device = device
         num_experts = local or shape.experts
-        w13 = self._random_int4(num_experts, 2 * shape.intermediate, shape.hidden)
+        w13_rows = (2 if activation.is_gated else 1) * shape.intermediate
+        w13 = self._random_int4(num_experts, w13_rows, shape.hidden)
         w2 = self._random_int4(num_experts, shape.hidden, shape.intermediate)
         self.int4 = (w13, w2)
-        self.panels = (to_panels(w13, gated=True), to_panels(w2))
+        row_order = cuda.w13_row_order(w13_rows, activation, device)
+        self.panels = (to_panels(w13, row_order), to_panels(w2))
+        self.activation = activation
+        self.biases = self.panel_biases = None
+        if has_biases:
+            self.biases = Biases(
+                *(torch.randn(num_experts, n, device=device).to(dtype) for n in (w13_rows, shape.hidden))
+            )
+            self.panel_biases = self.biases._replace(w13=self.biases.w13[:, row_order])
 
     def _random_int4(self, num_experts, rows, columns):
         """The scales keep a product about as large as its inputs."""
@@ -97,17 +119,20 @@ class ExpertsCase:
             self.out,
             self.activated,
             self.expert_outputs,
+            self.weights.activation,
+            self.weights.panel_biases,
         )
 
     def expected(self):
         w13, w2 = self.weights.int4
-        return reference.experts(self.x.nan_to_num(), self.topk_weights, self.topk_ids, w13, w2, self.expert_map)
+        layer = (w13, w2, self.expert_map, self.weights.activation, self.weights.biases)
+        return reference.experts(self.x.nan_to_num(), self.topk_weights, self.topk_ids, *layer)
 
     def check(self):
         assert_close(self.out, self.expected(), TENSOR_CORES)
 
 
-def random_experts(seed, device, tiling):
+def random_experts(seed, device, tiling, form=(SWIGLU, False)):
     """A small case whose sizes seldom fill a tile. About half of them have one expert on another rank."""
     rng = random.Random(seed)
     torch.manual_seed(seed)
@@ -126,5 +151,5 @@ def random_experts(seed, device, tiling):
         num_local_experts = shape.experts - 1
         expert_map = (torch.randperm(shape.experts) - 1).to(device, torch.int32)
     tokens = rng.randint(2, 3) if tiling.block == 1 else rng.randint(3, 3 * tiling.block)
-    weights = Weights(shape, dtype, device, num_local_experts)
+    weights = Weights(shape, dtype, device, num_local_experts, *form)
     return ExpertsCase(weights, tokens, tiling, expert_map, padding=rng.randint(0, 1))

@@ -17,9 +17,9 @@ from rig.kernels.attention_cases import (
     random_write,
 )
 from rig.kernels.checksum_cases import ChecksumsCase
-from rig.kernels.expert_cases import ExpertsCase, Weights, random_experts
+from rig.kernels.expert_cases import FORMS, ExpertsCase, Weights, random_experts
 from rig.kernels.handoff_cases import CONVERSIONS, ConversionCase, HeadChecksumsCase
-from rig.kernels.shapes import ATTENTION, EXPERTS
+from rig.kernels.shapes import ATTENTION, EXPERTS, OTHER_EXPERTS, WITH_SINKS
 from rig.kernels.tag_cases import FAULTS, GEOMETRIES, TagsCase
 
 # The models' shapes, MLA with all its heads on one rank, and GQA with wide heads.
@@ -50,6 +50,9 @@ def random_expert_cases(gpu, device, repeats):
         for _ in range(repeats):
             seed = next(seeds)
             yield f"experts, seed {seed}, {tiling}", random_experts(seed, device, tiling)
+    for name, form in FORMS.items():
+        for tiling in _expert_tilings(gpu)[:2]:  # One for few tokens, and one for many.
+            yield f"{name} experts, {tiling}", random_experts(next(seeds), device, tiling, form)
 
 
 def random_attention_cases(gpu, device, repeats):
@@ -84,11 +87,11 @@ def random_guard_cases(device, every=1):
     yield "head checksums", HeadChecksumsCase(0, device)
 
 
-def build_case(shape, tile, dtype=torch.bfloat16):
+def build_case(shape, tile, dtype=torch.bfloat16, form=()):
     """A full-size case on the meta device, which serves to compile."""
     if isinstance(shape, AttentionShape):
         return AttentionCase(shape, empty_cache(shape, 64, "meta"), [1] * 4, 256, Tiers.only(tile), dtype)
-    weights = Weights(shape, dtype, "meta", local=1)  # Laying out each would take seconds.
+    weights = Weights(shape, dtype, "meta", 1, *form)  # Laying out each would take seconds.
     weights.panels = [part._make(tensor.expand(shape.experts, -1, -1) for tensor in part) for part in weights.panels]
     return ExpertsCase(weights, 16, tile)
 
@@ -98,6 +101,14 @@ def build_cases(gpu):
     for shape in EXPERTS.values():
         for tiling in experts.tilings(gpu, shape.name).tiles:
             yield f"{shape.name}, {tiling}", build_case(shape, tiling)
+    for name in ("gpt-oss", "gemma", "nemotron"):
+        tilings = experts.tilings(gpu, OTHER_EXPERTS.name).tiles
+        for tiling in (tilings[0], tilings[-1]):
+            yield f"{name} experts, {tiling}", build_case(OTHER_EXPERTS, tiling, form=FORMS[name])
+    for tile in WITH_SINKS.tiles(gpu).tiles:
+        case = build_case(WITH_SINKS, tile)
+        case.sinks = torch.empty(WITH_SINKS.heads, dtype=torch.bfloat16, device="meta")
+        yield f"{WITH_SINKS.name} and sinks, {tile}", case
     for shape in _ATTENTION_SHAPES:
         for tile in shape.tiles(gpu).tiles:
             yield f"{shape.name}, {tile}", build_case(shape, tile)

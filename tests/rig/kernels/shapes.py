@@ -9,3 +9,7 @@ EXPERTS = {
     "Qwen3-30B-A3B": ExpertShape(2048, 768, 128, 8),
 }
 ATTENTION = {"GLM-5.2 and Kimi K2.5": AttentionShape(8), "Qwen3-30B-A3B": AttentionShape(32, 4, 128)}
+
+# Gemma 4's experts and gpt-oss's attention, at which the kernels' other forms are built.
+OTHER_EXPERTS = ExpertShape(2816, 704, 128, 8)
+WITH_SINKS = AttentionShape(64, 8, 64)

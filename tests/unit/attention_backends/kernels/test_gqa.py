@@ -53,6 +53,7 @@ def test_write_and_attend_match_the_reference(seed, dtype, cache_dtype):
         "v_scale": v_scale,
         "window": rng.choice((0, 1, 7, 50)),
         "soft_cap": rng.choice((0.0, 2.0)),
+        "sinks": rng.choice((None, 4 * torch.randn(kv_heads * group).to(dtype))),
     }
     out = torch.full_like(query, torch.nan)
     expected = torch.full_like(query, torch.nan)

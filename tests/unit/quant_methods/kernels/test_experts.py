@@ -4,10 +4,12 @@ import pytest
 import torch
 
 from quant_methods.kernels.experts import cpu, reference
+from quant_methods.kernels.experts.form import Biases
 from quant_methods.kernels.int4 import quantize
 from quant_methods.kernels.linear.cpu_int4 import to_panels
 from quant_methods.kernels.simd import amx
 
+from rig.kernels.expert_cases import FORMS
 from rig.tolerances import TENSOR_CORES, assert_close
 
 
@@ -39,6 +41,18 @@ def test_experts_match_the_reference(seed, dtype, num_tokens, group_size):
     expected = reference.experts(x, topk_weights, topk_ids, w13, w2, expert_map)
     amx_rounds_the_weights = amx.USABLE and dtype == torch.bfloat16 and group_size and num_tokens > 7
     assert_close(found, expected, slack=TENSOR_CORES if amx_rounds_the_weights else 1)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_other_activations_and_biases_match_the_reference(form):
+    torch.manual_seed(0)
+    activation, has_biases = FORMS[form]
+    w13 = torch.randn(3, 128 if activation.is_gated else 64, 32) / 4
+    w2 = torch.randn(3, 32, 64) / 8
+    biases = Biases(torch.randn(w13.shape[:2]), torch.randn(w2.shape[:2])) if has_biases else None
+    batch = (torch.randn(9, 32), *torch.rand(9, 4).topk(2))
+    layer = (w13, w2, torch.tensor([2, -1, 0, 1]), activation, biases)
+    assert_close(cpu.experts(*batch, *layer), reference.experts(*batch, *layer))
 
 
 def on_the_first_expert(x, w13, w2, expert_map=None):
