@@ -41,6 +41,7 @@ class SoundTraffic(RuleBasedStateMachine):
     totals: Counter
     fixed = ()  # Pairs of a setting's field and its value.
     engine = None
+    has_its_own_process = False
 
     def setting(self, rng):
         return random_setting(rng, scrub_steps=rng.choice((9, 10**6)), **dict(self.fixed))
@@ -91,6 +92,8 @@ class SoundTraffic(RuleBasedStateMachine):
         engine = self.engine
         if which % 4 == 0 and not engine.setting.offload:
             engine.scheduler.set_pause_state(PauseState.PAUSED_ALL)
+            if self.has_its_own_process or which % 8:
+                engine.step(2000)  # An engine in its own process first steps until it has no work.
             assert engine.core.reset_prefix_cache(reset_running_requests=True)
             engine.scheduler.set_pause_state(PauseState.UNPAUSED)
             for queued in list(engine.core.model_executor.device):
@@ -133,6 +136,7 @@ class FaultyTraffic(SoundTraffic):
     """A fault counts if a request first reads a wrong slot soon after. Before the first, an alarm is still false."""
 
     faults, injected = FAULTS, False
+    has_its_own_process = True  # Without one, a sleep loses the last audit, as docs/guard.md says.
 
     def setting(self, rng):
         return random_setting(rng, **{"guard": rng.choice(("abort", "recompute"))} | dict(self.fixed))
