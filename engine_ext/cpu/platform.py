@@ -122,7 +122,6 @@ def _refuse_unsupported_model(config: VllmConfig) -> None:
     gpu_backend = _named_gpu_backend(config)
     features = {
         f"this {model.quantization} checkpoint": needs_stock_method and not _runs_under_the_flag(model),
-        "Mamba or linear-attention layers": model.is_hybrid or model.is_attention_free,
         f"{model.architecture}, which vLLM runs only on {gpu_backend}": gpu_backend is not None,
     }
     for feature, is_present in features.items():

@@ -12,12 +12,11 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 
 from engine_ext.cpu import nixl
 from engine_ext.cpu.graphs import DecodeGraphs, can_replay
-from engine_ext.cpu.layers import dense
+from engine_ext.cpu.layers.install import install_layers_for, require_cpu_layers
 from engine_ext.cpu.operations.register import define_operations
 from quant_methods.options import read_options
 
 define_operations()
-dense.install()
 
 _NUM_WARM_UP_REQUESTS = 4
 
@@ -34,14 +33,15 @@ class SnugCpuWorker(CPUWorker):
             num_threads = _take_share_of_cores(vllm_config.parallel_config, local_rank)
         _set_num_threads(num_threads)
 
-        if vllm_config.model_config.use_mla:
-            from engine_ext.cpu.layers import indexer  # Its imports take a second, and only MLA may need it.
-
-            indexer.install()
+        install_layers_for(vllm_config.model_config)
         transfer = vllm_config.kv_transfer_config
         if transfer is not None and transfer.has_connector("NixlConnector"):
             nixl.install()
         super().__init__(vllm_config, local_rank, *args, **kwargs)
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
+        require_cpu_layers(self.get_model())
 
     def compile_or_warm_up_model(self) -> Any:
         """The warm-up compiles snug's kernels. That takes a few requests, not the full batch that vLLM would run."""

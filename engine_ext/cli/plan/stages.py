@@ -23,6 +23,10 @@ class Stage(WorkerBase):
         parallel = config.parallel_config
         rank = index * parallel.world_size // parallel.pipeline_parallel_size
         super().__init__(config, local_rank=0, rank=rank, distributed_init_method="")
+        if current_platform.is_cpu():
+            from engine_ext.cpu.layers.install import install_layers_for
+
+            install_layers_for(config.model_config)
         with as_rank(config, rank):
             self.model = torch.nn.ModuleList([initialize_model(config)])
             if index == parallel.pipeline_parallel_size - 1:

@@ -29,9 +29,7 @@ def become(gpu: Gpu) -> None:
     os.environ["VLLM_LOGGING_LEVEL"] = "ERROR"  # Its warnings would come once for each column.
     gc.disable()  # The process is short, and the collector would take a third of its time.
     sys.unraisablehook = lambda unraisable: None  # Some layers call the driver as they are deleted.
-    if gpu.capability is None:
-        import engine_ext.cpu.worker  # noqa: F401  # It puts the CPU's layers in the place of vLLM's.
-    else:
+    if gpu.capability is not None:
         _load_empty_driver()
         _install_platform(gpu, gpu.capability)
 

@@ -136,8 +136,9 @@ def _in_fp8_under_a_fit(keys, values, fit):
 class Fp8Cache(transformers.DynamicCache):
     """`scales` are those of the keys and of the values, or else a fit's layers."""
 
-    def __init__(self, scales):
-        super().__init__()
+    def __init__(self, scales, config=None):
+        """Only a model with recurrent layers needs its `config` here."""
+        super().__init__(config=config)
         self.scales, self.reads_fresh = scales, False
 
     def update(self, keys, values, layer, *args, **kwargs):
@@ -160,20 +161,25 @@ class Fp8Cache(transformers.DynamicCache):
 
 class Reference:
     def __init__(self, checkpoint, dtype, group_size=None, device="cpu"):
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(
+        # Not by AutoModel, since vLLM puts classes of its own in AutoConfig.
+        (architecture,) = transformers.PreTrainedConfig.get_config_dict(checkpoint)[0]["architectures"]
+        self.model = getattr(transformers, architecture).from_pretrained(
             checkpoint, dtype="auto", attn_implementation="eager", experts_implementation="eager"
-        ).to(device)
+        )
+        self.model.to(device)
+        is_transposed = self.model.config.model_type in ("gpt_oss", "llama4_text")
         num_layers = self.model.config.num_hidden_layers
         for name, weight in self.model.named_parameters():
             is_kept = num_layers >= 16 and f".layers.{num_layers - 1}." in name  # As docs/options.md says.
-            if group_size and weight.ndim == 3 and not is_kept:
-                weight.data = round_to_int4(weight.data, group_size)
+            if group_size and weight.ndim == 3 and "conv" not in name and not is_kept:
+                weight.data = round_to_int4(weight.mT, group_size).mT if is_transposed else round_to_int4(weight, group_size)
             weight.data = weight.data.to(dtype)
 
     @torch.no_grad()
     def logprobs(self, tokens, cache_scales=None, fresh=0):
         """Of each token after the first. The first `fresh` tokens see each other unrounded, as in MLA's prefill."""
-        cache, logits = Fp8Cache(cache_scales) if cache_scales else None, []
+        has_states = any("conv1d" in name for name, _ in self.model.named_parameters())
+        cache, logits = Fp8Cache(cache_scales, self.model.config if has_states else None) if cache_scales else None, []
         for part in filter(None, (tokens[:fresh], tokens[fresh:])):
             if fresh:
                 cache.reads_fresh = not logits

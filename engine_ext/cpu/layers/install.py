@@ -1,0 +1,33 @@
+"""Puts snug's CPU kernels under the layers that a model needs, and refuses a model that has others."""
+
+import functools
+import importlib
+
+import torch
+from vllm.config import ModelConfig
+from vllm.model_executor.layers.mamba.abstract import MambaBase
+
+from engine_ext.cpu.layers.recurrent import OnCpuRecurrence
+
+
+@functools.cache
+def _install(module_name: str) -> None:
+    """The imports of each take a second or so."""
+    importlib.import_module(f"{__package__}.{module_name}").install()
+
+
+def install_layers_for(model: ModelConfig) -> None:
+    """It must run before the model is built."""
+    _install("dense")
+    if model.use_mla:
+        _install("indexer")
+    if model.is_hybrid or model.is_attention_free:
+        _install("hybrids")
+
+
+def require_cpu_layers(model: torch.nn.Module) -> None:
+    for layer in model.modules():
+        if isinstance(layer, MambaBase) and not isinstance(layer, OnCpuRecurrence):
+            raise ValueError(
+                f"snug's CPU platform does not support {type(layer).__name__} layers; serve this model on a GPU."
+            )

@@ -1,0 +1,179 @@
+"""Tiny random checkpoints of the hybrids and of the models with other experts, in their published layouts.
+
+Each has a twin for transformers: its language model alone, in BF16.
+"""
+
+import json
+from typing import NamedTuple
+
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from rig.models.families import write
+from rig.models.published import Published
+
+_SIZES = {
+    "vocab_size": 256,
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.08,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "tie_word_embeddings": False,
+}
+_GATED_DELTA = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 16,
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 64,
+}
+_MROPE = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
+_MROPE |= {"mrope_interleaved": True, "mrope_section": [3, 3, 2]}
+_NEMOTRON = {
+    "hybrid_override_pattern": "ME*ME",
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 16,
+    "ssm_state_size": 16,
+    "n_groups": 2,
+    "chunk_size": 16,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "moe_shared_expert_intermediate_size": 64,
+    "routed_scaling_factor": 2.5,
+    "rescale_prenorm_residual": False,
+}
+_GPT_OSS = {"num_hidden_layers": 2, "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 32}
+_GPT_OSS |= {"max_position_embeddings": 131072}
+_GEMMA = {
+    "num_hidden_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "sliding_window": 32,
+    "head_dim": 32,
+    "global_head_dim": 64,
+    "num_global_key_value_heads": 2,
+    "attention_k_eq_v": True,
+    "enable_moe_block": True,
+    "num_experts": 4,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 64,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 30.0,
+    "tie_word_embeddings": True,
+}
+_LLAMA = {"num_hidden_layers": 2, "no_rope_layers": [1, 0], "attention_chunk_size": 64, "intermediate_size_mlp": 128}
+_LLAMA |= {"num_local_experts": 4, "num_experts_per_tok": 1}
+_MINIMAX = {"num_hidden_layers": 2, "num_local_experts": 4, "num_experts_per_tok": 2, "rotary_dim": 32}
+_MINIMAX |= {"scoring_func": "sigmoid", "use_routing_bias": True, "use_qk_norm": True}
+_VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+class Wrapper(NamedTuple):
+    """The multimodal model around a language model."""
+
+    architecture: str
+    vision: dict
+    model_prefix: str  # It takes the place of "model.".
+    head_prefix: str = ""
+
+
+class Family(NamedTuple):
+    architecture: str
+    config: dict
+    wrapper: Wrapper | None = None
+    is_stacked: bool = False  # Whether the published experts are, where transformers saves them apart.
+
+
+FAMILIES = {
+    "Qwen3-Next": Family("Qwen3NextForCausalLM", _GATED_DELTA),
+    "Qwen3.5": Family(
+        "Qwen3_5MoeForCausalLM",
+        _GATED_DELTA | {"rope_parameters": _MROPE},
+        Wrapper(
+            "Qwen3_5MoeForConditionalGeneration",
+            {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 128},
+            "model.language_model.",
+        ),
+        is_stacked=True,
+    ),
+    "Nemotron 3": Family("NemotronHForCausalLM", _NEMOTRON),
+    "gpt-oss": Family("GptOssForCausalLM", _GPT_OSS),
+    "Gemma 4": Family(
+        "Gemma4ForCausalLM",
+        _GEMMA,
+        Wrapper(
+            "Gemma4ForConditionalGeneration",
+            _VISION | {"head_dim": 16, "num_key_value_heads": 2, "position_embedding_size": 16},
+            "model.language_model.",
+        ),
+    ),
+    "Llama 4": Family(
+        "Llama4ForCausalLM",
+        _LLAMA,
+        Wrapper(
+            "Llama4ForConditionalGeneration",
+            _VISION
+            | {"intermediate_size": 128, "image_size": 56}
+            | dict.fromkeys(["vision_output_dim", "projector_input_dim", "projector_output_dim"], 32),
+            "language_model.model.",
+            "language_model.",
+        ),
+    ),
+    "MiniMax M2": Family("MiniMaxM2ForCausalLM", _MINIMAX),
+}
+
+
+def _build(architecture, **fields):
+    """transformers starts biases, sinks and norms at one value, which would hide a mix-up of them."""
+    model_class = getattr(transformers, architecture)
+    model = model_class._from_config(model_class.config_class(**fields), dtype=torch.bfloat16)
+    for name, tensor in model.state_dict().items():
+        if name.endswith("A_log"):
+            tensor.uniform_(-4, 1)  # Some heads remember past a block.
+        elif tensor.is_floating_point() and (tensor == tensor.flatten()[0]).all():
+            tensor += 0.1 * torch.randn(tensor.shape)
+    return model
+
+
+def _saved(model, folder):
+    model.save_pretrained(folder)
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    return json.loads((folder / "config.json").read_bytes()), tensors
+
+
+def _wrap(wrapper, text_config, tensors, folder):
+    tied = text_config["tie_word_embeddings"]
+    model = _build(wrapper.architecture, text_config=text_config, vision_config=wrapper.vision, tie_word_embeddings=tied)
+    config, whole = _saved(model, folder)
+    whole = {name: tensor for name, tensor in whole.items() if "language_model" not in name and "lm_head" not in name}
+    for name, tensor in tensors.items():
+        is_head = name.startswith("lm_head")
+        whole[wrapper.head_prefix + name if is_head else wrapper.model_prefix + name.removeprefix("model.")] = tensor
+    return config, whole
+
+
+def save_recent(folder, name, **changes):
+    torch.manual_seed(0)
+    family = FAMILIES[name]
+    twin, path = folder / "twin", folder / "published"
+    model = _build(family.architecture, **_SIZES | family.config | changes)
+    config, tensors = _saved(model, twin)
+    if family.is_stacked:
+        tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    if family.wrapper:
+        config, tensors = _wrap(family.wrapper, _SIZES | family.config | changes, tensors, path)
+    path.mkdir(exist_ok=True)
+    write(path, config, tensors)
+    return Published(str(path), str(twin), 32, (1.0, 1.0))
