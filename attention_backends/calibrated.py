@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from vllm.config import VllmConfig
 from vllm.distributed import get_tensor_model_parallel_rank, get_tensor_model_parallel_world_size
-from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention import Attention, ChunkedLocalAttention
 from vllm.model_executor.models.utils import extract_layer_index
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
@@ -36,6 +36,14 @@ class CalibratedAttention(Attention):
         """A reload brings back the checkpoint's own scales, which are not those of the transformed keys."""
         super().process_weights_after_loading()
         _set_scales(self, self.calibrated_scales)
+
+
+class CalibratedChunkedAttention(CalibratedAttention, ChunkedLocalAttention):
+    pass
+
+
+# vLLM's other subclasses of `Attention` have a `forward` of their own, or another use for their keys.
+CALIBRATED_CLASSES = {Attention: CalibratedAttention, ChunkedLocalAttention: CalibratedChunkedAttention}
 
 
 def calibrate(model: torch.nn.Module, calibration: Calibration) -> None:
@@ -118,7 +126,7 @@ def _obstacle(layer: Attention, key_mean: torch.Tensor) -> str | None:
     """Why the layer cannot take the transform, or None if it can."""
     kv_heads, head_size = key_mean.shape
     kv_heads_per_rank = max(kv_heads // get_tensor_model_parallel_world_size(), 1)
-    if type(layer) is not Attention or is_bypassed(layer):
+    if type(layer) not in CALIBRATED_CLASSES or is_bypassed(layer):
         return "is of a kind of its own"
     if layer.kv_sharing_target_layer_name is not None:
         return "shares another's cache"
@@ -146,7 +154,7 @@ def _set_transform(layer: Attention, entry: LayerCalibration) -> None:
     }
     for name, tensor in buffers.items():
         layer.register_buffer(name, tensor.to(layer._k_scale.device, layer.dtype).contiguous(), persistent=False)
-    layer.__class__ = CalibratedAttention
+    layer.__class__ = CALIBRATED_CLASSES[type(layer)]
     if layer.key_mean.is_cpu:
         from attention_backends.kernels.keys import cpu  # A GPU's worker never imports numba.
 

@@ -8,6 +8,8 @@ from quant_methods.options import CHOICES
 # A row of vLLM's fp8_ds_mla cache for sparse MLA: the FP8 latent, four float32 scales, and the rotary part in 16 bits.
 DS_MLA_ROW_BYTES = 512 + 4 * 4 + 64 * 2
 
+GPT_OSS_METHOD = "gpt_oss_mxfp4"  # vLLM's name for the quantization method of gpt-oss's published checkpoints.
+
 FP8_CACHES = ("fp8", "fp8_e4m3")  # vLLM's two names for a plain e4m3 cache.
 
 # The values of --kv-cache-dtype that pools can exchange, each with the one name that snug has for it.

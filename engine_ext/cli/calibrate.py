@@ -38,6 +38,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     sampling = sampling_of(arguments)
     _check_output(output)
     config = read_config(model, arguments.revision)
+    if (config.get("text_config") or config).get("compress_ratios"):
+        raise ValueError("This model's compressed cache has a scale for each entry, so it needs no calibration.")
     # The data is checked before the weights, which may take hours to download.
     documents = DrawnDocuments(sampling) if sampling.path else None
     weights = Weights(Shards(model, arguments.revision), config)

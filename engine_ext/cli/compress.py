@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from engine_ext.cli.configs import read_config
+from engine_ext.cli.load_trial import try_loading
 from engine_ext.cli.sampling import add_sampling_arguments, sampling_of
 from quant_methods.kept_layer import describe_kept
 from quant_methods.offline.calibration.data import CACHE_TOKENS
@@ -45,7 +46,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     sampling = None if arguments.plain else sampling_of(arguments)
     recipe = Recipe(arguments.group_size, sampling, may_keep_a_layer=arguments.experts == "auto")
     config = read_config(arguments.model, arguments.revision)
-    return compress(arguments.model, config, arguments.output, recipe, arguments.revision)
+    return compress(arguments.model, config, arguments.output, recipe, arguments.revision, try_loading)
 
 
 def _describe_rounding(result: dict[str, Any]) -> str:

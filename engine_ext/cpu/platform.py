@@ -10,7 +10,7 @@ from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import Platform
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
-from quant_methods.formats import source_of
+from quant_methods.formats import GPT_OSS_METHOD, source_of
 from quant_methods.options import NAME
 
 if TYPE_CHECKING:  # vLLM resolves its platform while it is still importing its configuration.
@@ -89,6 +89,8 @@ class SnugCpuPlatform(CpuPlatform):
         if vllm_config.model_config is None:
             return
         logger.warning_once("No GPU was found, so snug is running vLLM on the CPU. Expect a fraction of a GPU's speed.")
+        if _named_gpu_backend(vllm_config) == "TRITON_ATTN":  # vLLM names it for a model with several head sizes.
+            vllm_config.attention_config.backend = None
         _refuse_unsupported_model(vllm_config)
         _size_cache(vllm_config.cache_config, vllm_config.model_config)
 
@@ -118,7 +120,7 @@ def _named_gpu_backend(config: VllmConfig) -> str | None:
 def _refuse_unsupported_model(config: VllmConfig) -> None:
     """What the flag cannot mend comes first, so that nobody is told to add it in vain."""
     model = config.model_config
-    needs_stock_method = model.quantization not in (None, NAME)
+    needs_stock_method = model.quantization not in (None, NAME, GPT_OSS_METHOD)
     gpu_backend = _named_gpu_backend(config)
     features = {
         f"this {model.quantization} checkpoint": needs_stock_method and not _runs_under_the_flag(model),

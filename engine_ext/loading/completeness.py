@@ -16,6 +16,7 @@ from vllm.model_executor.model_loader.reload.direct import direct_reload_enabled
 
 from engine_ext.extend.replacing import Stock, replacing
 from engine_ext.loading.receipts import Receipt, load_with_receipts, missing_tensors
+from engine_ext.loading.unstacking import NamedTensors, needs_single_experts, unstacked
 from quant_methods.experts.int4 import KEEP_EXPERTS
 
 _MAX_NAMED = 5  # A message names this many of the missing tensors, and counts the rest.
@@ -72,8 +73,10 @@ def _taking_receipts(model: torch.nn.Module, is_drafter: bool) -> Iterator[list[
     receipts: list[Receipt] = []
     stock: Any = model.load_weights
 
-    def load_weights(*args: Any, **kwargs: Any) -> Any:
-        load = load_with_receipts(model, functools.partial(stock, *args, **kwargs), is_drafter)
+    def load_weights(weights: NamedTensors, *args: Any, **kwargs: Any) -> Any:
+        if needs_single_experts(model):
+            weights = unstacked(weights)
+        load = load_with_receipts(model, functools.partial(stock, weights, *args, **kwargs), is_drafter)
         receipts[:] = load.receipts
         return load.reported_names
 

@@ -9,7 +9,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from vllm.model_executor.layers.fused_moe import RoutedExperts
-from vllm.platforms import current_platform
+
+from engine_ext.loading import completeness
 
 from rig.commands import snug
 from rig.engines import on_the_cpu, rounding_of, score, slow, start
@@ -151,14 +152,10 @@ def test_compress_leaves_them_out_too(published, tmp_path, has_data):
         assert llm.apply_model(are_rounded) == [[False, True]]
 
 
-@pytest.mark.skipif(not current_platform.is_cuda(), reason="the CPU has no attention with sinks")
+@on_the_cpu
 def test_model_that_writes_past_the_rounding_is_refused(tiny, monkeypatch):
-    """vLLM's gpt-oss copies BF16 experts straight into their parameters."""
-    from vllm.model_executor.layers.fused_moe.experts.marlin_moe import MarlinExpertsBase
-
-    # Its biases need Marlin, which a pretend GPU turns off. The refusal comes before any kernel.
-    monkeypatch.setattr(MarlinExpertsBase, "_supports_current_device", staticmethod(lambda: True))
-    arguments = {"attention_backend": "TRITON_ATTN", "moe_backend": "marlin", "enforce_eager": True}
+    """Given its BF16 experts in stacks, vLLM's gpt-oss copies them straight into their parameters."""
+    monkeypatch.setattr(completeness, "needs_single_experts", lambda model: False)
     message = 'GptOssForCausalLM writes to it directly; pass .*"experts": "keep"'
-    with pytest.raises(ValueError, match=message), start(tiny("gpt_oss"), **arguments):
+    with pytest.raises(ValueError, match=message), start(tiny("gpt_oss"), max_model_len=512):
         pass

@@ -50,7 +50,7 @@ def _whole_weights(model: str, revision: str | None = None) -> "Weights":
 def _has_experts_to_round(weights: "Weights") -> bool:
     # An engine also rounds experts in layouts that the offline tools do not know.
     has_experts = bool(weights.expert_tensors) or any(".experts." in name for name in weights.shards.tensors)
-    return has_experts and source_of(weights.quantization).kind != "int4"
+    return has_experts and source_of(weights.quantization).kind in ("unquantized", "fp8")
 
 
 def checked_settings(

@@ -8,6 +8,7 @@ from vllm.config import ModelConfig
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 
 from engine_ext.cpu.layers.recurrent import OnCpuRecurrence
+from quant_methods.formats import GPT_OSS_METHOD
 
 
 @functools.cache
@@ -21,6 +22,8 @@ def install_layers_for(model: ModelConfig) -> None:
     _install("dense")
     if model.use_mla:
         _install("indexer")
+    if model.quantization == GPT_OSS_METHOD:
+        _install("mxfp4")
     if model.is_hybrid or model.is_attention_free:
         _install("hybrids")
 

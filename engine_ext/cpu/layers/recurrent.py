@@ -24,7 +24,9 @@ class SequencesBuilder(GqaMetadataBuilder):
     ) -> Sequences:
         common = common_attn_metadata
         has_caching = self.vllm_config.cache_config.enable_prefix_caching
-        table = mamba_get_block_table_tensor(common.block_table_tensor, common.seq_lens, self.kv_cache_spec, has_caching, 0)
+        table = mamba_get_block_table_tensor(
+            common.block_table_tensor, common.seq_lens, self.kv_cache_spec, has_caching, 0
+        )
         has_state = common.seq_lens > common.query_start_loc.diff()
         return Sequences(common.query_start_loc, table[:, 0].long(), has_state)
 

@@ -11,7 +11,7 @@ from vllm.logger import init_logger
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
-from attention_backends.calibrated import calibrate, is_bypassed
+from attention_backends.calibrated import CALIBRATED_CLASSES, calibrate, is_bypassed
 from attention_backends.latent_scales import has_factor
 from engine_ext.loading.fit.choice import VERSION, is_fitting, obstacle_to_fit
 from engine_ext.loading.fit.kept import KeptFit
@@ -62,7 +62,7 @@ def _obstacle_in(config: VllmConfig, model: torch.nn.Module, layers: list[Any]) 
         return "snug finds no attention layer in the model"
     for layer in layers:
         # A recurrent layer, for one, computes nothing without a cache, so the layers after it would see noise.
-        if type(layer) is not Attention or layer.attn_type != "decoder":
+        if type(layer) not in CALIBRATED_CLASSES or layer.attn_type != "decoder":
             return f"the model has layers of another kind ({type(layer).__name__})"
     if any(map(is_bypassed, layers)) or not _is_portable(config, model):
         return "the model may write its keys by a kernel of its own"

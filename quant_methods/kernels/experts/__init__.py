@@ -7,7 +7,7 @@ silu(gate) * up. An assignment is one token's choice of one expert, and has the 
 
 - `form`: the other activations, and the biases.
 - `reference`: the definition, with the tensors' shapes.
-- `cpu`: in numba, for INT4, FP8 and unquantized weights. `cpu_activation` has its activation.
+- `cpu`: in numba, for INT4, FP8, MXFP4 and unquantized weights. `cpu_activation` has its activation.
 - `cuda`: the launcher of the Triton kernels, for INT4 weights. The kernels are in `cuda_few`, for few tokens, and in
   `cuda_many`. `cuda_shared` has the steps that both take.
 """

@@ -13,16 +13,17 @@ import torch
 from quant_methods.kernels.experts.cpu_activation import activate
 from quant_methods.kernels.experts.form import SWIGLU, Activation, Biases
 from quant_methods.kernels.int4 import CODES_PER_WORD
-from quant_methods.kernels.linear import cpu, cpu_bf16, cpu_fp8, cpu_int4
+from quant_methods.kernels.linear import cpu, cpu_bf16, cpu_fp8, cpu_int4, cpu_mxfp4
 from quant_methods.kernels.linear.cpu_fp8 import Fp8
 from quant_methods.kernels.linear.cpu_int4 import CpuPanels
+from quant_methods.kernels.linear.cpu_mxfp4 import Mxfp4
 from quant_methods.kernels.simd import vectors as v
 from quant_methods.kernels.simd.launches import launch, scratch
 from quant_methods.kernels.simd.vectors import LANES, ONE, Array
 
 _CHUNK_TOKENS = 512  # This bounds the scratch memory, which holds a row for each assignment.
 
-Weights = CpuPanels | Fp8 | torch.Tensor
+Weights = CpuPanels | Fp8 | Mxfp4 | torch.Tensor
 Projection = Literal["w13", "w2"]
 # add_lora(projection, row_tokens, row_starts, inputs, out) adds LoRA's share to a projection's float32 rows in `out`.
 AddLora = Callable[[Projection, Array, Array, torch.Tensor, torch.Tensor], None]
@@ -87,6 +88,8 @@ def _grouped_linear(x: torch.Tensor, x_rows: Array, row_starts: Array, weight: W
         cpu_int4.grouped_linear(x, x_rows, row_starts, weight, out)
     elif isinstance(weight, Fp8):
         cpu_fp8.grouped_linear(x, x_rows, row_starts, weight, out)
+    elif isinstance(weight, Mxfp4):
+        cpu_mxfp4.grouped_linear(x, x_rows, row_starts, weight, out)
     else:
         cpu.grouped_linear(x, x_rows, row_starts, weight, out)
 
@@ -96,6 +99,9 @@ def _sizes(w2: Weights) -> tuple[int, int]:
     if isinstance(w2, CpuPanels):
         num_experts, _, num_words, _ = w2.packed.shape
         return num_experts, num_words * CODES_PER_WORD
+    if isinstance(w2, Mxfp4):
+        num_experts, _, num_bytes = w2.codes.shape
+        return num_experts, 2 * num_bytes
     matrices = w2.codes if isinstance(w2, Fp8) else w2
     num_experts, _, intermediate_size = matrices.shape
     return num_experts, intermediate_size

@@ -13,7 +13,7 @@ In those modules a row is a row of `out`. A column is a column of `out`, and so 
 a few columns of one matrix, and is what a thread claims. A tile is the rows and columns whose sums are in registers.
 
 - `cpu`: unquantized weights. It passes BF16 on to `cpu_bf16` or `cpu_amx` if the processor has their instructions.
-- `cpu_fp8`: FP8 weights.
+- `cpu_fp8` and `cpu_mxfp4`: weights in those formats.
 - `cpu_int4`: INT4 weights. It passes many rows on to `cpu_amx` likewise.
 - `cuda_int4`: the INT4 product inside the experts' Triton kernels, and the layout that it reads.
 """

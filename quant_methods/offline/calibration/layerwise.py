@@ -2,6 +2,7 @@
 
 The model is built on the meta device. A hook loads each of its parts just before the part runs, and another drops the
 weights after it. The routed experts are replaced by a stand-in that reads them one at a time.
+Experts of a kind that the stand-in does not know are loaded whole, with their layer.
 """
 
 from collections.abc import Callable
@@ -14,20 +15,20 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils._pytree import tree_map
 from tqdm import tqdm
 
-from quant_methods.offline.calibration.experts import ExpertsFactory, StreamedExperts
+from quant_methods.offline.calibration.experts import ExpertsFactory, StreamedExperts, stand_in_for
 from quant_methods.offline.checkpoint.architecture import (
     blaming_the_config,
     is_implemented,
-    key_renamer,
     transformers_config,
 )
+from quant_methods.offline.checkpoint.state import StoredState
 from quant_methods.offline.checkpoint.weights import Weights
 
-_EMBEDDING = "embed_tokens.weight"
+_MIXER_NAMES = ("self_attn", "linear_attn", "mixer", "mamba")
 
 
 def _forward_each_sequence(forward: Callable[..., Any], num_sequences: int, *args: Any, **kwargs: Any) -> Any:
-    """Attention's memory grows with the square of the length, so it gets one sequence at a time."""
+    """Attention and transformers' scans take much memory for each token, so they get one sequence at a time."""
 
     def select(index: int, value: Any) -> Any:
         is_batched = isinstance(value, torch.Tensor) and value.ndim > 1 and len(value) == num_sequences
@@ -67,60 +68,28 @@ def model_without_weights(weights: Weights, has_head: bool = False) -> Any:
         return maker.from_config(config, dtype=dtype, trust_remote_code=False).eval()
 
 
-def _is_plain_gated(experts: Any) -> bool:
-    """transformers gives each class of experts a gate, which the class replaces if it does more, such as clamping."""
-    experts_class = type(experts)
-    if "_apply_gate" in vars(experts_class) and experts._apply_gate.__module__ == experts_class.__module__:
-        return False
-    return hasattr(experts, "act_fn") and experts.state_dict().keys() == {"gate_up_proj", "down_proj"}
-
-
 class Layerwise:
     """transformers' model for a checkpoint. Call `run` once, or else `stream_weights` and then the model itself."""
 
     def __init__(self, weights: Weights, make_experts: ExpertsFactory = StreamedExperts) -> None:
         self.weights = weights
         self.model = model_without_weights(weights)
-        prefix = self._find_prefix()
-        self.embedding_name = prefix + _EMBEDDING
-        self.stored_names = self._find_stored_names(prefix)
-        self._replace_experts(prefix, make_experts)
+        if not hasattr(self.model, "layers"):
+            raise weights.cannot_run_data("it is not a stack of layers")
+        self.state = StoredState(weights, self.model)
+        for index, layer in enumerate(self.model.layers):
+            stand_in_for(layer, weights, f"{self.state.prefix}layers.{index}.", make_experts)
         # A tensor that is really missing has been refused by `require_whole`.
-        unmatched = self.model.state_dict().keys() - self.stored_names.keys()
+        unmatched = self.model.state_dict().keys() - self.state.keys()
         if unmatched:
-            cause = f"transformers needs {prefix}{min(unmatched)}, which is not stored in that form"
+            cause = f"transformers needs {self.state.prefix}{min(unmatched)}, which is not stored in that form"
             raise weights.cannot_run_data(cause)
-
-    def _find_prefix(self) -> str:
-        """What the checkpoint puts before the names of the language model, such as "model."."""
-        embeddings = [name for name in self.weights.shards.tensors if name.endswith(_EMBEDDING)]
-        if not (embeddings and hasattr(self.model, "layers")):
-            raise self.weights.cannot_run_data(f"it is not laid out as {_EMBEDDING} and a stack of layers")
-        return min(embeddings, key=len).removesuffix(_EMBEDDING)  # A drafter's embedding has a longer name.
-
-    def _find_stored_names(self, prefix: str) -> dict[str, str]:
-        """For each key of the model's state, its tensor's name in the checkpoint. The experts are left out."""
-        rename = key_renamer(self.model)
-        stored_names = {}
-        for name in self.weights.shards.tensors:
-            if name.startswith(prefix) and name not in self.weights.expert_tensors:
-                key = rename(name).removeprefix(prefix).removesuffix("_packed")
-                stored_names[key] = name
-        return stored_names
-
-    def _replace_experts(self, prefix: str, make_experts: ExpertsFactory) -> None:
-        for path, module in list(self.model.named_modules()):
-            if not path.endswith(".experts"):
-                continue
-            if not _is_plain_gated(module):
-                raise self.weights.cannot_run_data("its experts are not plain gated ones")
-            layer_path = ".".join(path.split(".")[:2])  # Such as "layers.3".
-            self.model.set_submodule(path, make_experts(self.weights, f"{prefix}{layer_path}.", module.act_fn))
 
     def _load(self, path: str, module: torch.nn.Module, _inputs: Any) -> None:
         state = {}
         for name, placeholder in module.state_dict().items():
-            state[name] = self.weights.read(self.stored_names[f"{path}.{name}"]).to(placeholder.dtype)
+            # Makers differ on axes of size 1.
+            state[name] = self.state.read(f"{path}.{name}").to(placeholder.dtype).reshape(placeholder.shape)
         module.load_state_dict(state, assign=True)
         module.to(self.weights.device)
 
@@ -153,13 +122,16 @@ class Layerwise:
 
             for layer in self.model.layers:
                 layer.register_forward_hook(count_layer)
-                attention = attention_of(layer)
-                if attention is not None:
-                    attention.forward = partial(_forward_each_sequence, attention.forward, len(rows))
+                mixer = mixer_of(layer)
+                if mixer is not None:
+                    mixer.forward = partial(_forward_each_sequence, mixer.forward, len(rows))
             # Without a mask, transformers would take a jump in the positions for the start of another sequence.
             self.model(rows, attention_mask=torch.ones_like(rows), position_ids=positions, use_cache=False)
 
 
-def attention_of(layer: torch.nn.Module) -> Any:
-    """None for a layer without attention, such as a Mamba layer."""
-    return getattr(layer, "self_attn", None)
+def mixer_of(layer: torch.nn.Module) -> Any:
+    """The layer's attention or its recurrence. None if it has only an MLP or experts."""
+    for name, module in layer.named_children():
+        if name in _MIXER_NAMES and not hasattr(module, "experts"):
+            return module
+    return None

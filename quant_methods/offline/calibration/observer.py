@@ -9,7 +9,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from quant_methods.offline.calibration.file import LayerCalibration
 from quant_methods.offline.calibration.keys import KeyTransformFitter, fp8_scale_for
-from quant_methods.offline.calibration.layerwise import attention_of
+from quant_methods.offline.calibration.layerwise import mixer_of
 from quant_methods.offline.checkpoint.weights import require_finite
 from quant_methods.options import NAME
 
@@ -58,11 +58,11 @@ class CacheObserver:
         if getattr(model.config, "num_kv_shared_layers", 0):  # Only some models' configurations have this key.
             raise ValueError("snug cannot calibrate a model whose layers share their cache.")
         for index, layer in enumerate(model.layers):
-            attention = attention_of(layer)
+            attention = mixer_of(layer)
             is_mla = hasattr(attention, "kv_a_layernorm")
             if is_mla:
                 self._watch_mla(attention)
-            elif attention is not None:
+            elif attention is not None:  # A recurrent layer never calls it.
                 attention.observe = self._observe_gqa
                 model.config._attn_implementation = NAME
             layer.register_forward_hook(partial(self._finish_layer, index))

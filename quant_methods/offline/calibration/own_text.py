@@ -24,9 +24,10 @@ def _with_head(layerwise: Layerwise) -> Any:
     """transformers' model with a head knows how the logits are scaled. Its body becomes the streamed one."""
     weights = layerwise.weights
     model = model_without_weights(weights, has_head=True)
-    setattr(model, model.base_model_prefix, layerwise.model)
+    (body_name,) = (name for name, part in model.named_children() if type(part) is type(layerwise.model))
+    setattr(model, body_name, layerwise.model)
     heads = [name for name in weights.shards.tensors if name.endswith(_HEAD)]
-    stored_name = min(heads, key=len) if heads else layerwise.embedding_name  # Without a head, the two are tied.
+    stored_name = min(heads, key=len) if heads else layerwise.state.embedding_name  # Without a head, the two are tied.
     head = model.get_output_embeddings()
     state = {"weight": weights.read(stored_name).to(head.weight.dtype)}
     if head.bias is not None:

@@ -20,13 +20,12 @@ from quant_methods.offline.checkpoint.architecture import (
     model_type_of,
     transformers_config,
 )
-from quant_methods.offline.checkpoint.weights import Weights
+from quant_methods.offline.checkpoint.experts import MATRICES_OF_STACK
+from quant_methods.offline.checkpoint.weights import MXFP4_SUFFIX, Weights
 
 EXPERT_TENSOR = re.compile(r"(?P<stem>.*\.experts)\.(?P<expert>\d+)\.(?P<part>.*)")
 _LAYER = re.compile(r"(?:^|\.)layers\.(?P<index>\d+)\.")
 _INDEX = re.compile(r"(?<=\.)\d+(?=\.)")  # It finds the index of a layer or of an expert.
-# transformers stacks the matrices of a layer's experts into these two tensors.
-_MATRICES_OF_STACK = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 # The drafter of these models is one more layer like the last, with these tensors beside it. transformers does not build
 # it.
 _MODELS_WITH_MTP_LAYER = {"deepseek_v3", "deepseek_v32", "glm_moe_dsa", "glm4_moe", "glm4_moe_lite"}
@@ -49,6 +48,12 @@ def compare_with_transformers(weights: Weights) -> list[str]:
     if model is None:
         return []
     return _Comparison(weights, model).run()
+
+
+def has_gates_first(config: Mapping[str, Any]) -> bool:
+    """Whether transformers knows that a stack has all of an expert's gate rows before its up rows."""
+    model = _empty_model(config)
+    return model is not None and all(vars(module).get("is_concatenated", True) for module in model.modules())
 
 
 def _empty_model(config: Mapping[str, Any]) -> Any:
@@ -104,7 +109,7 @@ class _Comparison:
         return full_key.removeprefix(f"{self.model.base_model_prefix}.")
 
     def _key_of(self, name: str) -> str:
-        return self._without_prefix(self.rename(name.removesuffix("_packed")))
+        return self._without_prefix(self.rename(name.removesuffix("_packed").removesuffix(MXFP4_SUFFIX)))
 
     def run(self) -> list[str]:
         language_state, towers_state = self._split_state()
@@ -176,7 +181,7 @@ class _Comparison:
         for name, tensor in revert_weight_conversion(self.model, not_stored_as_held).items():
             key = self._key_of(name)
             stem, _, stack = key.rpartition(".")
-            if stack in _MATRICES_OF_STACK and stem in self.unstacked_stems:
+            if stack in MATRICES_OF_STACK and stem in self.unstacked_stems:
                 expected |= self._expected_of_unstacked(stem, stack, num_experts=len(tensor))
             else:
                 expected[key] = _Expected(name, list(tensor.shape))
@@ -186,7 +191,7 @@ class _Comparison:
         """A compressed checkpoint has a tensor for each matrix, even where transformers would save a stack."""
         expected = {}
         for expert in range(num_experts):
-            for matrix in _MATRICES_OF_STACK[stack]:
+            for matrix in MATRICES_OF_STACK[stack]:
                 key = f"{stem}.{expert}.{matrix}.weight"
                 expected[key] = _Expected(key, None)
         return expected
@@ -227,9 +232,9 @@ class _Comparison:
     def _require_shape(self, name: str, expected: list[int]) -> None:
         info = self.weights.shards.tensors[name]
         shape = info.shape
+        if info.dtype in ("I8", "U8"):  # There are two FP4 numbers in each byte.
+            return
         if name.endswith("_packed"):
             shape = [*shape[:-1], shape[-1] * CODES_PER_WORD]
-        elif info.dtype in ("I8", "U8"):  # DeepSeek V4 has two FP4 numbers in each byte.
-            return
         if _squeezed(shape) != _squeezed(expected):  # Makers differ on axes of size 1.
             raise self.weights.config_mismatch(f"{name} has the shape {shape}, and it describes {expected}")

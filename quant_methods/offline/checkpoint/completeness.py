@@ -6,7 +6,7 @@ from collections import defaultdict
 from quant_methods.formats import source_of
 from quant_methods.kernels.int4 import CODES_PER_WORD
 from quant_methods.offline.checkpoint.comparison import EXPERT_TENSOR, compare_with_transformers
-from quant_methods.offline.checkpoint.weights import FP8_SCALE_SUFFIX, Weights
+from quant_methods.offline.checkpoint.weights import FP8_SCALE_SUFFIX, MXFP4_SUFFIX, Weights
 
 
 def require_whole(weights: Weights) -> None:
@@ -29,7 +29,8 @@ def _quantized_tensors(weights: Weights) -> list[str]:
     for name, info in weights.shards.tensors.items():
         is_int4 = name.endswith(".weight_packed")
         is_fp8 = name.endswith(".weight") and info.is_fp8
-        if is_int4 or is_fp8:
+        is_fp4 = name.endswith((".weight", MXFP4_SUFFIX)) and info.dtype == "U8"
+        if is_int4 or is_fp8 or is_fp4:
             names.append(name)
     return names
 
@@ -48,8 +49,13 @@ def _missing_scales(weights: Weights) -> list[str]:
     for name in _quantized_tensors(weights):
         module, _, parameter = name.rpartition(".")
         if parameter == "weight_packed":
-            needed = [f"{module}.weight_scale", f"{module}.weight_shape"]
+            needed = [f"{module}.weight_scale"]
+            if tensors[name].dtype == "I32":  # FP4 is in bytes, and has no such tensor.
+                needed.append(f"{module}.weight_shape")
             missing += [companion for companion in needed if companion not in tensors]
+            continue
+        if name.endswith(MXFP4_SUFFIX):
+            missing += {name.removesuffix(MXFP4_SUFFIX) + "_scales"} - tensors.keys()
             continue
         spellings = [name + FP8_SCALE_SUFFIX, name + "_scale", f"{module}.scale"]
         if not any(scale in tensors for scale in spellings):

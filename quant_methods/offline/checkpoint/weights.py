@@ -1,43 +1,21 @@
-"""A checkpoint's weights as plain numbers, whichever format holds them.
+"""A checkpoint's weights as plain numbers, whichever format holds them."""
 
-A *tensor* is what a shard stores, such as "model.layers.0.mlp.experts.3.up_proj.weight". A *module* is one matrix of
-one expert, such as "model.layers.0.mlp.experts.3.up_proj". Most tensors of experts hold one module, but Granite's hold
-many.
-"""
-
-import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from safetensors import safe_open
 
 from quant_methods.formats import source_of
 from quant_methods.kernels.int4 import Int4, dequantize
+from quant_methods.offline.checkpoint.experts import ExpertModules, experts_under, modules_by_tensor, places_in
+from quant_methods.offline.checkpoint.fp4 import dequantize_fp4, is_fp4
 from quant_methods.offline.checkpoint.identity import Identity, source_identity
 from quant_methods.offline.checkpoint.shards import Shards
 from quant_methods.options import NAME
 
-# A compressed checkpoint's config.json has this pattern as its target.
-EXPERT_MODULE = r".*\.experts\.\d+\.(gate_proj|up_proj|down_proj|w1|w2|w3)"
 FP8_SCALE_SUFFIX = "_scale_inv"  # Block FP8 adds it to the name of a weight, to name its scales.
-
-_SINGLE_TENSOR = re.compile(rf"(?P<module>{EXPERT_MODULE})\.weight(_packed)?")
-# Granite stacks a layer's experts. Each gets its own names, since compressed-tensors knows only single matrices.
-_STACKED_TENSOR = re.compile(r"(?P<stem>.*\.block_sparse_moe)\.(?P<stack>input_linear|output_linear)\.weight")
-_MATRICES_OF_STACK = {"input_linear": ("gate_proj", "up_proj"), "output_linear": ("down_proj",)}
-
-
-class ExpertModules(NamedTuple):
-    """The names of one expert's three matrices."""
-
-    gate: str
-    up: str
-    down: str
-
-
-_USUAL_NAMES = ExpertModules(gate="gate_proj", up="up_proj", down="down_proj")
-_MIXTRAL_NAMES = ExpertModules(gate="w1", up="w3", down="w2")
+MXFP4_SUFFIX = "_blocks"  # gpt-oss adds it to the name of a stack.
 
 
 class CannotRunData(ValueError):
@@ -86,35 +64,15 @@ class Weights:
 
         self.quantization = config.get("quantization_config") or nested_config.get("quantization_config")
         self.quant_method = (self.quantization or {}).get("quant_method")
-        if source_of(self.quantization).kind == "other":
+        if source_of(self.quantization).kind == "other" and not is_fp4(self.quantization):
             raise ValueError(
                 f"snug cannot read this {self.quant_method} checkpoint. It reads 16 bits, FP8 with dynamic "
-                "activation scales and symmetric compressed-tensors INT4; give the model in one of those."
+                "activation scales, symmetric compressed-tensors INT4, MXFP4 and NVFP4; give the model in one of those."
             )
         self.fp8_block_shape = _fp8_block_shape(self.quantization or {})
 
-        self.expert_tensors: dict[str, list[str]] = {}  # It has the modules in each tensor of routed experts.
-        self._tensor_of_module: dict[str, str] = {}
-        for name in shards.tensors:
-            modules = self._modules_in(name)
-            if modules:
-                self.expert_tensors[name] = modules
-                self._tensor_of_module.update(dict.fromkeys(modules, name))
-
-    def _modules_in(self, name: str) -> list[str]:
-        """The experts' matrices that a tensor holds, in the order in which it holds them."""
-        single = _SINGLE_TENSOR.fullmatch(name)
-        if single:
-            return [single["module"]]
-        stacked = _STACKED_TENSOR.fullmatch(name)
-        if not stacked:
-            return []
-        num_experts = self.shards.tensors[name].shape[0]
-        modules = []
-        for expert in range(num_experts):
-            for matrix in _MATRICES_OF_STACK[stacked["stack"]]:
-                modules.append(f"{stacked['stem']}.experts.{expert}.{matrix}")
-        return modules
+        self._places = places_in(shards.tensors)
+        self.expert_tensors = modules_by_tensor(self._places)  # The modules in each tensor of routed experts.
 
     @property
     def is_block_fp8(self) -> bool:
@@ -127,63 +85,67 @@ class Weights:
 
     def is_left_unquantized(self, module: str) -> bool:
         """Whether the author of an FP8 checkpoint kept this expert's matrix in 16 bits. It is then not rounded."""
-        info = self.shards.tensors[self._tensor_of_module[module]]
+        info = self.shards.tensors[self._places[module].tensor]
         return bool(self.quantization) and info.dtype in ("BF16", "F16", "F32")
 
     def experts_of(self, layer_prefix: str) -> list[ExpertModules]:
-        """The modules of each expert under a prefix, such as "model.layers.0."."""
-        refusal = f"{layer_prefix}* does not have a separate gate, up and down matrix for each expert"
-        modules = [module for module in self._tensor_of_module if module.startswith(layer_prefix)]
-        num_experts = len(modules) // 3
-        if num_experts == 0:
-            raise self.cannot_run_data(refusal)
-        stem, _expert, matrix = modules[0].rsplit(".", 2)
-        names = _MIXTRAL_NAMES if matrix in _MIXTRAL_NAMES else _USUAL_NAMES
-        experts = []
-        for expert in range(num_experts):
-            own_modules = ExpertModules._make(f"{stem}.{expert}.{name}" for name in names)
-            if not all(module in self._tensor_of_module for module in own_modules):
-                raise self.cannot_run_data(refusal)
-            experts.append(own_modules)
-        return experts
+        """For a prefix such as "model.layers.0.". It is empty if they are stored in a way that snug does not know."""
+        return experts_under(self._places, layer_prefix)
+
+    def expert_shape(self, module: str) -> tuple[int, int]:
+        """The rows and the columns of a matrix that is stored in 8 bits or more."""
+        place = self._places[module]
+        rows, columns = self.shards.tensors[place.tensor].shape[-2:][:: -1 if place.is_transposed else 1]
+        return rows // place.num_parts, columns
 
     def expert_matrix(self, module: str) -> torch.Tensor:
         """One matrix of one expert, in the model's dtype."""
-        name = self._tensor_of_module[module]
-        is_stacked = not name.startswith(module)
-        if not is_stacked:
-            return self.read(name).to(self.dtype)
-        # A stack is [experts, rows, columns], with each expert's matrices one below the other.
-        info = self.shards.tensors[name]
-        modules = self.expert_tensors[name]
-        matrices_per_expert = len(modules) // info.shape[0]
-        expert, matrix = divmod(modules.index(module), matrices_per_expert)
-        with safe_open(info.file, "pt") as shard:
-            matrices = shard.get_slice(name)[expert].chunk(matrices_per_expert)
-            return matrices[matrix].to(self.device, self.dtype)
+        place = self._places[module]
+        stored = self.read(place.tensor, place.expert)
+        matrices = (stored.T if place.is_transposed else stored).chunk(place.num_parts)
+        return matrices[place.part].to(self.dtype).contiguous()
 
-    def read(self, name: str) -> torch.Tensor:
-        """A quantized weight comes as float32, and any other tensor as it is stored."""
-        tensor = self.shards.read(name).to(self.device)
+    def read(self, name: str, expert: int | None = None) -> torch.Tensor:
+        """A quantized weight comes as float32, and any other tensor as it is stored. `expert` indexes a stack."""
+        tensor = self._read_stored(name, expert)
         scale_name = self._scale_name(name)
         if scale_name is None:
             return tensor
-        scales = self.shards.read(scale_name).to(self.device)
+        scales = self._read_stored(scale_name, expert)
+        if tensor.dtype == torch.uint8:
+            return dequantize_fp4(tensor, scales) * self._global_scale(name)
         if name.endswith("_packed"):
             return dequantize(Int4(tensor, scales))
-        for axis, block_size in enumerate(self.fp8_block_shape or ()):
+        for axis, block_size in enumerate(self.fp8_block_shape or (), start=-2):
             # The last FP8 block along an axis may be short.
             scales = scales.repeat_interleave(block_size, axis).narrow(axis, 0, tensor.shape[axis])
         return tensor.float().mul_(scales)
 
+    def _read_stored(self, name: str, expert: int | None) -> torch.Tensor:
+        if expert is None:
+            return self.shards.read(name).to(self.device)
+        with safe_open(self.shards.tensors[name].file, "pt") as shard:
+            return shard.get_slice(name)[expert].to(self.device)
+
     def _scale_name(self, name: str) -> str | None:
+        if name.endswith(MXFP4_SUFFIX):
+            return name.removesuffix(MXFP4_SUFFIX) + "_scales"
         weight_name = name.removesuffix("_packed")
-        if not weight_name.endswith(".weight"):
+        if not weight_name.endswith(".weight") and name not in self.expert_tensors:
             return None
         for suffix in (FP8_SCALE_SUFFIX, "_scale"):
             if weight_name + suffix in self.shards.tensors:
                 return weight_name + suffix
         return None
+
+    def _global_scale(self, name: str) -> float:
+        """NVFP4 has one for each matrix. ModelOpt stores the factor, and compressed-tensors its inverse."""
+        weight_name = name.removesuffix("_packed")
+        if f"{weight_name}_scale_2" in self.shards.tensors:
+            return float(self.shards.read(f"{weight_name}_scale_2"))
+        if f"{weight_name}_global_scale" in self.shards.tensors:
+            return 1 / float(self.shards.read(f"{weight_name}_global_scale"))
+        return 1.0
 
     def config_mismatch(self, finding: str) -> ValueError:
         return ValueError(

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -11,13 +12,12 @@ from safetensors.torch import save_file
 
 from quant_methods.kernels.int4 import Int4, dequantize
 from quant_methods.offline.calibration.experts import (
-    Activation,
     StreamedExperts,
     TokenChunk,
     in_chunks,
     tokens_routed_to,
 )
-from quant_methods.offline.checkpoint.weights import ExpertModules, Weights
+from quant_methods.offline.checkpoint.weights import Weights
 from quant_methods.offline.compression.descent import descend
 from quant_methods.offline.compression.gptq import gptq_round
 from quant_methods.offline.compression.hessian import Damping, estimate_hessian
@@ -32,7 +32,7 @@ _MEASURED_TOKENS = 2048  # So many show what the rounding of a layer changes.
 _BATCH_ELEMENTS = {"cpu": 1 << 23, "cuda": 1 << 30}
 
 _Tensors = dict[str, torch.Tensor]
-_Batch = dict[ExpertModules, list[TokenChunk]]  # Some experts, each with the tokens that it gets.
+_Batch = dict[int, list[TokenChunk]]  # Some experts, by index, each with the tokens that it gets.
 
 
 class RoundedExperts(StreamedExperts):
@@ -41,14 +41,12 @@ class RoundedExperts(StreamedExperts):
     Each layer has a file of its own. If an earlier run wrote it, it is only read, so a resumed run computes the same.
     """
 
-    def __init__(
-        self, output: Output, group_size: int, weights: Weights, layer_prefix: str, activation: Activation
-    ) -> None:
-        super().__init__(weights, layer_prefix, activation)
+    def __init__(self, output: Output, group_size: int, weights: Weights, layer_prefix: str, stock: Any) -> None:
+        super().__init__(weights, layer_prefix, stock)
         self.output = output
         self.group_size = group_size
         self.file_name = experts_file(int(re.findall("[0-9]+", layer_prefix)[-1]))
-        self.source = StreamedExperts(weights, layer_prefix, activation)
+        self.source = StreamedExperts(weights, layer_prefix, stock)
         self.changes = torch.empty(0)  # For each of the first tokens, how far the rounding has moved its output.
 
     def forward(self, inputs: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
@@ -79,7 +77,7 @@ class RoundedExperts(StreamedExperts):
         for start in range(0, num_experts, batch_size):
             batch: _Batch = {}
             for expert in range(start, min(start + batch_size, num_experts)):
-                batch[self.experts[expert]] = tokens_routed_to(expert, topk_ids, topk_weights)
+                batch[expert] = tokens_routed_to(expert, topk_ids, topk_weights)
             rounded_gate_up = self._round_gate_and_up(batch, inputs, layer_hessian)
             tensors |= rounded_gate_up
             tensors |= self._round_down(batch, inputs, rounded_gate_up)
@@ -89,18 +87,18 @@ class RoundedExperts(StreamedExperts):
         """An expert that saw few tokens leans on the whole layer's Hessian."""
         inputs_at = partial(inputs.index_select, 0)
         hessians = [estimate_hessian(inputs_at, chunks, layer_hessian, _GATE_UP_DAMPING) for chunks in batch.values()]
-        return self._round([[modules.gate, modules.up] for modules in batch], hessians)
+        return self._round([list(self.experts[expert].gate_up) for expert in batch], hessians)
 
     def _round_down(self, batch: _Batch, inputs: torch.Tensor, rounded_gate_up: _Tensors) -> _Tensors:
         """The inputs come from the rounded gate and up. They are each expert's own, so the prior is the identity."""
         hessians = []
-        for modules, chunks in batch.items():
-            gate = self._dequantized(modules.gate, rounded_gate_up.__getitem__)
-            up = self._dequantized(modules.up, rounded_gate_up.__getitem__)
-            inputs_at = partial(self.intermediate, inputs, gate, up)
-            identity = torch.eye(len(gate), device=inputs.device)
+        for expert, chunks in batch.items():
+            modules = self.experts[expert].gate_up
+            gate_up = torch.cat([self._dequantized(module, rounded_gate_up.__getitem__) for module in modules])
+            inputs_at = partial(self.intermediate, inputs, expert, gate_up)
+            identity = torch.eye(len(gate_up) // len(modules), device=inputs.device)
             hessians.append(estimate_hessian(inputs_at, chunks, identity, _DOWN_DAMPING))
-        return self._round([[modules.down] for modules in batch], hessians)
+        return self._round([[self.experts[expert].down] for expert in batch], hessians)
 
     def _round(self, modules_by_expert: list[list[str]], hessians: list[torch.Tensor]) -> _Tensors:
         """Each expert has one Hessian. Its modules share their inputs, so they are rounded as one taller matrix."""
@@ -127,11 +125,9 @@ def _hessian_of_all_tokens(inputs: torch.Tensor) -> torch.Tensor:
     return estimate_hessian(partial(inputs.index_select, 0), chunks, identity, Damping(uniform=0))
 
 
-def make_experts(
-    output: Output, group_size: int, weights: Weights, layer_prefix: str, activation: Activation
-) -> StreamedExperts:
+def make_experts(output: Output, group_size: int, weights: Weights, layer_prefix: str, stock: Any) -> StreamedExperts:
     """The stand-in for one layer's experts. If the layer is not to be rounded, the data passes through it as it is."""
     first_expert = weights.experts_of(layer_prefix)[0]
-    if weights.is_left_unquantized(first_expert.gate):
-        return StreamedExperts(weights, layer_prefix, activation)
-    return RoundedExperts(output, group_size, weights, layer_prefix, activation)
+    if weights.is_left_unquantized(first_expert.down):
+        return StreamedExperts(weights, layer_prefix, stock)
+    return RoundedExperts(output, group_size, weights, layer_prefix, stock)

@@ -13,7 +13,7 @@ import json
 import shutil
 import sys
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -27,6 +27,7 @@ from quant_methods.kept_layer import layer_to_keep
 from quant_methods.kernels.int4 import round_to_codes
 from quant_methods.offline.calibration.data import DrawnDocuments, Sampling
 from quant_methods.offline.calibration.file import IN_CHECKPOINT
+from quant_methods.offline.checkpoint.architecture import model_type_of
 from quant_methods.offline.checkpoint.completeness import require_whole
 from quant_methods.offline.checkpoint.digest import weights_digest
 from quant_methods.offline.checkpoint.shards import INDEX, Shards, read_start, shards_in
@@ -34,13 +35,18 @@ from quant_methods.offline.checkpoint.weights import FP8_SCALE_SUFFIX, CannotRun
 from quant_methods.offline.compression.output import Output
 from quant_methods.offline.compression.scheme import (
     EXPERTS_FILE_PREFIX,
+    MODEL_TYPES,
+    PlannedTensor,
     Scheme,
     can_keep,
     experts_file,
     is_rounded,
+    is_unstacked,
+    output_name,
+    planned_tensors,
     quantization_config,
     require_compressible,
-    require_known_model_type,
+    require_experts,
     stored_tensors,
 )
 from quant_methods.options import NAME
@@ -59,17 +65,29 @@ class Recipe(NamedTuple):
     may_keep_a_layer: bool = True
 
 
+# Takes the output's config.json and its tensors, and raises unless vLLM's model would load them.
+LoadTrial = Callable[[dict[str, Any], dict[str, PlannedTensor]], None]
+
+
 def compress(
-    model: str, config: Mapping[str, Any], folder: Path, recipe: Recipe, revision: str | None = None
+    model: str,
+    config: Mapping[str, Any],
+    folder: Path,
+    recipe: Recipe,
+    revision: str | None = None,
+    try_loading: LoadTrial | None = None,
 ) -> dict[str, Any]:
     """Writes the compressed checkpoint to `folder`, and returns what `snug compress --json` prints."""
-    # The model type and the data are checked before the weights, which may take hours to download.
-    require_known_model_type(config)
+    # The config and the data are checked before the weights, which may take hours to download.
+    require_experts(config)
     sampling = recipe.sampling
     documents = DrawnDocuments(sampling) if sampling and sampling.path else None
     source = Shards(model, revision)
     weights = Weights(source, config)
     _check_source(weights, recipe.group_size, folder)
+    if try_loading is not None and model_type_of(config) not in MODEL_TYPES:
+        scheme = _choose_scheme(weights, recipe, errors={})
+        try_loading(_with_quantization(weights, scheme), planned_tensors(weights, scheme))
 
     output = Output(folder)
     rounding, obstacle = _prepare_rounding(weights, recipe, output)
@@ -150,17 +168,21 @@ def _check_source(weights: Weights, group_size: int, output_folder: Path) -> Non
         read_start(source.folder / path)
 
 
-def _output_config(weights: Weights, scheme: Scheme) -> dict[str, Any]:
-    """The output's config.json, but for what `_write_config` adds at the end."""
-    identity = weights.identity()
+def _with_quantization(weights: Weights, scheme: Scheme) -> dict[str, Any]:
     quantization = quantization_config(weights, scheme)
     config = dict(weights.config)
     config["quantization_config"] = quantization
-    config[NAME] = {"version": VERSION, "source": identity.fingerprint, "source_digest": identity.digest}
     text_config = config.get("text_config") or {}
     if "quantization_config" in text_config:
         config["text_config"] = text_config | {"quantization_config": quantization}
     return config
+
+
+def _output_config(weights: Weights, scheme: Scheme) -> dict[str, Any]:
+    """The output's config.json, but for what `_write_config` adds at the end."""
+    identity = weights.identity()
+    record = {"version": VERSION, "source": identity.fingerprint, "source_digest": identity.digest}
+    return _with_quantization(weights, scheme) | {NAME: record}
 
 
 def _file_states(files: list[Path]) -> list[tuple[str, int, int]]:
@@ -216,10 +238,11 @@ def _convert_shard(weights: Weights, scheme: Scheme, names: Collection[str], sou
             if is_rounded(weights, name, scheme.kept_layer):
                 for module in weights.expert_tensors[name]:
                     tensors |= _round_plainly(weights, module, scheme.group_size)
+            elif is_unstacked(weights, name):
+                for module in weights.expert_tensors[name]:
+                    tensors[f"{module}.weight"] = weights.expert_matrix(module).to("cpu", copy=True)
             else:
-                # compressed-tensors has its own name for the scales of block FP8.
-                new_name = name.replace(f".weight{FP8_SCALE_SUFFIX}", ".weight_scale")
-                tensors[new_name] = shard.get_tensor(name)
+                tensors[output_name(name)] = shard.get_tensor(name)
         save_file(tensors, target, {"format": "pt"})
 
 

@@ -26,6 +26,6 @@ class LayerErrors:
 
     def _finish_layer(self, index: int, experts: RoundedExperts, _layer: Any, _inputs: Any, output: Any) -> None:
         states = output if isinstance(output, torch.Tensor) else output[0]
-        lengths = states.flatten(0, 1)[: len(experts.changes)].float().norm(dim=1)
+        lengths = states.flatten(0, 1)[: len(experts.changes)].flatten(1).float().norm(dim=1)
         shares = self._multiplier * experts.changes / lengths.clamp(min=torch.finfo().tiny)
         self.by_layer[index] = float(f"{shares.square().mean().sqrt():.3g}")

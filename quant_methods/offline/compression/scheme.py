@@ -10,15 +10,20 @@ from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig
 
 from quant_methods.formats import source_of
 from quant_methods.kept_layer import is_in_layer
+from quant_methods.kernels.int4 import CODES_PER_WORD
 from quant_methods.offline.checkpoint.architecture import model_type_of
-from quant_methods.offline.checkpoint.weights import EXPERT_MODULE, FP8_SCALE_SUFFIX, Weights
+from quant_methods.offline.checkpoint.comparison import has_gates_first
+from quant_methods.offline.checkpoint.experts import EXPERT_MODULE
+from quant_methods.offline.checkpoint.fp4 import is_fp4
+from quant_methods.offline.checkpoint.weights import FP8_SCALE_SUFFIX, Weights
 from quant_methods.options import CHOICES
 
 EXPERTS_FILE_PREFIX = "experts-"  # The experts that GPTQ rounds go into a file for each layer, named so.
+PlannedTensor = tuple[list[int], str]  # Its shape, and safetensors' name for its dtype.
 _MOST_RANKS = 16  # A kept layer must divide among this many tensor parallel ranks.
 
-# Each of vLLM's models loads its experts in its own way, and some drop INT4 ones without a word. So a model type is
-# listed only once a test has loaded its output.
+# Each of vLLM's models loads its experts in its own way, and some drop INT4 ones without a word. A test has loaded the
+# output of each of these model types. Any other is tried in vLLM's model first, which takes some seconds.
 MODEL_TYPES = (
     "afmoe",
     "axk1",
@@ -31,6 +36,8 @@ MODEL_TYPES = (
     "ernie4_5_moe",
     "exaone_moe",
     "flex_olmo",
+    "gemma4",
+    "gemma4_text",
     "glm4_moe",
     "glm4_moe_lite",
     "glm_moe_dsa",
@@ -42,9 +49,12 @@ MODEL_TYPES = (
     "kimi_linear",
     "kolibri1",
     "lfm2_moe",
+    "llama4",
+    "llama4_text",
     "mellum",
     "minimax_m2",
     "mixtral",
+    "nemotron_h",
     "olmoe",
     "phimoe",
     "qwen2_moe",
@@ -55,25 +65,21 @@ MODEL_TYPES = (
 )
 
 
-def require_known_model_type(config: Mapping[str, Any]) -> None:
+def require_experts(config: Mapping[str, Any]) -> None:
     """It needs only config.json, so it can come before any weight is downloaded."""
-    model_type = model_type_of(config)
-    if model_type in MODEL_TYPES:
-        return
     text_config = config.get("text_config") or config
-    if not any("expert" in key and value for key, value in text_config.items()):
+    has_experts = any("expert" in key and value for key, value in text_config.items())
+    if not has_experts and model_type_of(config) not in MODEL_TYPES:
         raise ValueError(
-            f"The config.json of this {model_type} model names no routed experts, which are all that snug rounds."
+            f"The config.json of this {model_type_of(config)} model names no routed experts, which are all that snug "
+            "rounds."
         )
-    raise ValueError(
-        f"snug cannot compress a {model_type} model, because vLLM is not known to load the result; use the checkpoint "
-        f"as it is. It compresses these: {', '.join(MODEL_TYPES)}."
-    )
 
 
 def require_compressible(weights: Weights, group_size: int) -> None:
     _require_source_format(weights)
     _require_tensor_layouts(weights)
+    _require_gates_first(weights)
     if not weights.expert_tensors:
         raise ValueError("This model has no routed experts, so there is nothing to compress.")
     if not any(is_rounded(weights, name) for name in weights.expert_tensors):
@@ -84,6 +90,8 @@ def require_compressible(weights: Weights, group_size: int) -> None:
 def _require_source_format(weights: Weights) -> None:
     if source_of(weights.quantization).kind == "int4":
         raise ValueError("This checkpoint is INT4 already; serve it as it is, or give its cache snug calibrate.")
+    if is_fp4(weights.quantization):
+        raise ValueError("This checkpoint has 4 bits already; serve it as it is, or give its cache snug calibrate.")
     if weights.quantization and not weights.is_block_fp8:
         raise ValueError(
             f"This checkpoint is FP8 in another form ({weights.quant_method}); "
@@ -94,18 +102,28 @@ def _require_source_format(weights: Weights) -> None:
 def _require_tensor_layouts(weights: Weights) -> None:
     tensors = weights.shards.tensors
     for name, info in tensors.items():
-        if ".experts." in name and not re.fullmatch(rf"{EXPERT_MODULE}\.weight({FP8_SCALE_SUFFIX})?", name):
+        is_known = name in weights.expert_tensors or re.fullmatch(rf"{EXPERT_MODULE}\.weight{FP8_SCALE_SUFFIX}", name)
+        if ".experts." in name and not is_known:
             raise ValueError(
-                f"snug compresses only experts that are stored as separate matrices, and {name} is not one; "
-                "use the checkpoint as it is."
+                f"vLLM loads INT4 experts as gate, up and down matrices alone, and {name} is none of those; serve the "
+                "checkpoint with --quantization snug, which rounds it as it loads."
             )
         has_block_scales = weights.fp8_block_shape and name + FP8_SCALE_SUFFIX in tensors and len(info.shape) == 2
         if info.is_fp8 and name.endswith(".weight") and not has_block_scales:
             raise ValueError(f"{name} is FP8 without block scales; give a BF16 or block-FP8 checkpoint.")
 
 
+def _require_gates_first(weights: Weights) -> None:
+    stack = next((name for name in weights.expert_tensors if name.endswith(".experts.gate_up_proj")), None)
+    if stack is not None and not has_gates_first(weights.config):
+        raise ValueError(
+            f"transformers does not say that {stack} has its gate rows first, so snug cannot take it apart; serve the "
+            "checkpoint with --quantization snug, which rounds it as it loads."
+        )
+
+
 def _require_whole_groups(weights: Weights, group_size: int) -> None:
-    widths = {weights.shards.tensors[name].shape[-1] for name in weights.expert_tensors}
+    widths = {weights.expert_shape(modules[0])[1] for modules in weights.expert_tensors.values()}
     undivided = [width for width in widths if width % group_size != 0]
     if not undivided:
         return
@@ -142,8 +160,8 @@ def can_keep(weights: Weights, layer: int | None) -> bool:
     names = [name for name in weights.expert_tensors if is_in_layer(name, layer) and is_rounded(weights, name)]
     if not names or not weights.fp8_block_shape:
         return bool(names)
-    gate = weights.experts_of(names[0].partition(".experts.")[0])[0].gate
-    intermediate_size, _hidden_size = weights.shards.tensors[f"{gate}.weight"].shape
+    down = weights.experts_of(names[0].partition(".experts.")[0])[0].down
+    _hidden_size, intermediate_size = weights.expert_shape(down)
     return intermediate_size % (_MOST_RANKS * max(weights.fp8_block_shape)) == 0
 
 
@@ -185,6 +203,40 @@ def quantization_config(weights: Weights, scheme: Scheme) -> dict[str, Any]:
         config_groups=groups, format=overall_format, quantization_status="compressed", ignore=ignored
     )
     return config.model_dump(mode="json")
+
+
+def is_unstacked(weights: Weights, name: str) -> bool:
+    """Whether a stack that is not rounded is written as single matrices. vLLM's loaders take only one layout."""
+    return name in weights.expert_tensors and not name.endswith(".weight")
+
+
+def _planned_matrix(weights: Weights, module: str, group_size: int) -> dict[str, PlannedTensor]:
+    rows, columns = weights.expert_shape(module)
+    return {
+        f"{module}.weight_packed": ([rows, columns // CODES_PER_WORD], "I32"),
+        f"{module}.weight_scale": ([rows, columns // group_size], "F16" if weights.dtype == torch.float16 else "BF16"),
+        f"{module}.weight_shape": ([2], "I64"),
+    }
+
+
+def planned_tensors(weights: Weights, scheme: Scheme) -> dict[str, PlannedTensor]:
+    """All that the output will hold."""
+    planned = {}
+    for name, info in weights.shards.tensors.items():
+        if is_rounded(weights, name, scheme.kept_layer):
+            for module in weights.expert_tensors[name]:
+                planned |= _planned_matrix(weights, module, scheme.group_size)
+        elif is_unstacked(weights, name):
+            for module in weights.expert_tensors[name]:
+                planned[f"{module}.weight"] = (list(weights.expert_shape(module)), info.dtype)
+        elif not is_rounded(weights, name.removesuffix(FP8_SCALE_SUFFIX), scheme.kept_layer):
+            planned[output_name(name)] = (info.shape, info.dtype)
+    return planned
+
+
+def output_name(name: str) -> str:
+    """Of a tensor that is copied. compressed-tensors has its own name for the scales of block FP8."""
+    return name.replace(f".weight{FP8_SCALE_SUFFIX}", ".weight_scale")
 
 
 def stored_tensors(module: str, codes: torch.Tensor, scales: torch.Tensor) -> dict[str, torch.Tensor]:

@@ -12,7 +12,6 @@ from quant_methods.kernels.linear.cuda_int4 import to_panels
 
 from rig.tolerances import TENSOR_CORES, assert_close
 
-
 # Each kind that a model has, with whether it has biases. The limits are low enough to matter.
 FORMS = {
     "clamped": (Activation(limit=0.5), False),

@@ -172,7 +172,9 @@ class Reference:
         for name, weight in self.model.named_parameters():
             is_kept = num_layers >= 16 and f".layers.{num_layers - 1}." in name  # As docs/options.md says.
             if group_size and weight.ndim == 3 and "conv" not in name and not is_kept:
-                weight.data = round_to_int4(weight.mT, group_size).mT if is_transposed else round_to_int4(weight, group_size)
+                weight.data = (
+                    round_to_int4(weight.mT, group_size).mT if is_transposed else round_to_int4(weight, group_size)
+                )
             weight.data = weight.data.to(dtype)
 
     @torch.no_grad()

@@ -94,6 +94,7 @@ class Family(NamedTuple):
     config: dict
     wrapper: Wrapper | None = None
     is_stacked: bool = False  # Whether the published experts are, where transformers saves them apart.
+    is_mxfp4: bool = False
 
 
 FAMILIES = {
@@ -109,7 +110,8 @@ FAMILIES = {
         is_stacked=True,
     ),
     "Nemotron 3": Family("NemotronHForCausalLM", _NEMOTRON),
-    "gpt-oss": Family("GptOssForCausalLM", _GPT_OSS),
+    "gpt-oss": Family("GptOssForCausalLM", _GPT_OSS, is_mxfp4=True),
+    "gpt-oss in BF16": Family("GptOssForCausalLM", _GPT_OSS),
     "Gemma 4": Family(
         "Gemma4ForCausalLM",
         _GEMMA,
@@ -155,7 +157,9 @@ def _saved(model, folder):
 
 def _wrap(wrapper, text_config, tensors, folder):
     tied = text_config["tie_word_embeddings"]
-    model = _build(wrapper.architecture, text_config=text_config, vision_config=wrapper.vision, tie_word_embeddings=tied)
+    model = _build(
+        wrapper.architecture, text_config=text_config, vision_config=wrapper.vision, tie_word_embeddings=tied
+    )
     config, whole = _saved(model, folder)
     whole = {name: tensor for name, tensor in whole.items() if "language_model" not in name and "lm_head" not in name}
     for name, tensor in tensors.items():
@@ -164,16 +168,34 @@ def _wrap(wrapper, text_config, tensors, folder):
     return config, whole
 
 
+def _to_mxfp4(model):
+    """Gives the model random MXFP4 experts. Returns them as gpt-oss stores them."""
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    stored = {}
+    for name, weight in model.state_dict().items():
+        if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            codes = torch.randint(16, weight.mT.shape).unflatten(-1, (-1, 32))
+            exponents = torch.randint(-6, -3, codes.shape[:-1])
+            weight.mT.copy_((torch.cat([sizes, -sizes])[codes] * 2.0 ** exponents[..., None]).flatten(-2))
+            stored[f"{name}_blocks"] = (codes[..., ::2] | codes[..., 1::2] << 4).byte()
+            stored[f"{name}_scales"] = (exponents + 127).byte()
+    return stored
+
+
 def save_recent(folder, name, **changes):
     torch.manual_seed(0)
     family = FAMILIES[name]
     twin, path = folder / "twin", folder / "published"
     model = _build(family.architecture, **_SIZES | family.config | changes)
+    in_mxfp4 = _to_mxfp4(model) if family.is_mxfp4 else {}
     config, tensors = _saved(model, twin)
+    if in_mxfp4:
+        tensors = {name: tensor for name, tensor in tensors.items() if f"{name}_blocks" not in in_mxfp4} | in_mxfp4
+        config["quantization_config"] = {"quant_method": "mxfp4"}
     if family.is_stacked:
         tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     if family.wrapper:
         config, tensors = _wrap(family.wrapper, _SIZES | family.config | changes, tensors, path)
     path.mkdir(exist_ok=True)
     write(path, config, tensors)
-    return Published(str(path), str(twin), 32, (1.0, 1.0))
+    return Published(str(path), str(twin), None if in_mxfp4 else 32, (1.0, 1.0))

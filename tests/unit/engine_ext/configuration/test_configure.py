@@ -5,7 +5,7 @@ import pkgutil
 import sys
 
 import pytest
-from transformers import BertConfig, DeepseekV4Config, Gemma4TextConfig, NemotronHConfig
+from transformers import BertConfig, DeepseekV4Config
 from vllm.config import KVTransferConfig
 from vllm.config.utils import replace
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
@@ -211,31 +211,10 @@ def test_cpu_refuses_what_it_cannot_run(configure, model, arguments, message):
 
 
 @on_the_cpu
-def test_cpu_refuses_mamba(configure):
-    with pytest.raises(
-        ValueError, match="does not support Mamba or linear-attention layers; serve this model on a GPU"
-    ):
-        configure(model=NemotronHConfig(architectures=["NemotronHForCausalLM"]))
-
-
-@on_the_cpu
 @pytest.mark.parametrize("quantization", ["snug", None])
-@pytest.mark.parametrize(
-    ("model", "message"),
-    [
-        (
-            DeepseekV4Config(architectures=["DeepseekV4ForCausalLM"], **FP8_CHECKPOINT),
-            "this deepseek_v4_fp8 checkpoint",
-        ),
-        (
-            Gemma4TextConfig(architectures=["Gemma4ForCausalLM"]),
-            "Gemma4ForCausalLM, which vLLM runs only on TRITON_ATTN",
-        ),
-    ],
-    ids=["deepseek_v4", "gemma_4"],
-)
-def test_cpu_gives_no_advice_that_cannot_help(configure, model, message, quantization):
-    with pytest.raises(ValueError, match=f"does not support {message}; serve this model on a GPU"):
+def test_cpu_gives_no_advice_that_cannot_help(configure, quantization):
+    model = DeepseekV4Config(architectures=["DeepseekV4ForCausalLM"], **FP8_CHECKPOINT)
+    with pytest.raises(ValueError, match="does not support this deepseek_v4_fp8 checkpoint; serve this model on a GPU"):
         configure(model=model, quantization=quantization)
 
 
