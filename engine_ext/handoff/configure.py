@@ -86,7 +86,7 @@ def _unsupported_features(config: VllmConfig, role: str) -> Iterator[str]:
 
     parallel = config.parallel_config
     is_context_parallel = parallel.prefill_context_parallel_size > 1 or parallel.decode_context_parallel_size > 1
-    if role == "prefill" and is_context_parallel:
+    if is_context_parallel and (role == "prefill" or config.model_config.is_hybrid):
         yield "context parallelism"
     if parallel.distributed_executor_backend == "external_launcher":
         yield "an external launcher"

@@ -3,14 +3,17 @@
 A cache format is one of the names in `HANDOFF_FORMATS`. Blocks travel in the decode pool's.
 """
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from vllm.config import VllmConfig
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.model_executor.layers.attention import Attention, MLAAttention
-from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheSpec, SparseCacheRole
+from vllm.v1.core.single_type_kv_cache_manager import MambaManager
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheSpec, MambaSpec, SparseCacheRole
 
 from attention_backends.kernels.conversion.rows import DS_MLA, FP8, RowParts
 from attention_backends.latent_scales import latent_factor
@@ -28,7 +31,10 @@ _USE_STOCK_CONNECTOR = 'remove the snug option "role", and use vLLM\'s own NixlC
 
 
 class TransferLayer(NamedTuple):
-    """One layer on one rank. Its blocks travel as [heads, slots, row_size] elements of `dtype`."""
+    """One layer on one rank. Its blocks travel as [heads, slots, row_size] elements of `dtype`.
+
+    A recurrent layer's block is one slot of bytes, which is the state. Its one head is this rank's share of that.
+    """
 
     dtype: torch.dtype
     row_size: int
@@ -36,14 +42,17 @@ class TransferLayer(NamedTuple):
     heads: range = _ONE_SHARED_HEAD  # This rank's KV heads, among all of the layer's.
     total_num_heads: int = 1
     latent_factor: float = 1.0  # By which an MLA layer's latents are larger than the checkpoint's.
+    state_form: str = ""  # The shapes and dtypes of a recurrent layer's state. It is empty for attention.
 
     @property
     def row_bytes(self) -> int:
         return self.row_size * self.dtype.itemsize
 
-    @property
-    def token_bytes(self) -> int:
-        return len(self.heads) * self.row_bytes
+    def block_shape(self, block_size: int) -> tuple[int, int, int]:
+        return len(self.heads), 1 if self.state_form else block_size, self.row_size
+
+    def block_bytes(self, block_size: int) -> int:
+        return math.prod(self.block_shape(block_size)) * self.dtype.itemsize
 
 
 def _unsupported(what: str, fix: str = _USE_STOCK_CONNECTOR) -> ValueError:
@@ -76,6 +85,11 @@ def own_cache_format(config: VllmConfig) -> str:
     return formats.pop()
 
 
+def state_groups(kv_cache_config: KVCacheConfig) -> set[int]:
+    """The ids of the cache groups of recurrent layers. Each hands over one block, which counts as the prompt's last."""
+    return {index for index, group in enumerate(kv_cache_config.kv_cache_groups) if group.manager_cls is MambaManager}
+
+
 def describe_layers(config: VllmConfig, kv_cache_config: KVCacheConfig, cache_format: str) -> dict[str, TransferLayer]:
     """This rank's layers, as they travel in `cache_format`."""
     groups = kv_cache_config.kv_cache_groups
@@ -84,20 +98,25 @@ def describe_layers(config: VllmConfig, kv_cache_config: KVCacheConfig, cache_fo
         for name, spec in group.kv_cache_specs.items():
             layers[name] = describe_layer(config, name, spec, cache_format)
 
-    geometries = guarded_groups(config, kv_cache_config).values()
-    are_all_guarded = sum(not geometry.is_recurrent for geometry in geometries) == len(groups)
+    geometries = guarded_groups(config, kv_cache_config)
+    paged = [groups[group] for group, geometry in geometries.items() if not geometry.is_recurrent]
+    are_all_guarded = len(paged) + len(state_groups(kv_cache_config)) == len(groups)
     are_all_transferred = len(kv_cache_config.transfer_groups) == len(groups)
     if not (are_all_guarded and are_all_transferred):
         raise _unsupported("blocks that this model manages by rules of its own")
-    if {group.block_size for group in groups} != {config.cache_config.block_size}:
+    if not paged:
+        raise _unsupported("a model that has no attention")
+    if {group.block_size for group in paged} != {config.cache_config.block_size}:
         raise _unsupported("layers with blocks of different lengths")
     return layers
 
 
 def describe_layer(config: VllmConfig, name: str, spec: KVCacheSpec, cache_format: str) -> TransferLayer:
     module = config.compilation_config.static_forward_context[name]
+    if isinstance(spec, MambaSpec):
+        return _describe_state(config, spec)
     if not isinstance(spec, AttentionSpec) or not has_checksums(spec):
-        raise _unsupported(f"the recurrent or compressed state of {name}")
+        raise _unsupported(f"the compressed state of {name}")
     if spec.cache_role is SparseCacheRole.INDEXER:  # It has the same format in every pool, so its bytes are copied.
         row_size = spec.state_content_size_bytes // spec.dtype.itemsize
         return TransferLayer(spec.dtype, row_size, RowParts(first_size=0))
@@ -118,6 +137,17 @@ def describe_layer(config: VllmConfig, name: str, spec: KVCacheSpec, cache_forma
     first_head = get_tensor_model_parallel_rank() * total_num_heads // config.parallel_config.tensor_parallel_size
     heads = range(first_head, first_head + spec.num_heads)
     return TransferLayer(dtype, row_size, parts, heads, total_num_heads)
+
+
+def _describe_state(config: VllmConfig, spec: MambaSpec) -> TransferLayer:
+    """It has the same format in every pool, so its bytes are copied."""
+    rank = get_tensor_model_parallel_rank()
+    tp_size = config.parallel_config.tensor_parallel_size
+    num_bytes = replace(spec, page_size_padded=None).page_size_bytes
+    form = f"{spec.shapes} {spec.dtypes} on {tp_size}"
+    return TransferLayer(
+        torch.uint8, num_bytes, RowParts(first_size=0), range(rank, rank + 1), tp_size, state_form=form
+    )
 
 
 def _row_parts(config: VllmConfig, module: Any, spec: AttentionSpec, cache_format: str) -> RowParts:
@@ -158,13 +188,16 @@ def _total_num_heads(config: VllmConfig, module: Attention, spec: AttentionSpec)
 
 
 def typed_views(
-    config: VllmConfig, kv_caches: Mapping[str, torch.Tensor], layer_names: Iterable[str]
+    config: VllmConfig, kv_caches: Mapping[str, torch.Tensor], layers: Mapping[str, TransferLayer]
 ) -> dict[str, torch.Tensor]:
     """The cache's own tensors, as [blocks, heads, slots, row], with the dtypes by which kernels tell formats apart."""
     modules = config.compilation_config.static_forward_context
     views = {}
-    for name in layer_names:
+    for name, layer in layers.items():
         cache = kv_caches[name]
+        if layer.state_form:  # Its page is padded to the size of attention's, which the pools need not share.
+            views[name] = cache.view(len(cache), 1, 1, -1).view(torch.uint8)[..., : layer.row_size]
+            continue
         _require_transferable_layout(config, cache)
         if _module_format(config, modules[name]) == "fp8_e4m3":
             cache = cache.view(FP8)  # vLLM holds it as uint8, which the kernels would take for `DS_MLA`.
@@ -177,4 +210,9 @@ def _require_transferable_layout(config: VllmConfig, cache: torch.Tensor) -> Non
         raise _unsupported(f"a cache in another layout than {LAYOUT}", "unset VLLM_KV_CACHE_LAYOUT")
     num_slots = cache.shape[2]
     if num_slots != config.cache_config.block_size:
-        raise _unsupported(f"blocks that attention splits into blocks of {num_slots}", f"use --block-size {num_slots}")
+        fix = (
+            "name an --attention-backend that does not"
+            if config.model_config.is_hybrid
+            else f"use --block-size {num_slots}"
+        )
+        raise _unsupported(f"blocks that attention splits into blocks of {num_slots}", fix)

@@ -16,7 +16,7 @@ from vllm.v1.request import Request
 
 from attention_backends.calibrated import applied_calibration
 from engine_ext.handoff.checksums import Checksummer
-from engine_ext.handoff.layers import TransferLayer
+from engine_ext.handoff.layers import TransferLayer, state_groups
 from engine_ext.handoff.secret import name_of_secret, read_secret
 from engine_ext.handoff.terms import FITTED, Terms, terms_of, with_layers
 from engine_ext.loading.identity import hashed
@@ -118,6 +118,7 @@ class PeerScheduler(NixlPullConnectorScheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._secret = read_secret()
+        self._state_groups = state_groups(self.kv_cache_config)
 
     def staging_usage(self) -> float:
         """From 0 to 1. Only a prefill pool has a staging buffer."""
@@ -135,6 +136,13 @@ class PeerScheduler(NixlPullConnectorScheduler):
             group_ids.update(worker.group_ids)
         terms = msgspec.structs.replace(workers[0].terms, secret=name_of_secret(self._secret))
         self.terms = with_layers(terms, layers, group_ids)
+
+    def _as_tables(self, prompt_block_ids: Sequence[int]) -> tuple[list[int], ...]:
+        """These blocks in each cache group, as vLLM would hold them. A state is followed by a block for each draft."""
+        tables = [list(prompt_block_ids) for _ in self.kv_cache_config.kv_cache_groups]
+        for group in self._state_groups:
+            tables[group] = tables[group][-1:] * (1 + self._ssm_spec_blocks[group])
+        return tuple(tables)
 
     def _num_blocks_for(self, num_tokens: int) -> int:
         return cdiv(num_tokens, self.terms.block_size)

@@ -32,6 +32,7 @@ class Terms(msgspec.Struct, frozen=True):
     block_size: Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
     calibration: Text = ""  # A file's digest, or `FITTED`.
     layers: Text = ""  # A hash of each layer's cache group and row size.
+    states: Text = ""  # A hash of the shapes of the recurrent layers' states on a rank.
     scales: Text = ""  # A hash of each layer's cache scales and latent factor.
     weights_digest: Text = ""
     settings: Text = ""  # A hash of config.json and the dtype.
@@ -70,7 +71,8 @@ def with_layers(terms: Terms, layers: Mapping[str, TransferLayer], group_ids: Ma
         # Blocks in any other format do not depend on the layer's scales, and a fit brings its own.
         if terms.cache == "fp8_e4m3" and terms.calibration != FITTED:
             scales[name] = (layer.parts.first_scale, layer.parts.second_scale)
-    return msgspec.structs.replace(terms, layers=hashed(shapes), scales=hashed([scales, latent_factors]))
+    states = hashed(sorted({layer.state_form for layer in layers.values()}))
+    return msgspec.structs.replace(terms, layers=hashed(shapes), states=states, scales=hashed([scales, latent_factors]))
 
 
 def version_difference(theirs: str, ours: str) -> str | None:
@@ -103,6 +105,11 @@ def terms_difference(theirs: Terms, ours: Terms, require_same_model: bool) -> st
         return (
             f"The prefill pool sends {theirs.cache!r} blocks, and this pool's cache is {ours.cache!r}; "
             f'set the snug option "decode_cache" there to "{ours.cache}".'
+        )
+    if theirs.states != ours.states:
+        return (
+            "The prefill pool keeps its recurrent states in another form than this pool; give both the same "
+            "--tensor-parallel-size, --speculative-config, --mamba-cache-dtype and --mamba-ssm-cache-dtype."
         )
     if theirs.block_size != ours.block_size:
         return (

@@ -10,6 +10,7 @@ from vllm.platforms import current_platform
 from rig.logs import listening
 from rig.models.checkpoints import save_tiny
 from rig.models.published import save_published
+from rig.models.recent import save_recent
 from rig.pools import Prefiller
 
 
@@ -46,6 +47,11 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def published(tmp_path_factory):
     return functools.cache(lambda **kwargs: save_published(tmp_path_factory.mktemp("published"), **kwargs))
+
+
+@pytest.fixture(scope="session")
+def recent(tmp_path_factory):
+    return functools.cache(lambda name, **changes: save_recent(tmp_path_factory.mktemp("recent"), name, **changes))
 
 
 @pytest.fixture(scope="module")

@@ -230,6 +230,14 @@ def change_a_byte(traffic, parameters, block_index, layer_index=-1):
     view.view(torch.uint8)[block_id, -1, 0, 0] ^= 1
 
 
+def change_a_state(traffic, parameters, byte):
+    """Flips a bit in the staged state of the last recurrent layer."""
+    staging = staging_buffer()
+    name = [name for name, layer in staging.layers.items() if layer.state_form][-1]
+    block_id = parameters["remote_block_ids"][0][-1]  # Every group ends in the same staging block.
+    staging.views[name][block_id, 0, 0, byte] ^= 1
+
+
 def expire_leases(traffic):
     traffic.step(2)  # The worker hears of a lease in a later step than the one that ends the prompt.
     deadlines = get_kv_transfer_group().connector_worker._reqs_to_send

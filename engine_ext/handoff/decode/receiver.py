@@ -80,7 +80,9 @@ class Receiver(PeerWorker):
             )
             modules = self.vllm_config.compilation_config.static_forward_context
             # A drafter's layers have no fit.
-            layers = {name: layer for name, layer in self.layers.items() if type(modules[name]) is CalibratedAttention}
+            layers = {
+                name: layer for name, layer in self.layers.items() if isinstance(modules[name], CalibratedAttention)
+            }
             dtype = self.vllm_config.model_config.dtype
             device = self.checksummer.device
             self._rebasings_by_fit[digest] = rebasings(their_fit, self.fit.layers, layers, dtype, device)

@@ -113,8 +113,8 @@ class DecodeSide(PeerScheduler):
         return Arrival(num_blocks, expected)
 
     def _count_sent_blocks(self, num_prompt_blocks: int) -> list[int]:
-        """For each cache group. One with a window sends only the prompt's last blocks."""
-        whole_prompts = tuple(range(num_prompt_blocks) for _ in self.kv_cache_config.kv_cache_groups)
+        """For each cache group. One with a window or a state sends only the prompt's last blocks."""
+        whole_prompts = self._as_tables(range(num_prompt_blocks))
         return [len(sent) for sent in self.get_exchange_clipped_blocks(whole_prompts)]
 
     def _accept(self, request: Request, parameters: Parameters, arrival: Arrival | None) -> None:

@@ -105,6 +105,8 @@ class PrefillSide(PeerScheduler):
         """Blocks that no decode pool reads would fill the staging buffer until their lease ends."""
         if request.resumable or request.skip_reading_external_kv or is_later_prompt(request):
             return False
+        if self._state_groups and request.num_prompt_tokens <= self._prefill_backoff():
+            return False  # The decode pool must compute the last tokens itself, on the state from before them.
         first_id = first_sample_id(request)
         is_later_sample = first_id in self._unfinished_ids or first_id in self.shipments
         return not is_later_sample
@@ -152,7 +154,10 @@ class PrefillSide(PeerScheduler):
         num_prompt_blocks = len(shipment.staging_block_ids)
         tables = self._kv_cache_manager.get_block_ids(request_id)  # One for each cache group.
         prompt_block_ids = tuple(table[:num_prompt_blocks] for table in tables)
-        cache_block_ids = self.get_exchange_clipped_blocks(prompt_block_ids)  # Drops those before a window.
+        cache_block_ids = list(self.get_exchange_clipped_blocks(prompt_block_ids))  # Drops those before a window.
+        for group in self._state_groups:
+            block_size = self.kv_cache_config.kv_cache_groups[group].block_size
+            cache_block_ids[group] = [tables[group][(shipment.request.num_prompt_tokens - 1) // block_size]]
         return StagingOrder(request_id, cache_block_ids, shipment.staging_block_ids)
 
     def request_finished(self, request: Request, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
@@ -164,7 +169,7 @@ class PrefillSide(PeerScheduler):
             return False, self._parameters_of_first_sample(request)
 
         # vLLM leases these blocks and lists them in the parameters, so it gets the staging buffer's for each group.
-        staging_block_ids = tuple(shipment.staging_block_ids for _ in block_ids)
+        staging_block_ids = self._as_tables(shipment.staging_block_ids)
         is_leased, parameters = super().request_finished(request, staging_block_ids)
         if parameters is None:  # The request was aborted.
             self._free_shipment(request.request_id)

@@ -97,7 +97,7 @@ class Sender(PeerWorker):
         num_prompt_blocks = len(order.staging_block_ids)
         blocks_by_group = []
         for group, cache_block_ids in zip(self.kv_cache_config.kv_cache_groups, order.cache_block_ids, strict=True):
-            first_index = num_prompt_blocks - len(cache_block_ids)  # Zero, unless the group has a window.
+            first_index = num_prompt_blocks - len(cache_block_ids)  # Zero, unless it has a window or a state.
             staging_block_ids = order.staging_block_ids[first_index:]
             self._convert_blocks(group.layer_names, cache_block_ids, staging_block_ids)
             blocks_by_group.append(PromptBlocks(staging_block_ids, range(first_index, num_prompt_blocks)))
@@ -113,4 +113,7 @@ class Sender(PeerWorker):
         for name in layer_names:
             source = self._cache_views[name]
             target = self.staging.views[name]
-            self._conversion_kernels.convert(source, target, source_ids, target_ids, self.layers[name].parts)
+            if self.layers[name].state_form:
+                target[target_ids] = source[source_ids]
+            else:
+                self._conversion_kernels.convert(source, target, source_ids, target_ids, self.layers[name].parts)

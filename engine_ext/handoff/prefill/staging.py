@@ -15,7 +15,7 @@ class StagingOrder(NamedTuple):
     """The scheduler's order to every rank, to stage a prompt whose last token is in this step."""
 
     request_id: str
-    # For each cache group, the blocks to read. A group with a window lists only the prompt's last blocks.
+    # For each cache group, the blocks to read. One with a window or a state lists only the prompt's last.
     cache_block_ids: Sequence[Sequence[int]]
     # One for each block of the prompt. Every layer has memory of its own, so all groups use the same ids.
     staging_block_ids: Sequence[int]
@@ -37,11 +37,11 @@ class StagingBuffer:
         self.layers = describe_layers(config, kv_cache_config, cache_format)
 
         block_size = config.cache_config.block_size
-        layer_bytes = [num_blocks * block_size * layer.token_bytes for layer in self.layers.values()]
+        layer_bytes = [num_blocks * layer.block_bytes(block_size) for layer in self.layers.values()]
         self.memory = torch.zeros(sum(layer_bytes), dtype=torch.uint8, device=device)
         self.views: dict[str, torch.Tensor] = {}
         for (name, layer), memory in zip(self.layers.items(), self.memory.split(layer_bytes), strict=True):
-            self.views[name] = memory.view(layer.dtype).view(num_blocks, len(layer.heads), block_size, layer.row_size)
+            self.views[name] = memory.view(layer.dtype).view(num_blocks, *layer.block_shape(block_size))
 
     def as_kv_cache_config(self, kv_cache_config: KVCacheConfig) -> KVCacheConfig:
         """The cache's configuration with this buffer's sizes, by which vLLM's connector takes it for a cache."""
@@ -49,6 +49,8 @@ class StagingBuffer:
         for group in kv_cache_config.kv_cache_groups:
             specs = {}
             for name, spec in group.kv_cache_specs.items():
-                specs[name] = replace(spec, state_content_bytes=self.layers[name].row_bytes, page_size_padded=None)
+                layer = self.layers[name]
+                row = {} if layer.state_form else {"state_content_bytes": layer.row_bytes}
+                specs[name] = replace(spec, page_size_padded=None, **row)
             groups.append(replace(group, kv_cache_specs=specs))
         return replace(kv_cache_config, num_blocks=self.num_blocks, kv_cache_groups=groups)

@@ -9,6 +9,7 @@ from vllm.config import set_current_vllm_config
 from vllm.device_allocator.alloc_conf import non_expandable_allocations
 from vllm.distributed import get_pp_group, get_tp_group
 from vllm.distributed.kv_transfer import get_kv_transfer_group
+from vllm.platforms import current_platform
 from vllm.utils.math_utils import cdiv
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
@@ -64,6 +65,15 @@ class StagingWorker(WorkerBase):
             num_tokens = max(self.model_config.max_model_len, _DEFAULT_STAGED_STEPS * step_tokens)
         return cdiv(num_tokens, self.cache_config.block_size)
 
+    def load_model(self, **kwargs: Any) -> None:
+        """vLLM gives a hybrid blocks that are as large as a state. In the decode pool's format, they are longer."""
+        super().load_model(**kwargs)
+        if self.model_config.is_hybrid and self._staging_format.startswith("fp8"):
+            own_format = self.cache_config.cache_dtype
+            self.cache_config.cache_dtype = self._staging_format
+            current_platform.update_block_size_for_backend(self.vllm_config)
+            self.cache_config.cache_dtype = own_format
+
     def determine_available_memory(self) -> int:
         """The staging buffer comes out of the cache's memory. Unless asked to, it holds no more than the cache."""
         available_bytes = super().determine_available_memory()
@@ -71,7 +81,7 @@ class StagingWorker(WorkerBase):
         cached_block_bytes = 0
         for name, layer_config in self.get_kv_cache_layer_configs().items():
             layer = describe_layer(self.vllm_config, name, layer_config.spec, self._staging_format)
-            staged_block_bytes += layer.token_bytes * self.cache_config.block_size
+            staged_block_bytes += layer.block_bytes(self.cache_config.block_size)
             cached_block_bytes += layer_config.spec.page_size_bytes
 
         num_blocks = self._num_wanted_staging_blocks()
