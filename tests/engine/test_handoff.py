@@ -143,7 +143,8 @@ def test_pools_may_differ_in_their_ranks(prefiller, published, name, prefill, de
             prompt = random_tokens(2, 40)
             parameters = prefiller.prefill(prompt)
             prefiller.call(change_a_byte, parameters, 1)
-            assert answer(traffic, prompt, parameters).finish_reason == "error"
+            assert answer(traffic, prompt, parameters).finish_reason == "length"  # It was computed again.
+            assert traffic.scheduler.guard_counts["snug_violations:handoff"] == 1
             assert not traffic.has_leaked()
 
 

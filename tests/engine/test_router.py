@@ -129,7 +129,8 @@ def test_router_drops_a_clients_parameters_and_the_pool_refuses_another_prompts(
 
     request = {"model": GRANITE, "prompt": "1, 2, 3, 4, 5,", "max_tokens": 2, "temperature": 0}
     assert pools.client.completions.create(**request, extra_body=stolen).choices[0].text == " 6"
-    assert_gives(post(pools.decode_url, request | stolen), 503, "they were made for another")
+    recomputed = post(pools.decode_url, request | stolen).json()
+    assert recomputed["choices"][0]["text"] == " 6"
     assert_gives(post(pools.prefill_url, request | stolen), 500, "give it to the router as --prefill")
     assert counts(pools.decode_url)[VIOLATIONS] == 1
 
