@@ -22,7 +22,7 @@ from attention_backends.guard.tags.cpu import Arrays, Integers, encode, first_re
 from quant_methods.kernels.simd import vectors as v
 from quant_methods.kernels.simd.vectors import Array
 
-ADDRESS, BLOCK_STRIDE, PART_STRIDE, SLOTS_IN_PART, SLOT_STRIDE, NUM_WORDS, FIRST_SLOT = range(len(Piece._fields))
+ADDRESS, BLOCK_STRIDE, PART_STRIDE, ENTRIES_IN_PART, ENTRY_STRIDE, NUM_WORDS, SLOTS_PER_ENTRY = range(len(Piece._fields))
 _LINE_WORDS = 16  # In a cache line.
 
 
@@ -38,12 +38,19 @@ def keyed_sum(address: int, count: int, first: int) -> np.int64:
 
 
 @v.inlined
-def _address_of(pieces: Array, piece: int, block_id: int, offset: int) -> int:
+def _latest_entry(pieces: Array, piece: int, offset: int) -> int:
+    """The last entry that is complete once this slot is written, or -1."""
+    slots_per_entry = pieces[piece, SLOTS_PER_ENTRY]
+    return offset if slots_per_entry == 1 else (offset + 1) // slots_per_entry - 1  # A division is slow.
+
+
+@v.inlined
+def _address_of(pieces: Array, piece: int, block_id: int, entry: int) -> int:
     address = pieces[piece, ADDRESS] + block_id * pieces[piece, BLOCK_STRIDE]
-    if offset >= pieces[piece, SLOTS_IN_PART]:  # Most blocks have one part, and a division is slow.
-        part, offset = divmod(offset, pieces[piece, SLOTS_IN_PART])
+    if entry >= pieces[piece, ENTRIES_IN_PART]:  # Most blocks have one part.
+        part, entry = divmod(entry, pieces[piece, ENTRIES_IN_PART])
         address += part * pieces[piece, PART_STRIDE]
-    return address + offset * pieces[piece, SLOT_STRIDE]
+    return address + entry * pieces[piece, ENTRY_STRIDE]
 
 
 @v.inlined
@@ -54,20 +61,26 @@ def _prefetch(address: int, count: int) -> None:
 
 
 @v.inlined
-def _piece_sum(pieces: Array, piece: int, block_id: int, offset: int, num_words: int) -> np.int64:
-    if offset < pieces[piece, FIRST_SLOT]:
+def _piece_sum(pieces: Array, piece: int, block_id: int, offset: int) -> np.int64:
+    """The piece's share of the slot's checksum."""
+    entry = _latest_entry(pieces, piece, offset)
+    if (entry + 1) * pieces[piece, SLOTS_PER_ENTRY] != offset + 1:
         return np.int64(0)
-    return keyed_sum(_address_of(pieces, piece, block_id, offset), num_words, piece * PIECE_WORDS + 1)
+    return keyed_sum(_address_of(pieces, piece, block_id, entry), pieces[piece, NUM_WORDS], piece * PIECE_WORDS + 1)
 
 
 @v.inlined
 def _sentinel(pieces: Array, num_layers: int, block_id: int, offset: int) -> np.int32:
     total = np.int64(0)
     for piece in range(num_layers):
+        entry = _latest_entry(pieces, piece, offset)
+        if entry < 0:
+            continue
+        address = _address_of(pieces, piece, block_id, entry)
         if pieces[piece, NUM_WORDS] >= SENTINEL_WORDS:  # A constant count needs no loop, so more reads are in flight.
-            total += _piece_sum(pieces, piece, block_id, offset, SENTINEL_WORDS)
+            total += keyed_sum(address, SENTINEL_WORDS, piece * PIECE_WORDS + 1)
         else:
-            total += _piece_sum(pieces, piece, block_id, offset, pieces[piece, NUM_WORDS])
+            total += keyed_sum(address, pieces[piece, NUM_WORDS], piece * PIECE_WORDS + 1)
     return np.int32(total ^ (total >> 32))
 
 
@@ -81,10 +94,11 @@ def _record(content_fields: Arrays, slots: Array) -> None:
         if not NULL_BLOCK < block_id < len(contents.owners):
             continue
         for piece in range(len(pieces)):  # The rows lie far apart, and the forward pass has pushed them out of L2.
-            _prefetch(_address_of(pieces, piece, block_id, offset), pieces[piece, NUM_WORDS])
+            entry = _latest_entry(pieces, piece, offset)
+            _prefetch(_address_of(pieces, piece, block_id, entry), pieces[piece, NUM_WORDS])
         checksum = np.int64(0)
         for piece in range(len(pieces)):
-            checksum += _piece_sum(pieces, piece, block_id, offset, pieces[piece, NUM_WORDS])
+            checksum += _piece_sum(pieces, piece, block_id, offset)
         contents.checksums[block_id, offset] = checksum
         contents.sentinels[block_id, offset] = _sentinel(pieces, contents.num_layers, block_id, offset)
         contents.lengths[block_id] = max(contents.lengths[block_id], offset + 1)
@@ -100,7 +114,7 @@ def _has_changed(content_fields: Arrays, block_id: int, tag: int) -> bool:
     remainders = contents.checksums[block_id, : contents.lengths[block_id]].copy()
     for piece in range(len(pieces)):
         for offset in range(len(remainders)):
-            remainders[offset] -= _piece_sum(pieces, piece, block_id, offset, pieces[piece, NUM_WORDS])
+            remainders[offset] -= _piece_sum(pieces, piece, block_id, offset)
     return bool(remainders.any())
 
 

@@ -26,7 +26,7 @@ SENTINEL_WORDS = tl.constexpr(layout.SENTINEL_WORDS)
 OVERWRITE_RULE = tl.constexpr(Rule.OVERWRITE.value)
 
 PIECE_COLUMNS = tl.constexpr(len(Piece._fields))
-ADDRESS, BLOCK_STRIDE, PART_STRIDE, SLOTS_IN_PART, SLOT_STRIDE, NUM_WORDS, FIRST_SLOT = map(
+ADDRESS, BLOCK_STRIDE, PART_STRIDE, ENTRIES_IN_PART, ENTRY_STRIDE, NUM_WORDS, SLOTS_PER_ENTRY = map(
     tl.constexpr, range(len(Piece._fields))
 )
 
@@ -56,11 +56,15 @@ def _sums_of_slots(
     for tile_begin in range(0, num_pieces, PIECE_TILE):
         piece = (tile_begin + tl.arange(0, PIECE_TILE))[None, :]
         piece_ptr = pieces_ptr + tl.minimum(piece, num_pieces - 1) * PIECE_COLUMNS
-        slots_in_part = tl.load(piece_ptr + SLOTS_IN_PART).to(tl.int32)
+        slots_per_entry = tl.load(piece_ptr + SLOTS_PER_ENTRY).to(tl.int32)
+        entry = (offset + 1) // slots_per_entry - 1
+        has_piece = is_read[:, None] & (piece < num_pieces) & (entry >= 0)
+        if WORDS == PIECE_WORDS:  # A checksum, which has an entry only in the slot that completes it.
+            has_piece &= (entry + 1) * slots_per_entry == offset + 1
+        entries_in_part = tl.load(piece_ptr + ENTRIES_IN_PART).to(tl.int32)
         address = tl.load(piece_ptr + ADDRESS) + block_id * tl.load(piece_ptr + BLOCK_STRIDE)
-        address += offset // slots_in_part * tl.load(piece_ptr + PART_STRIDE)
-        address += offset % slots_in_part * tl.load(piece_ptr + SLOT_STRIDE)
-        has_piece = is_read[:, None] & (piece < num_pieces) & (offset >= tl.load(piece_ptr + FIRST_SLOT))
+        address += entry // entries_in_part * tl.load(piece_ptr + PART_STRIDE)
+        address += entry % entries_in_part * tl.load(piece_ptr + ENTRY_STRIDE)
         num_words = tl.where(has_piece, tl.load(piece_ptr + NUM_WORDS).to(tl.int32), 0)
 
         words_ptr = address.to(tl.pointer_type(tl.uint32))[:, :, None] + word

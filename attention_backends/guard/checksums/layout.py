@@ -11,6 +11,9 @@ compared with one sentinel: that of its last slot. Two prompts often begin a blo
 depends on every token before it.
 
 A slot lies in many places: one for each layer, or for each head. These are cut into pieces.
+
+A compressed layer has one entry for several slots, and writes it with the last of them. The entry counts towards that
+slot's checksum, and towards the sentinels from there until the next entry.
 """
 
 import itertools
@@ -28,27 +31,28 @@ SENTINEL_WORDS = 8  # One sector, the least that a GPU reads.
 
 
 class Layer(NamedTuple):
-    """One layer's cache. Each of its tensors is [blocks, parts, heads, slots in a part, content].
+    """One layer's cache. Each of its tensors is [blocks, parts, heads, entries in a part, content].
 
     A block has several parts if the attention kernel takes smaller ones.
     """
 
     tensors: Sequence[torch.Tensor]
-    # Whether a write to a slot changes only that slot of the tensors. If not, the layer's whole block counts as part of
-    # the block's last slot, and so is covered once the block is full.
+    # Whether a write changes only its own entry of the tensors. If not, the layer's whole block counts as one entry,
+    # and so is covered once the block is full.
     is_by_slot: bool = True
+    slots_per_entry: int = 1
 
 
 class Piece(NamedTuple):
     """A row of `Contents.pieces`. The strides are in bytes."""
 
-    address: int  # In slot 0 of block 0.
+    address: int  # In entry 0 of block 0.
     block_stride: int
     part_stride: int
-    slots_in_part: int
-    slot_stride: int
+    entries_in_part: int
+    entry_stride: int
     num_words: int
-    first_slot: int  # A block's earlier slots do not have this piece.
+    slots_per_entry: int
 
 
 class Contents(NamedTuple):
@@ -74,22 +78,22 @@ def pieces_of(layers: Sequence[Layer]) -> torch.Tensor:
 
 
 def _stretches_of(layer: Layer) -> Iterator[Piece]:
-    """Each stretch of a slot's bytes that has no gap, however long."""
+    """Each stretch of an entry's bytes that has no gap, however long."""
     for tensor in layer.tensors:
-        _, num_parts, _, slots_in_part, _ = tensor.shape
-        block_stride, part_stride, _, slot_stride, _ = (stride * tensor.itemsize for stride in tensor.stride())
+        _, num_parts, _, entries_in_part, _ = tensor.shape
+        block_stride, part_stride, _, entry_stride, _ = (stride * tensor.itemsize for stride in tensor.stride())
+        slots_per_entry = layer.slots_per_entry
         if layer.is_by_slot:
             covered = tensor[0, 0, :, 0]
-            first_slot = 0
         else:
             covered = tensor[0]
-            first_slot = num_parts * slots_in_part - 1
-            part_stride = slot_stride = 0
+            slots_per_entry *= num_parts * entries_in_part
+            part_stride = entry_stride = 0
         for address, num_bytes in _unbroken_runs(covered):
-            if any(size % WORD_BYTES for size in (address, num_bytes, block_stride, part_stride, slot_stride)):
+            if any(size % WORD_BYTES for size in (address, num_bytes, block_stride, part_stride, entry_stride)):
                 raise ValueError('Checksums need blocks of whole 32-bit words; set the snug option "checksums" false.')
             num_words = num_bytes // WORD_BYTES
-            yield Piece(address, block_stride, part_stride, slots_in_part, slot_stride, num_words, first_slot)
+            yield Piece(address, block_stride, part_stride, entries_in_part, entry_stride, num_words, slots_per_entry)
 
 
 def _cut(stretches: Iterator[Piece]) -> Iterator[Piece]:

@@ -28,22 +28,24 @@ def keyed_sum(address: int, count: int, first: int) -> torch.Tensor:
     return (words * keys).sum()
 
 
-def _sum_of_slot(pieces: torch.Tensor, max_words: int, block_id: int, offset: int) -> torch.Tensor:
+def _sum_of_slot(pieces: torch.Tensor, block_id: int, offset: int, is_sentinel: bool) -> torch.Tensor:
     total = torch.tensor(0)
     for index, piece in enumerate(map(Piece._make, pieces.tolist())):
-        if offset >= piece.first_slot:
-            part, slot = divmod(offset, piece.slots_in_part)
-            distance = block_id * piece.block_stride + part * piece.part_stride + slot * piece.slot_stride
-            total += keyed_sum(piece.address + distance, min(piece.num_words, max_words), index * PIECE_WORDS + 1)
+        num_entries, slots_since = divmod(offset + 1, piece.slots_per_entry)
+        if num_entries and (is_sentinel or not slots_since):
+            part, entry = divmod(num_entries - 1, piece.entries_in_part)
+            distance = block_id * piece.block_stride + part * piece.part_stride + entry * piece.entry_stride
+            num_words = min(piece.num_words, SENTINEL_WORDS) if is_sentinel else piece.num_words
+            total += keyed_sum(piece.address + distance, num_words, index * PIECE_WORDS + 1)
     return total
 
 
 def _checksum(contents: Contents, block_id: int, offset: int) -> torch.Tensor:
-    return _sum_of_slot(contents.pieces, PIECE_WORDS, block_id, offset)
+    return _sum_of_slot(contents.pieces, block_id, offset, is_sentinel=False)
 
 
 def _sentinel(contents: Contents, block_id: int, offset: int) -> torch.Tensor:
-    total = _sum_of_slot(contents.pieces[: contents.num_layers], SENTINEL_WORDS, block_id, offset)
+    total = _sum_of_slot(contents.pieces[: contents.num_layers], block_id, offset, is_sentinel=True)
     return (total ^ (total >> 32)).int()
 
 

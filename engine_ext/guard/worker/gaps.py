@@ -26,7 +26,7 @@ def gaps_in_groups(
             continue
         if groups[index].is_recurrent:
             yield f"the bytes of the states in cache group {index}"
-        elif layers and not all(map(has_checksums, specs)):
+        elif layers and not all(has_checksums(spec, groups[index].cp_size > 1) for spec in specs):
             yield f"the bytes of the compressed layers in cache group {index}"
         if not all(layer.is_by_slot for layer in layers.get(index, ())):
             yield f"the bytes of packed layers in cache group {index} until a block is full"

@@ -55,6 +55,7 @@ class Inspector:
         self._contents = {group: self._contents_of(group, layers[group]) for group in layers}
         self.block_worker = BlockWorker(groups, self.records, self.checksum_kernels, self._contents)
         self._changed: list[torch.Tensor] = []
+        self._has_packed_layers = not all(layer.is_by_slot for group in layers.values() for layer in group)
 
     def _contents_of(self, group: int, layers: Sequence[Layer]) -> Any:
         contents = Contents(
@@ -100,6 +101,8 @@ class Inspector:
             if not operands.geometry.is_recurrent:
                 self.tag_kernels.stamp(*operands)
             if contents is not None:
+                if self._has_packed_layers:
+                    self._forget_later_slots(torch.as_tensor(slots), operands.geometry.block_size)
                 self.checksum_kernels.record(contents, slots)
 
         if update.after:
@@ -113,3 +116,9 @@ class Inspector:
             if contents is not None:
                 self.checksum_kernels.check_sentinels(contents, *operands)
         return self._changed
+
+    def _forget_later_slots(self, slots: torch.Tensor, block_size: int) -> None:
+        """A rejected draft may have filled a block. Its last checksum has all of a packed layer, which now changes."""
+        lengths = self.records.lengths
+        block_ids = (slots // block_size).clamp(0, len(lengths) - 1)  # Padding goes to the null block.
+        lengths.scatter_reduce_(0, block_ids, slots % block_size, "amin")

@@ -9,18 +9,23 @@ from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheSpec, KVQuantMode, 
 from attention_backends.guard.checksums.layout import Layer
 from quant_methods.formats import DS_MLA_ROW_BYTES
 
-# DeepSeek-V3.2's indexer keeps a block's FP8 keys together, and then a 32-bit scale for each.
-_INDEXER = "DeepseekV32IndexerCache"
+# These keep a block's FP8 values together, and then the scales of each entry. The bytes of an entry's scales:
 _INDEXER_SCALE_BYTES = 4
+_V4_SCALE_BYTES = 8
+_INDEXERS = ("DeepseekV32IndexerCache", "DeepseekV4IndexerCache", "Glm5NextIndexerCache")
+_INDEXER_ENTRY_BYTES = 132  # An MXFP4 indexer has another size.
+_V4_ENTRY_BYTES = 584
 
 
-def has_checksums(spec: KVCacheSpec) -> bool:
-    """A layer that merges several tokens into one entry finds its own slots, so the guard cannot see it write."""
-    return spec.uses_slot_mapping and spec.has_layer_views and spec.tokens_per_state == 1
+def has_checksums(spec: KVCacheSpec, is_sharded: bool = False) -> bool:
+    """Under context parallelism, a compressed entry need not lie on the rank that has the slot that completes it."""
+    is_compressed = isinstance(spec.tokens_per_state, int) and spec.tokens_per_state > 1
+    has_entries = spec.tokens_per_state == 1 or (is_compressed and not is_sharded)
+    return spec.uses_slot_mapping and spec.has_layer_views and has_entries
 
 
-def layer_views(runner: Any, group: int) -> dict[str, torch.Tensor]:
-    """Those that checksums cover, by layer name, each as [blocks, kernel blocks, heads, slots, content].
+def layer_views(runner: Any, group: int, is_sharded: bool = False) -> dict[str, torch.Tensor]:
+    """Those that checksums cover, by layer name, each as [blocks, kernel blocks, heads, entries, content].
 
     A drafter's are left out. It writes by slots of its own, and changed bytes there cost speed but never a token.
     """
@@ -33,22 +38,32 @@ def layer_views(runner: Any, group: int) -> dict[str, torch.Tensor]:
     for name, spec in cache_group.kv_cache_specs.items():
         module = modules.get(name)
         is_drafters = isinstance(module, AttentionLayerBase) and module.is_draft_layer
-        if name in caches and has_checksums(spec) and not is_drafters:
-            kernel_block_size = caches[name].shape[2]  # An attention kernel may split a block into smaller ones.
+        if name in caches and has_checksums(spec, is_sharded) and not is_drafters:
+            kernel_block_size = caches[name].shape[2] * spec.tokens_per_state  # A kernel may split a block.
             views[name] = caches[name].unflatten(0, (-1, cache_group.block_size // kernel_block_size))
     return views
 
 
-def layers_of(runner: Any, group: int) -> list[Layer]:
+def layers_of(runner: Any, group: int, is_sharded: bool = False) -> list[Layer]:
     specs = runner.kv_cache_config.kv_cache_groups[group].kv_cache_specs
     modules = runner.compilation_config.static_forward_context
     layers = []
-    for name, view in layer_views(runner, group).items():
-        if type(modules.get(name)).__name__ == _INDEXER and view.dtype == torch.uint8:
-            layers.append(Layer(_keys_and_scales(view)))
+    for name, view in layer_views(runner, group, is_sharded).items():
+        spec = specs[name]
+        if scale_bytes := _scale_bytes_kept_apart(modules.get(name), view):
+            layers.append(Layer(_values_and_scales(view, scale_bytes), slots_per_entry=spec.tokens_per_state))
         else:
-            layers.append(Layer([view], is_by_slot=_is_by_slot(specs[name])))
+            layers.append(Layer([view], _is_by_slot(spec), spec.tokens_per_state))
     return layers
+
+
+def _scale_bytes_kept_apart(module: Any, view: torch.Tensor) -> int:
+    """0 unless it is one of the formats that are known to."""
+    entry_bytes = view.shape[-1] if view.dtype == torch.uint8 else None
+    if type(module).__name__ in _INDEXERS and entry_bytes == _INDEXER_ENTRY_BYTES:
+        return _INDEXER_SCALE_BYTES
+    is_deepseek_v4 = type(module).__name__.startswith("DeepseekV4")
+    return _V4_SCALE_BYTES if is_deepseek_v4 and entry_bytes == _V4_ENTRY_BYTES else 0
 
 
 def _is_by_slot(spec: KVCacheSpec) -> bool:
@@ -61,8 +76,8 @@ def _is_by_slot(spec: KVCacheSpec) -> bool:
     return (is_plain or is_fp8) and has_rows
 
 
-def _keys_and_scales(view: torch.Tensor) -> list[torch.Tensor]:
-    *_, num_slots, slot_bytes = view.shape
-    key_bytes = slot_bytes - _INDEXER_SCALE_BYTES
-    keys, scales = view.view(*view.shape[:-2], -1).tensor_split([num_slots * key_bytes], -1)
-    return [keys.unflatten(-1, (num_slots, key_bytes)), scales.unflatten(-1, (num_slots, _INDEXER_SCALE_BYTES))]
+def _values_and_scales(view: torch.Tensor, scale_bytes: int) -> list[torch.Tensor]:
+    *_, num_entries, entry_bytes = view.shape
+    value_bytes = entry_bytes - scale_bytes
+    values, scales = view.view(*view.shape[:-2], -1).tensor_split([num_entries * value_bytes], -1)
+    return [values.unflatten(-1, (num_entries, value_bytes)), scales.unflatten(-1, (num_entries, scale_bytes))]

@@ -119,7 +119,8 @@ class GuardedWorker(ReportingWorker):
         layers = {}
         for group, geometry in groups.items():
             table_widths[group] = runner.block_tables.input_block_tables[group].shape[1]
-            if self.options.checksums and not geometry.is_recurrent and (own_layers := layers_of(runner, group)):
+            has_slots = self.options.checksums and not geometry.is_recurrent
+            if has_slots and (own_layers := layers_of(runner, group, is_sharded=geometry.cp_size > 1)):
                 layers[group] = own_layers
         num_blocks = kv_cache_config.num_blocks
         self.inspector = Inspector(groups, table_widths, num_blocks, runner.max_num_reqs, self.device, layers)

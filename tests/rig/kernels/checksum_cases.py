@@ -38,8 +38,10 @@ class _Side:
         sizes = (order, len(self.records.owners), geometry.block_size)
         long_rows = random_tensors(*sizes, heads=1, content=600, device=device)  # Longer than a piece.
         in_parts = random_tensors(*sizes, heads=3, content=20, parts=2, device=device)  # Shorter than a sentinel.
-        self.tensors = [*long_rows, *in_parts]
+        compressed, _ = random_tensors(*sizes[:2], geometry.block_size // 2, heads=1, content=40, device=device)
+        self.tensors = [*long_rows, *in_parts, compressed]
         layers = [Layer([long_rows[0]]), Layer([long_rows[1], in_parts[0]]), Layer([in_parts[1]], is_by_slot=False)]
+        layers.append(Layer([compressed], slots_per_entry=2))
         self.contents = contents_of(layers, self.records.owners, self.records.lengths, geometry.block_size)
         self.findings = torch.zeros(len(self.inputs.rows), 3, dtype=torch.int64, device=device)
         self.audit = torch.zeros(3, len(self.records.owners), dtype=torch.int64, device=device)

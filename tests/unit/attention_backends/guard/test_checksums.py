@@ -45,6 +45,17 @@ def test_every_byte_counts_for_one_slot_alone(order, is_by_slot):
         tensor[3, part, head, slot, byte] ^= 1 << count % 8
 
 
+def test_compressed_entry_counts_for_the_slot_that_completes_it():
+    torch.manual_seed(0)
+    tensor, _ = random_tensors(ORDERS[0], BLOCKS, SLOTS // 4, heads=1, content=8)
+    layers = [Layer([tensor], slots_per_entry=4)]
+    sound = sums_of(layers)
+    tensor[3, 0, 0, 0, 5] ^= 1
+    checksums, sentinels = ((found != before).nonzero().tolist() for found, before in zip(sums_of(layers), sound, strict=True))
+    assert checksums == [[3, 3]]
+    assert sentinels == [[3, 3], [3, 4], [3, 5], [3, 6]]
+
+
 def test_sentinel_reads_one_sector_of_each_layer():
     torch.manual_seed(0)
     tensors = random_tensors(ORDERS[0], BLOCKS, SLOTS, heads=2, content=300)

@@ -42,7 +42,7 @@ def test_block_spans_all_its_kernel_blocks_and_leaves_out_the_drafter():
     size = SPEC.page_size_bytes
     slot_bytes = size // 32
     assert pieces_of(layers_of(runner, 0)).tolist() == [
-        [runner.kv_caches[0].data_ptr(), size, size // 4, 8, slot_bytes, slot_bytes // 4, 0]
+        [runner.kv_caches[0].data_ptr(), size, size // 4, 8, slot_bytes, slot_bytes // 4, 1]
     ]
 
 
@@ -53,7 +53,7 @@ def test_write_to_the_sparse_indexer_changes_only_its_own_slot():
     )
     runner = runner_of({"indexer": spec}, {"indexer": object.__new__(DeepseekV32IndexerCache)}, kernel_block_size=16)
     indexer.write(runner.kv_caches[0].squeeze(1), torch.randn(1, 128), torch.tensor([3 * 32 + 21]))
-    ((keys, scales), is_by_slot), *_ = layers_of(runner, 0)
+    ((keys, scales), is_by_slot, _), *_ = layers_of(runner, 0)
     assert is_by_slot
     for tensor in (keys, scales):
         assert tensor.any(-1).nonzero().tolist() == [[3, 1, 0, 5]]
@@ -77,5 +77,21 @@ def test_format_that_may_keep_its_scales_apart_is_summed_by_block(changes, is_by
     assert layer.is_by_slot == is_by_slot
 
 
-def test_layer_that_pools_tokens_has_no_checksums():
-    assert (has_checksums(SPEC), has_checksums(replace(SPEC, tokens_per_state=4))) == (True, False)
+def test_deepseek_v4_entry_has_its_values_and_its_scales():
+    """vLLM's writer puts a block's 576 bytes of values for each entry first, and then 8 bytes of scales for each."""
+    spec = MLAAttentionSpec(
+        block_size=32, num_kv_heads=1, head_size=512, dtype=torch.uint8, tokens_per_state=4, state_content_bytes=584
+    )
+    runner = runner_of({"layer": spec}, {"layer": type("DeepseekV4Attention", (), {})()}, kernel_block_size=32)
+    block = runner.kv_caches[0][3].view(-1)
+    block[5 * 576 : 6 * 576] = block[8 * 576 + 5 * 8 : 8 * 576 + 6 * 8] = 1
+    ((tensors, is_by_slot, slots_per_entry),) = layers_of(runner, 0)
+    assert (is_by_slot, slots_per_entry) == (True, 4)
+    for tensor in tensors:
+        assert tensor.any(-1).nonzero().tolist() == tensor.all(-1).nonzero().tolist() == [[3, 0, 0, 5]]
+
+
+def test_compressed_layer_has_checksums_unless_its_blocks_are_sharded():
+    compressed = replace(SPEC, tokens_per_state=4)
+    assert has_checksums(compressed) and has_checksums(SPEC, is_sharded=True)
+    assert not has_checksums(compressed, is_sharded=True)
