@@ -11,14 +11,13 @@ from typing import Any, NamedTuple
 import torch
 from vllm.config import VllmConfig
 from vllm.distributed import get_tensor_model_parallel_rank
-from vllm.model_executor.layers.attention import Attention, MLAAttention
+from vllm.model_executor.layers.attention import Attention
 from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheSpec, MambaSpec, SparseCacheRole
 
 from attention_backends.kernels.conversion.rows import DS_MLA, FP8, RowParts
-from attention_backends.latent_scales import latent_factor
+from attention_backends.latent_scales import is_mla, latent_factor
 from engine_ext.guard.groups import guarded_groups
-from engine_ext.guard.worker.layers import has_checksums
 from quant_methods.formats import DS_MLA_ROW_BYTES, HANDOFF_FORMATS
 
 LAYOUT = "LBHNC"  # In this layout each head of a block is one run of bytes, so a rank can read just its own heads.
@@ -67,7 +66,7 @@ def _format_name(config: VllmConfig, cache_dtype: str) -> str:
 
 def _module_format(config: VllmConfig, module: Any) -> str | None:
     """That of an attention layer's own cache, which a backend may have changed from the flag's. Else None."""
-    if not isinstance(module, Attention | MLAAttention):
+    if not (isinstance(module, Attention) or is_mla(module)):
         return None
     return _format_name(config, module.kv_cache_dtype)
 
@@ -115,12 +114,12 @@ def describe_layer(config: VllmConfig, name: str, spec: KVCacheSpec, cache_forma
     module = config.compilation_config.static_forward_context[name]
     if isinstance(spec, MambaSpec):
         return _describe_state(config, spec)
-    if not isinstance(spec, AttentionSpec) or not has_checksums(spec):
+    if not isinstance(spec, AttentionSpec) or not spec.uses_slot_mapping or spec.tokens_per_state != 1:
         raise _unsupported(f"the compressed state of {name}")
     if spec.cache_role is SparseCacheRole.INDEXER:  # It has the same format in every pool, so its bytes are copied.
         row_size = spec.state_content_size_bytes // spec.dtype.itemsize
         return TransferLayer(spec.dtype, row_size, RowParts(first_size=0))
-    if not isinstance(module, Attention | MLAAttention) or cache_format not in _DTYPES:
+    if _module_format(config, module) is None or cache_format not in _DTYPES:
         raise _unsupported(f"the {cache_format} cache of {name}")
 
     dtype = _DTYPES[cache_format]
@@ -130,7 +129,7 @@ def describe_layer(config: VllmConfig, name: str, spec: KVCacheSpec, cache_forma
         if parts.first_size != _DS_MLA_LATENT_SIZE or row_size != _DS_MLA_ROW_SIZE:
             raise _unsupported(f"{name} as fp8_ds_mla, which is for MLA", 'remove the snug option "decode_cache"')
         return TransferLayer(dtype, DS_MLA_ROW_BYTES, parts, latent_factor=latent_factor(module))
-    if isinstance(module, MLAAttention):
+    if is_mla(module):
         return TransferLayer(dtype, row_size, parts, latent_factor=latent_factor(module))
 
     total_num_heads = _total_num_heads(config, module, spec)
@@ -151,7 +150,7 @@ def _describe_state(config: VllmConfig, spec: MambaSpec) -> TransferLayer:
 
 
 def _row_parts(config: VllmConfig, module: Any, spec: AttentionSpec, cache_format: str) -> RowParts:
-    if isinstance(module, MLAAttention):  # Its cache scale has been folded into its weights.
+    if is_mla(module):  # Its cache scale has been folded into its weights.
         return RowParts(module.kv_lora_rank)
     if "fp8_e4m3" not in (cache_format, _module_format(config, module)):
         return RowParts(spec.head_size)

@@ -52,8 +52,17 @@ def _scores(query: torch.Tensor, weights: torch.Tensor, keys: torch.Tensor) -> t
     return (weights[:, None].float() @ products.relu_())[:, 0].nan_to_num_()
 
 
-def choose(query: torch.Tensor, weights: torch.Tensor, cache: torch.Tensor, batch: Batch, chosen: torch.Tensor) -> None:
-    """Fills each token's row of `chosen` with the positions that score best, and pads it with -1.
+def choose(
+    query: torch.Tensor,
+    weights: torch.Tensor,
+    cache: torch.Tensor,
+    batch: Batch,
+    chosen: torch.Tensor,
+    pool_size: int = 1,
+) -> None:
+    """Fills each token's row of `chosen` with the keys that score best, and pads it with -1.
+
+    A key stands for `pool_size` positions, and a token may choose it if none of them comes after the token.
 
     query    [tokens, heads, key size]
     weights  [tokens, heads]
@@ -63,15 +72,16 @@ def choose(query: torch.Tensor, weights: torch.Tensor, cache: torch.Tensor, batc
     num_heads = query.shape[1]
     top_k = chosen.shape[1]
     for request, (tokens, seq_len) in enumerate(batch.tokens_and_lengths()):
-        positions = torch.arange(max(seq_len, top_k))
+        num_keys = seq_len // pool_size
+        positions = torch.arange(max(num_keys, top_k))
         # A request that is no longer than the top k takes all its positions, and needs no scores.
-        keys = _read_keys(codes, scales, batch.block_table[request], seq_len) if seq_len > top_k else None
+        keys = _read_keys(codes, scales, batch.block_table[request], num_keys) if num_keys > top_k else None
         tokens_at_a_time = max(_SCORES_AT_A_TIME // (num_heads * len(positions)), 1)
         for some_tokens in torch.arange(tokens.start, tokens.stop).split(tokens_at_a_time):
-            own_position = (seq_len - tokens.stop + some_tokens)[:, None]
+            last_key = (seq_len - tokens.stop + some_tokens + 1)[:, None] // pool_size - 1
             if keys is None:
                 best = positions
             else:
                 scores = _scores(query[some_tokens], weights[some_tokens], keys)
-                best = scores.masked_fill_(positions > own_position, -torch.inf).topk(top_k).indices
-            chosen[some_tokens] = torch.where(best <= own_position, best, -1).to(chosen.dtype)
+                best = scores.masked_fill_(positions > last_key, -torch.inf).topk(top_k).indices
+            chosen[some_tokens] = torch.where(best <= last_key, best, -1).to(chosen.dtype)

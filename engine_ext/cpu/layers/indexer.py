@@ -25,7 +25,7 @@ def _run_indexer(
     return layer.topk_indices_buffer
 
 
-def _keep_query_unrounded(query: torch.Tensor, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, torch.Tensor]:
+def keep_query_unrounded(query: torch.Tensor, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, torch.Tensor]:
     """Stands in for the rounding of the indexer's query to FP8, and returns scales of 1."""
     return query, torch.ones(len(query))
 
@@ -66,5 +66,5 @@ def install() -> None:
     """Replaces the parts of vLLM's model that need a GPU. It must run before the model is built."""
     deepseek_v2.GlmMoeDsaForCausalLM.model_cls = ChoiceSharingModel
     SparseAttnIndexer.forward_cpu = _run_indexer
-    deepseek_v2.per_token_group_quant_fp8 = _keep_query_unrounded
+    deepseek_v2.per_token_group_quant_fp8 = keep_query_unrounded
     deepseek_v2.DeepseekV32IndexerCache.get_attn_backend = lambda cache: CpuSparseMlaBackend

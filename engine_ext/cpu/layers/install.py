@@ -10,6 +10,13 @@ from vllm.model_executor.layers.mamba.abstract import MambaBase
 from engine_ext.cpu.layers.recurrent import OnCpuRecurrence
 from quant_methods.formats import GPT_OSS_METHOD
 
+# The models that call CUDA kernels in their own code, and not through vLLM's common layers.
+_OWN_KERNELS = {
+    "KimiLinearForCausalLM": "kimi_linear",
+    "Glm5NextForCausalLM": "glm_flash",
+    "Glm5NextForConditionalGeneration": "glm_flash",
+}
+
 
 @functools.cache
 def _install(module_name: str) -> None:
@@ -26,6 +33,8 @@ def install_layers_for(model: ModelConfig) -> None:
         _install("mxfp4")
     if model.is_hybrid or model.is_attention_free:
         _install("hybrids")
+    if model.architecture in _OWN_KERNELS:
+        _install(_OWN_KERNELS[model.architecture])
 
 
 def require_cpu_layers(model: torch.nn.Module) -> None:

@@ -1,5 +1,7 @@
 """Tiny random checkpoints, and transformers as the reference for any checkpoint."""
 
+import inspect
+
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -154,7 +156,7 @@ class Fp8Cache(transformers.DynamicCache):
         scale = 2 ** torch.log2(keys.float().abs().amax(-1, keepdim=True) / 448).ceil()
         return ((keys / scale).to(torch.float8_e4m3fn).float() * scale).to(keys.dtype)
 
-    def update_compressed_states(self, keys, layer, *args):
+    def update_compressed_states(self, keys, layer, *args, **kwargs):
         """The same, as transformers 5.27 asks for it."""
         return self.update_indexer(keys, layer)
 
@@ -168,7 +170,7 @@ class Reference:
         )
         self.model.to(device)
         is_transposed = self.model.config.model_type in ("gpt_oss", "llama4_text")
-        num_layers = self.model.config.num_hidden_layers
+        num_layers = self.model.config.get_text_config().num_hidden_layers
         for name, weight in self.model.named_parameters():
             is_kept = num_layers >= 16 and f".layers.{num_layers - 1}." in name  # As docs/options.md says.
             if group_size and weight.ndim == 3 and "conv" not in name and not is_kept:
@@ -182,10 +184,11 @@ class Reference:
         """Of each token after the first. The first `fresh` tokens see each other unrounded, as in MLA's prefill."""
         has_states = any("conv1d" in name for name, _ in self.model.named_parameters())
         cache, logits = Fp8Cache(cache_scales, self.model.config if has_states else None) if cache_scales else None, []
+        # The cache's name depends on the version of transformers.
+        name = "cache" if "cache" in inspect.signature(self.model.forward).parameters else "past_key_values"
         for part in filter(None, (tokens[:fresh], tokens[fresh:])):
             if fresh:
                 cache.reads_fresh = not logits
-            # By position, because the cache's name depends on the version of transformers.
-            logits.append(self.model(torch.tensor([part], device=self.model.device), None, None, cache).logits[0])
+            logits.append(self.model(torch.tensor([part], device=self.model.device), **{name: cache}).logits[0])
         logits = torch.cat(logits)[:-1].cpu()
         return logits.float().log_softmax(-1).gather(1, torch.tensor(tokens[1:])[:, None])[:, 0]

@@ -84,7 +84,7 @@ def assert_two_turns_agree(llm, model, group_size):
     """The first prompt takes two chunks and passes the indexer's top-k. The second hits the prefix cache."""
     first, logprobs = score(llm, random_tokens(0, 200), 20)
     second = generate(llm, prompt := [*first, *random_tokens(1, 10)], greedy(40))
-    assert second.num_cached_tokens >= 192
+    assert second.num_cached_tokens >= max(192 - 192 % llm.llm_engine.vllm_config.cache_config.block_size, 128)
     answer = second.outputs[0]
     assert_agrees(model.twin, first, logprobs, group_size, model.cache_scales)
     later = chosen_logprobs(answer.token_ids, answer.logprobs)

@@ -55,6 +55,51 @@ _NEMOTRON = {
     "routed_scaling_factor": 2.5,
     "rescale_prenorm_residual": False,
 }
+_KDA_AND_MLA = {
+    "num_hidden_layers": 3,
+    "num_key_value_heads": 4,
+    "first_k_dense_replace": 1,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 32,
+    "v_head_dim": 32,
+    "mla_use_nope": True,
+    "moe_intermediate_size": 64,
+    "routed_scaling_factor": 2.5,
+    "topk_group": 1,
+}
+_KDA = {"num_heads": 4, "head_dim": 16, "short_conv_kernel_size": 4}
+_KIMI_LINEAR = _KDA_AND_MLA | {
+    "linear_attn_config": _KDA | {"kda_layers": [1, 3], "full_attn_layers": [2]},
+    "q_lora_rank": None,
+    "qk_rope_head_dim": 32,
+    "num_experts": 4,
+    "num_experts_per_token": 2,
+    "num_shared_experts": 1,
+    "num_expert_group": 1,
+    "moe_renormalize": True,
+    "moe_router_activation_func": "sigmoid",
+}
+_GLM_FLASH = _KDA_AND_MLA | {
+    "linear_attn_config": _KDA | {"kda_layers": [0, 2], "full_attn_layers": [1], "gate_lower_bound": -5.0},
+    "layer_types": ["linear_attention", "deepseek_sparse_attention", "linear_attention"],
+    "mlp_layer_types": ["dense", "sparse", "sparse"],
+    "head_dim": 0,
+    "q_lora_rank": 64,
+    "qk_rope_head_dim": 0,
+    "index_head_dim": 128,
+    "index_n_heads": 32,
+    "index_topk": 96,
+    "index_kpool": 4,
+    "indexer_rope_interleave": True,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "swiglu_limit": 1.5,
+    "mhc": True,
+    "scoring_func": "sigmoid",
+    "topk_method": "noaux_tc",
+    "moe_router_dtype": "float32",
+    "num_nextn_predict_layers": 0,
+}
 _GPT_OSS = {"num_hidden_layers": 2, "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 32}
 _GPT_OSS |= {"max_position_embeddings": 131072}
 _GEMMA = {
@@ -78,6 +123,8 @@ _LLAMA |= {"num_local_experts": 4, "num_experts_per_tok": 1}
 _MINIMAX = {"num_hidden_layers": 2, "num_local_experts": 4, "num_experts_per_tok": 2, "rotary_dim": 32}
 _MINIMAX |= {"scoring_func": "sigmoid", "use_routing_bias": True, "use_qk_norm": True}
 _VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+_GLM_VISION = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 128}
+_GLM_VISION |= {"projection_intermediate_size": 64}
 
 
 class Wrapper(NamedTuple):
@@ -95,6 +142,7 @@ class Family(NamedTuple):
     wrapper: Wrapper | None = None
     is_stacked: bool = False  # Whether the published experts are, where transformers saves them apart.
     is_mxfp4: bool = False
+    vision: dict | None = None  # For a language model that transformers has only within its multimodal one.
 
 
 FAMILIES = {
@@ -110,6 +158,8 @@ FAMILIES = {
         is_stacked=True,
     ),
     "Nemotron 3": Family("NemotronHForCausalLM", _NEMOTRON),
+    "Kimi Linear": Family("KimiLinearForCausalLM", _KIMI_LINEAR),
+    "GLM-5.3-Flash": Family("Glm5NextForConditionalGeneration", _GLM_FLASH, vision=_GLM_VISION),
     "gpt-oss": Family("GptOssForCausalLM", _GPT_OSS, is_mxfp4=True),
     "gpt-oss in BF16": Family("GptOssForCausalLM", _GPT_OSS),
     "Gemma 4": Family(
@@ -186,16 +236,21 @@ def save_recent(folder, name, **changes):
     torch.manual_seed(0)
     family = FAMILIES[name]
     twin, path = folder / "twin", folder / "published"
-    model = _build(family.architecture, **_SIZES | family.config | changes)
+    fields = _SIZES | family.config | changes
+    if family.vision:
+        fields = {"text_config": fields, "vision_config": family.vision}
+    model = _build(family.architecture, **fields)
     in_mxfp4 = _to_mxfp4(model) if family.is_mxfp4 else {}
     config, tensors = _saved(model, twin)
     if in_mxfp4:
         tensors = {name: tensor for name, tensor in tensors.items() if f"{name}_blocks" not in in_mxfp4} | in_mxfp4
         config["quantization_config"] = {"quant_method": "mxfp4"}
+    if name == "Kimi Linear":  # transformers saves its dense layer under the name of the sparse ones.
+        tensors = {key.replace("layers.0.block_sparse_moe", "layers.0.mlp"): value for key, value in tensors.items()}
     if family.is_stacked:
         tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     if family.wrapper:
-        config, tensors = _wrap(family.wrapper, _SIZES | family.config | changes, tensors, path)
+        config, tensors = _wrap(family.wrapper, fields, tensors, path)
     path.mkdir(exist_ok=True)
     write(path, config, tensors)
     return Published(str(path), str(twin), None if in_mxfp4 else 32, (1.0, 1.0))
