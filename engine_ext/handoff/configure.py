@@ -49,6 +49,12 @@ def _refuse_unsupported(config: VllmConfig, role: str) -> None:
         raise ValueError(f'A {role} pool does not support {unsupported[0]}; remove it, or the snug option "role".')
     if config.model_config.runner_type != "generate":
         raise ValueError('This model generates no text, so it has nothing to hand over; remove the snug option "role".')
+    text_config = config.model_config.hf_text_config.to_dict()
+    if text_config.get("compress_ratios") or (text_config.get("index_kpool") or 1) > 1:
+        raise ValueError(
+            "This model merges several tokens into one entry of its cache, which snug's pools cannot hand over; "
+            """remove the snug option "role", and use vLLM's own NixlConnector."""
+        )
 
 
 def _unsupported_transfer_settings(transfer: KVTransferConfig, role: str) -> Iterator[str]:

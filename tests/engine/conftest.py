@@ -9,7 +9,7 @@ from vllm.platforms import current_platform
 
 from rig.logs import listening
 from rig.models.checkpoints import save_tiny
-from rig.models.published import save_published
+from rig.models.published import MODELS, save_published
 from rig.models.recent import save_recent
 from rig.pools import Prefiller
 
@@ -52,6 +52,12 @@ def published(tmp_path_factory):
 @pytest.fixture(scope="session")
 def recent(tmp_path_factory):
     return functools.cache(lambda name, **changes: save_recent(tmp_path_factory.mktemp("recent"), name, **changes))
+
+
+@pytest.fixture(scope="session")
+def family(published, recent):
+    """A checkpoint of any family in the table of docs/models.md."""
+    return lambda name: published(**MODELS[name], scaled=True) if name in MODELS else recent(name)
 
 
 @pytest.fixture(scope="module")

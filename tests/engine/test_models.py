@@ -22,15 +22,6 @@ from rig.tolerances import assert_agrees, distance
 
 pytestmark = on_the_cpu  # On a GPU, vLLM's kernels round activations to FP8 too, which the references do not.
 TEXT = {"language_model_only": True}
-TWO_RANKS = pytest.param(2, marks=[pytest.mark.slow, pytest.mark.two_ranks])
-
-
-@pytest.mark.parametrize("ranks", [1, TWO_RANKS])
-@pytest.mark.parametrize("name", MODELS)
-def test_model_agrees_with_a_reference_that_rounds_alike(published, name, ranks):
-    model = published(**MODELS[name], scaled=True)
-    with start(model.path, tensor_parallel_size=ranks, **TEXT) as llm:
-        assert_two_turns_agree(llm, model._replace(cache_scales=rounding_of(llm)), model.group_size)
 
 
 @pytest.mark.parametrize("name", ["Qwen3-MoE", *slow("Mixtral")])

@@ -8,7 +8,7 @@ from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
 
 from rig.engines import TINY, on_the_cpu, start
 from rig.models.checkpoints import GRANITE
-from rig.models.published import MODELS
+from rig.models.table import TABLE
 from rig.plans import plans_on
 
 pytestmark = on_the_cpu
@@ -54,12 +54,11 @@ def assert_plans_are_as_close_as_documented(paths, folder):
         assert max(abs(weights_error), abs(tokens_error)) <= TOLERANCE, name
 
 
-def test_plan_of_sparse_mla_and_of_a_hybrid(published, tmp_path):
-    paths = {name: published(**MODELS[name]).path for name in ("GLM-5.2",)}
-    assert_plans_are_as_close_as_documented(paths, tmp_path)
+def test_plan_of_sparse_mla_and_of_a_hybrid(family, tmp_path):
+    assert_plans_are_as_close_as_documented({name: family(name).path for name in ("GLM-5.2", "Qwen3-Next")}, tmp_path)
 
 
 @pytest.mark.slow
-def test_plan_of_every_family(published, tmp_path):
-    paths = {name: published(**arguments).path for name, arguments in MODELS.items()}
+def test_plan_of_every_family(family, tmp_path):
+    paths = {name: family(name).path for name in TABLE}
     assert_plans_are_as_close_as_documented(paths | {"Granite": GRANITE}, tmp_path)

@@ -22,7 +22,9 @@ from attention_backends.guard.tags.cpu import Arrays, Integers, encode, first_re
 from quant_methods.kernels.simd import vectors as v
 from quant_methods.kernels.simd.vectors import Array
 
-ADDRESS, BLOCK_STRIDE, PART_STRIDE, ENTRIES_IN_PART, ENTRY_STRIDE, NUM_WORDS, SLOTS_PER_ENTRY = range(len(Piece._fields))
+ADDRESS, BLOCK_STRIDE, PART_STRIDE, ENTRIES_IN_PART, ENTRY_STRIDE, NUM_WORDS, SLOTS_PER_ENTRY = range(
+    len(Piece._fields)
+)
 _LINE_WORDS = 16  # In a cache line.
 
 

@@ -51,7 +51,7 @@ def choose(
     top_k: int,
     chosen: torch.Tensor,
 ) -> None:
-    """Fills each token's row with the `top_k` positions of its best pools, those of its incomplete pool, and then -1."""
+    """Fills each token's row with the `top_k` positions of its best pools and those of its open pool, then -1."""
     pools = torch.empty(len(query), top_k // pool_size, dtype=torch.int64)
     cpu.choose(query, weights, cache, batch, pools, pool_size)
     lengths = torch.cat([torch.arange(end - len(tokens), end) + 1 for tokens, end in batch.tokens_and_lengths()])

@@ -80,6 +80,8 @@ def _start_decoding(traffic: Traffic, steps: int = NEW_TOKENS) -> None:
     while len(traffic.outputs) < len(names):
         traffic.step()
     traffic.step(2)
+    if traffic.outputs["victim"].finished():  # A hybrid's prefill waits for a step with room for a whole block.
+        raise ValueError("The drill needs three requests to run at once; raise --max-num-batched-tokens.")
 
 
 def about_to_hit(traffic: Traffic) -> tuple[Request, list[int]]:

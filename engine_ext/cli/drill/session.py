@@ -63,7 +63,7 @@ def engine_arguments(model: str, flags: list[str], guarded: bool) -> EngineArgs:
     return arguments
 
 
-def _try_unguarded(engine: LLMEngine, fault: Fault) -> dict[str, Any]:
+def try_unguarded(engine: LLMEngine, fault: Fault) -> dict[str, Any]:
     """How the victim ends, and how far the fault moves its logprobs."""
     clean = trial.run(engine, fault.scenario, faulty=False)
     faulty = trial.run(engine, fault.scenario, faulty=True)
@@ -71,7 +71,7 @@ def _try_unguarded(engine: LLMEngine, fault: Fault) -> dict[str, Any]:
     return {"finish_reason": faulty.victim.finish_reason, "logprob_shift": max(shifts, default=0.0)}
 
 
-def _try_guarded(engine: LLMEngine, fault: Fault) -> dict[str, Any]:
+def try_guarded(engine: LLMEngine, fault: Fault) -> dict[str, Any]:
     """What the guard does about the fault, and whether that is enough."""
     found = trial.run(engine, fault.scenario, faulty=True)
     num_returned = len(found.victim.token_ids)
@@ -94,7 +94,7 @@ def _try_guarded(engine: LLMEngine, fault: Fault) -> dict[str, Any]:
 def run(model: str, flags: list[str], guarded: bool) -> dict[str, dict[str, Any]]:
     """Returns the result of each fault, by its name."""
     label = "guard on" if guarded else "guard off"
-    try_fault = _try_guarded if guarded else _try_unguarded
+    try_fault = try_guarded if guarded else try_unguarded
     arguments = engine_arguments(model, flags, guarded)
     print(f"{label}: starting the engine", file=sys.stderr)
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # The faults reach into the scheduler, so it must be here.

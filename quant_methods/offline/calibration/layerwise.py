@@ -85,7 +85,7 @@ class Layerwise:
             cause = f"transformers needs {self.state.prefix}{min(unmatched)}, which is not stored in that form"
             raise weights.cannot_run_data(cause)
 
-    def _load(self, path: str, module: torch.nn.Module, _inputs: Any) -> None:
+    def _load(self, path: str, module: torch.nn.Module, *_: Any) -> None:
         state = {}
         for name, placeholder in module.state_dict().items():
             # Makers differ on axes of size 1.
@@ -106,6 +106,8 @@ class Layerwise:
         for path, module in self.model.named_children():
             if path != "layers":
                 self._load_only_while_running(path, module)
+            if module is self.model.get_input_embeddings():  # Llama 4 first moves the tokens to this weight's device.
+                self.model.register_forward_pre_hook(partial(self._load, path, module))
         for index, layer in enumerate(self.model.layers):
             self._load_only_while_running(f"layers.{index}", layer)
 

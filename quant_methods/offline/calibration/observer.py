@@ -45,6 +45,11 @@ AttentionInterface.register(NAME, _observed_attention)
 AttentionMaskInterface.register(NAME, AttentionMaskInterface()["sdpa"])
 
 
+def _pairs_apart(heads: torch.Tensor) -> torch.Tensor:
+    """The even channels, and then the odd ones."""
+    return heads.unflatten(-1, (-1, 2)).mT.flatten(-2)
+
+
 class CacheObserver:
     """Looks at the first `num_sequences` of a run. When the run ends, `layers` has each layer's calibration."""
 
@@ -55,6 +60,8 @@ class CacheObserver:
         self._fitter: KeyTransformFitter | None = None
         self._latent_absmaxes: list[torch.Tensor] = []
 
+        # vLLM reorders Llama 4's query and key channels as it loads them, and a calibration is for the keys in vLLM.
+        self._is_reordered = model.config.model_type == "llama4_text"
         if getattr(model.config, "num_kv_shared_layers", 0):  # Only some models' configurations have this key.
             raise ValueError("snug cannot calibrate a model whose layers share their cache.")
         for index, layer in enumerate(model.layers):
@@ -75,7 +82,8 @@ class CacheObserver:
 
     def _observe_mla(self, _module: Any, _inputs: Any, output: torch.Tensor, first_column: int) -> None:
         if len(self._latent_absmaxes) < 2 * self.num_sequences:  # Each sequence passes two hooks.
-            self._latent_absmaxes.append(output[..., first_column:].abs().max())
+            cached = output[..., first_column:]  # It is empty in a model that has no rotary part.
+            self._latent_absmaxes.append(cached.abs().max() if cached.numel() else output.new_zeros(()))
 
     def _observe_gqa(
         self,
@@ -86,6 +94,8 @@ class CacheObserver:
         softmax_scale: float,
         may_centre: bool,
     ) -> None:
+        if self._is_reordered:
+            query, key = _pairs_apart(query), _pairs_apart(key)
         if self._fitter is None:
             self._fitter = KeyTransformFitter(may_centre)
         if self._fitter.num_sequences < self.num_sequences:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from tqdm import trange
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from quant_methods.offline.calibration.layerwise import Layerwise, model_without_weights
 from quant_methods.offline.calibration.seeded import seeded_rows
@@ -20,12 +21,32 @@ _PROMPT_LENGTH = 2  # Seeded tokens set each passage off on a subject of its own
 _HEAD = "lm_head.weight"
 
 
+class _WithPlainHead(torch.nn.Module):
+    """For a language model to which transformers gives a head only within its multimodal one."""
+
+    def __init__(self, body: Any) -> None:
+        super().__init__()
+        self.body = body
+        config = body.config
+        self.head = torch.nn.Linear(config.hidden_size, config.vocab_size, bias=False, device="meta", dtype=body.dtype)
+
+    def get_output_embeddings(self) -> torch.nn.Linear:
+        return self.head
+
+    def forward(self, *inputs: Any, use_cache: bool, logits_to_keep: int) -> tuple[torch.Tensor, Any]:
+        hidden_states, cache = self.body(*inputs, use_cache=use_cache)[:2]
+        return self.head(hidden_states[:, -logits_to_keep:]), cache
+
+
 def _with_head(layerwise: Layerwise) -> Any:
     """transformers' model with a head knows how the logits are scaled. Its body becomes the streamed one."""
     weights = layerwise.weights
-    model = model_without_weights(weights, has_head=True)
-    (body_name,) = (name for name, part in model.named_children() if type(part) is type(layerwise.model))
-    setattr(model, body_name, layerwise.model)
+    if layerwise.model.config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        model = model_without_weights(weights, has_head=True)
+        (body_name,) = (name for name, part in model.named_children() if type(part) is type(layerwise.model))
+        setattr(model, body_name, layerwise.model)
+    else:
+        model = _WithPlainHead(layerwise.model)
     heads = [name for name in weights.shards.tensors if name.endswith(_HEAD)]
     stored_name = min(heads, key=len) if heads else layerwise.state.embedding_name  # Without a head, the two are tied.
     head = model.get_output_embeddings()

@@ -128,9 +128,14 @@ def _in_fp8(x, scale):
     return (x.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
 
 
-def _in_fp8_under_a_fit(keys, values, fit):
+def _in_fp8_under_a_fit(keys, values, fit, is_reordered):
     """As docs/compression.md describes it. The keys come back to their own basis, so the queries need no change."""
+    if fit.key_mean is None:  # MLA's scale is a power of two, which changes no code.
+        return _in_fp8(keys, 1.0), _in_fp8(values, 1.0)
     mean, matrix = (part.to(keys.device, keys.dtype) for part in (fit.key_mean[:, None], fit.key_matrix))
+    if is_reordered:  # vLLM has the even channels in the first half.
+        place_in_vllm = torch.arange(keys.shape[-1]).view(2, -1).T.flatten()
+        mean, matrix = mean[..., place_in_vllm], matrix[:, place_in_vllm]
     cached = _in_fp8((keys - mean) @ matrix, 1.0)
     return cached @ torch.linalg.inv(matrix.float()) + mean, _in_fp8(values, float(fit.scales[2]))
 
@@ -138,14 +143,14 @@ def _in_fp8_under_a_fit(keys, values, fit):
 class Fp8Cache(transformers.DynamicCache):
     """`scales` are those of the keys and of the values, or else a fit's layers."""
 
-    def __init__(self, scales, config=None):
+    def __init__(self, scales, config=None, is_reordered=False):
         """Only a model with recurrent layers needs its `config` here."""
         super().__init__(config=config)
-        self.scales, self.reads_fresh = scales, False
+        self.scales, self.reads_fresh, self.is_reordered = scales, False, is_reordered
 
     def update(self, keys, values, layer, *args, **kwargs):
         if isinstance(self.scales, dict):
-            rounded = _in_fp8_under_a_fit(keys, values, self.scales[layer])
+            rounded = _in_fp8_under_a_fit(keys, values, self.scales[layer], self.is_reordered)
         else:
             rounded = map(_in_fp8, (keys, values), self.scales)
         stored = super().update(*(x.to(keys.dtype) for x in rounded), layer, *args, **kwargs)
@@ -183,7 +188,9 @@ class Reference:
     def logprobs(self, tokens, cache_scales=None, fresh=0):
         """Of each token after the first. The first `fresh` tokens see each other unrounded, as in MLA's prefill."""
         has_states = any("conv1d" in name for name, _ in self.model.named_parameters())
-        cache, logits = Fp8Cache(cache_scales, self.model.config if has_states else None) if cache_scales else None, []
+        config = self.model.config
+        cache = cache_scales and Fp8Cache(cache_scales, config if has_states else None, "llama4" in config.model_type)
+        logits = []
         # The cache's name depends on the version of transformers.
         name = "cache" if "cache" in inspect.signature(self.model.forward).parameters else "past_key_values"
         for part in filter(None, (tokens[:fresh], tokens[fresh:])):

@@ -82,7 +82,11 @@ _FLASH |= {"n_routed_experts": 288, "first_k_dense_replace": 3, "swiglu_limit": 
 _FLASH |= {"index_head_dim": 128, "index_n_heads": 32, "index_topk": 2048, "index_kpool": 4}
 _FLASH |= {"indexer_rope_interleave": True, "moe_router_dtype": "float32", "head_dim": 0}
 _FLASH["layer_types"] = (["linear_attention"] * 3 + ["deepseek_sparse_attention"]) * 11 + ["linear_attention"]
-_FLASH["linear_attn_config"] = _KDA | {"num_heads": 64, "gate_lower_bound": -5.0, "full_attn_layers": [*range(3, 45, 4)]}
+_FLASH["linear_attn_config"] = _KDA | {
+    "num_heads": 64,
+    "gate_lower_bound": -5.0,
+    "full_attn_layers": [*range(3, 45, 4)],
+}
 _FLASH["linear_attn_config"]["kda_layers"] = [layer for layer in range(45) if layer % 4 != 3]
 
 _GEMMA = {"hidden_size": 2816, "intermediate_size": 2112, "num_hidden_layers": 30, "sliding_window": 1024}

@@ -86,9 +86,10 @@ def assert_two_turns_agree(llm, model, group_size):
     second = generate(llm, prompt := [*first, *random_tokens(1, 10)], greedy(40))
     assert second.num_cached_tokens >= max(192 - 192 % llm.llm_engine.vllm_config.cache_config.block_size, 128)
     answer = second.outputs[0]
-    assert_agrees(model.twin, first, logprobs, group_size, model.cache_scales)
+    dtype = llm.llm_engine.model_config.dtype
+    assert_agrees(model.twin, first, logprobs, group_size, model.cache_scales, dtype)
     later = chosen_logprobs(answer.token_ids, answer.logprobs)
-    assert_agrees(model.twin, [*prompt, *answer.token_ids], later, group_size, model.cache_scales)
+    assert_agrees(model.twin, [*prompt, *answer.token_ids], later, group_size, model.cache_scales, dtype)
     return first, logprobs
 
 

@@ -51,7 +51,9 @@ def test_compressed_entry_counts_for_the_slot_that_completes_it():
     layers = [Layer([tensor], slots_per_entry=4)]
     sound = sums_of(layers)
     tensor[3, 0, 0, 0, 5] ^= 1
-    checksums, sentinels = ((found != before).nonzero().tolist() for found, before in zip(sums_of(layers), sound, strict=True))
+    checksums, sentinels = (
+        (found != before).nonzero().tolist() for found, before in zip(sums_of(layers), sound, strict=True)
+    )
     assert checksums == [[3, 3]]
     assert sentinels == [[3, 3], [3, 4], [3, 5], [3, 6]]
 
