@@ -29,7 +29,7 @@ class Audits:
         self._groups = with_slots if options.checksums else []
         self._scrub_seconds = options.scrub_seconds
         self._next_scrubs: OrderedDict[Holding, float] = OrderedDict()  # The earliest comes first.
-        self._unjudged: deque[tuple[int, Audit]] = deque()  # Each with its step.
+        self._unjudged: deque[tuple[int, Iterable[int]]] = deque()  # A step, and blocks whose bytes it reads.
 
     def _holdings_of(self, request_id: str) -> Iterator[Holding]:
         for group in self._groups:
@@ -43,7 +43,7 @@ class Audits:
         audit = work.audits.get(holding.group)
         if audit is None:
             audit = work.audits[holding.group] = Audit(int64_array(), int64_array())
-            self._unjudged.append((self._ledger.update.step, audit))
+            self.await_verdict_on(audit.block_ids)  # The array grows until the step closes.
         audit.block_ids.extend(holding.block_ids[holding.num_released : end_index])
         audit.tags.extend(holding.tags[holding.num_released : end_index])
         holding.last_audit = self._ledger.update.step
@@ -113,9 +113,13 @@ class Audits:
             self._next_scrubs[holding] = now + self._scrub_seconds
             self._next_scrubs.move_to_end(holding)
 
+    def await_verdict_on(self, block_ids: Iterable[int]) -> None:
+        """The open step will read these blocks' bytes, whether or not a request still holds them by then."""
+        self._unjudged.append((self._ledger.update.step, block_ids))
+
     def unjudged_blocks(self) -> Iterable[int]:
-        """The id of each block whose audit has not been judged yet, once."""
-        return dict.fromkeys(block_id for _, audit in self._unjudged for block_id in audit.block_ids)
+        """The id of each block that still awaits a verdict, once."""
+        return dict.fromkeys(block_id for _, block_ids in self._unjudged for block_id in block_ids)
 
     def settle(self, step: int) -> None:
         """Every verdict up to this step is in."""

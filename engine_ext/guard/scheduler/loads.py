@@ -95,6 +95,7 @@ class Loads:
         if is_taken_in.any():
             columns = (column[is_taken_in] for column in (block_ids, tags, num_positions, store_slots))
             self._work(is_sync).loads.append(Load(holding.group, *columns))
+            self._audits.await_verdict_on(block_ids[is_taken_in].tolist())
 
     def _work(self, is_sync: bool) -> BlockWork:
         update = self._ledger.update
@@ -102,7 +103,7 @@ class Loads:
 
 
 class AuditedBeforeLoads(KVCacheManager):
-    """A load is not ordered with the steps, so it could overtake the audit of a block that has just been released."""
+    """A load is not ordered with the steps, so it could overtake the check of a block that has just been released."""
 
     audits: Audits
 
