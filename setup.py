@@ -2,7 +2,7 @@ from pathlib import Path
 
 from setuptools import find_packages, setup
 
-TESTS = ["pytest>=9", "hypothesis", "flashinfer-python", "httpx", "pillow", "psutil", "pyyaml", "tokenizers"]
+TESTS = ["pytest>=9", "hypothesis", "flashinfer-python", "httpx", "pillow", "pyyaml", "tokenizers"]
 
 setup(
     name="vllm-snug",
@@ -29,6 +29,7 @@ setup(
         "numpy",
         "openai",
         "prometheus_client",
+        "psutil",
         "pyzmq",
         "safetensors",
         "starlette",

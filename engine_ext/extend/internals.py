@@ -10,6 +10,7 @@ _LOADER = "vllm.model_executor.model_loader:BaseModelLoader"
 _RESPONSES = "vllm.entrypoints.openai.responses.serving:OpenAIServingResponses"
 _PROCESSOR = "vllm.v1.engine.output_processor:OutputProcessor"
 _CORE = "vllm.v1.engine.core:EngineCore"
+_MAMBA = "vllm.model_executor.layers.mamba"
 _NIXL = "vllm.distributed.kv_transfer.kv_connector.v1.nixl"
 _NIXL_CONNECTOR = f"{_NIXL}.connector:NixlPullConnector"
 _NIXL_SCHEDULER = f"{_NIXL}.pull_scheduler:NixlPullConnectorScheduler"
@@ -232,6 +233,15 @@ CALLABLES: dict[str, str] = {
         "self input_ids positions intermediate_tensors inputs_embeds"
     ),
     "vllm.model_executor.models.utils:pp_topk_buffers": "config topk_indices_buffer topk_layers",
+    # Overridden in a CPU worker, in cpu/layers/hybrids.py, kimi_linear.py, glm_flash.py and mxfp4.py.
+    f"{_MAMBA}.mamba_mixer2:MambaMixer2.conv_ssm_forward": "self projected_states output",
+    f"{_MAMBA}.ops.cpu.gdn_attention:cpu_gdn_attention_core": "mixed_qkv b a core_attn_out layer_name",
+    f"{_MAMBA}.gdn.kimi_gdn_linear_attn:KimiGatedDeltaNetAttention._forward": "self mixed_qkv g1 g2 beta core_attn_out",
+    "vllm.models.kimi_k3.nvidia.mla:MultiHeadLatentAttention._attention": (
+        "self positions q kv_c_normed k_pe attn_out layer_name"
+    ),
+    "vllm.models.glm5next.common.kda:Glm5NextLinearAttention._forward": "self qkv_proj_states g1 beta core_attn_out g2",
+    "vllm.model_executor.layers.quantization.mxfp4:GptOssMxfp4Config._make_moe_method": "self moe",
     # Quantized checkpoints.
     "vllm.model_executor.layers.quantization.online.requantization:skip_checkpoint_backend_selection": "",
     "vllm.model_executor.layers.quantization.online.moe_base:OnlineMoEMethodBase.set_requantization_source": (
@@ -294,6 +304,8 @@ ATTRIBUTES: dict[str, str] = {
     "vllm.model_executor.layers.fused_moe.fused_moe_modular_method:FusedMoEModularMethod": "old_quant_method",
     "vllm.model_executor.layers.utils:cpu_unquantized_gemm": "cpu_linear",
     "vllm.model_executor.models.deepseek_v2": "per_token_group_quant_fp8 model_cls is_v32",
+    "vllm.models.glm5next.common.attention": "fwht128_quant_fp8 Glm5NextIndexerCache Glm5NextTailCache",
+    "vllm.model_executor.models.llama4": "permute_qk_weight_for_rotary",
     "vllm.model_executor.layers.quantization.fp8:Fp8MoEMethod": "scale_block_size",
     "vllm.model_executor.layers.fused_moe.experts.lora_experts_mixin": "_lora_context",
     "vllm.config:ModelConfig": "is_submodel_config original_max_model_len model_arch_config",

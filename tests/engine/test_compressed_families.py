@@ -1,21 +1,26 @@
 """Whatever `snug compress` writes, vLLM loads: stock or with the flag, for an H100."""
 
 import json
+import re
 import shutil
+from unittest import mock
 
 import pytest
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 from quant_methods.offline.compression.scheme import MODEL_TYPES
 
 from rig.commands import snug
 from rig.models.families import save_family, save_in_fp8
 from rig.models.published import MODELS, save_published
+from rig.models.recent import save_recent
 from rig.processes import run_python
 from rig.stub.stub_gpus import build_driver
 
 # vLLM does not load the FP8 sources that the tests make of the first two, so their outputs would show nothing.
-# Granite's stacked experts have no form in block FP8.
-ONLY_BF16 = ("kimi_linear", "phimoe", "granitemoe", "granitemoeshared")
+# Stacked experts have no form in block FP8.
+STACKED = ("gemma4", "gemma4_text", "llama4", "llama4_text")
+ONLY_BF16 = ("kimi_linear", "phimoe", "granitemoe", "granitemoeshared", *STACKED)
 FEW_TOKENS = ("--tokens", 64)
 WIDE_FP8 = MODELS["Qwen3-MoE"] | {"moe_intermediate_size": 2048}
 # These keep a layer.
@@ -23,11 +28,20 @@ DEEP = {"deep": {"family": "qwen"}, "deep-granite": {"family": "granite"}, "deep
 CASES = [*MODEL_TYPES, *DEEP, *(f"{name}-fp8" for name in MODEL_TYPES if name not in ONLY_BF16)]
 
 
+def save_source(folder, model_type):
+    multimodal = {"gemma4": "Gemma 4", "llama4": "Llama 4"}
+    return (
+        save_recent(folder, multimodal[model_type]).path
+        if model_type in multimodal
+        else save_family(folder, model_type)
+    )
+
+
 @pytest.fixture(scope="module")
 def not_loaded(tmp_path_factory):
     folder = tmp_path_factory.mktemp("families")
     for name in MODEL_TYPES:
-        source = save_family(folder / "sources" / name, name)
+        source = save_source(folder / "sources" / name, name)
         snug("compress", source, folder / "outputs" / name, *FEW_TOKENS)
         if name not in ONLY_BF16:
             in_fp8 = save_in_fp8(source, folder / "sources" / "fp8")
@@ -57,5 +71,8 @@ def test_fp8_checkpoint_whose_author_left_out_every_expert_is_refused(tmp_path):
 
 
 def test_model_that_cannot_run_data_is_rounded_plainly_and_told_so(tmp_path):
-    printed = snug("compress", save_family(tmp_path / "source", "kimi_linear"), tmp_path / "out")
-    assert "The rounding is plain, because snug cannot run data through a kimi_linear model" in printed
+    source = save_family(tmp_path / "source", "qwen3_moe")
+    with mock.patch.dict(CONFIG_MAPPING_NAMES):
+        del CONFIG_MAPPING_NAMES["qwen3_moe"]
+        printed = snug("compress", source, tmp_path / "out")
+    assert re.search("The rounding is plain, because .* qwen3_moe model: transformers .* does not implement", printed)

@@ -250,6 +250,25 @@ def test_load_never_gets_a_block_whose_audit_is_still_to_come(asynchronous, num_
         assert (engine.violations, endings(engine)) == ({}, [FinishReason.LENGTH] * 3)
 
 
+@pytest.mark.parametrize("num_steps", [1, 2, 3])
+def test_load_never_gets_a_block_whose_earlier_load_is_still_to_be_checked(num_steps):
+    """A request that is aborted during its load lets its blocks go as soon as the load ends."""
+    with Engine(Setting(asynchronous=True, offload="simple", blocks=20, longest=56)) as engine:
+        for number in (0, 1):
+            engine.add(prompt(number, 25), 1)
+            engine.drain()
+        assert engine.core.reset_prefix_cache()
+        engine.add(prompt(2, 3), 20)
+        aborted = engine.add(prompt(0, 25), 4)
+        engine.step(1)
+        engine.abort(aborted.request_id)
+        engine.step(num_steps)
+        engine.add(prompt(1, 25), 4)
+        engine.drain()
+        assert engine.worker.loads == 12
+        assert not engine.violations
+
+
 def test_block_freed_early_and_filled_by_two_requests_does_not_stop_the_engine():
     with Engine(Setting(asynchronous=True)) as engine:
         victim = engine.add(prompt(0, 3), 8)

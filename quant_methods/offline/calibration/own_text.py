@@ -2,13 +2,15 @@
 
 GPTQ gains far more from a model's own text than from random tokens, and more than from a corpus of another kind than
 the traffic. Each new token takes one pass over the checkpoint. So the model writes many short passages side by side,
-and they are then joined into rows.
+and they are then joined into rows. A hybrid holds a large state for each passage, and so writes fewer and longer ones.
 """
 
 import math
 from typing import Any
 
+import psutil
 import torch
+from torch.utils._pytree import tree_leaves
 from tqdm import trange
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -18,7 +20,9 @@ from quant_methods.offline.checkpoint.weights import Weights, require_finite
 
 PASSAGE_LENGTH = 32
 _PROMPT_LENGTH = 2  # Seeded tokens set each passage off on a subject of its own. They are not kept.
+_SHARE_FOR_STATES = 1 / 3  # Of the device's memory.
 _HEAD = "lm_head.weight"
+_ONE_STEP = {"use_cache": True, "logits_to_keep": 1}
 
 
 class _WithPlainHead(torch.nn.Module):
@@ -57,22 +61,34 @@ def _with_head(layerwise: Layerwise) -> Any:
     return model
 
 
+def _most_passages(model: Any, device: torch.device) -> int:
+    """As many as have room for their states. It takes one pass to see how large those are."""
+    _, cache = model(torch.zeros(1, 1, dtype=torch.int64, device=device), None, None, None, **_ONE_STEP)[:2]
+    held = tree_leaves([vars(layer) for layer in cache.layers])
+    passage_bytes = sum(tensor.nbytes for tensor in held if torch.is_tensor(tensor))
+    memory = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
+    return max(int(_SHARE_FOR_STATES * memory / passage_bytes), 1)
+
+
 @torch.no_grad()
-def _write_passages(weights: Weights, num_passages: int) -> torch.Tensor:
-    """[passages, `PASSAGE_LENGTH`], sampled from the model's own distribution with a fixed seed."""
+def _write_passages(weights: Weights, num_tokens: int) -> torch.Tensor:
+    """[passages, length], sampled from the model's own distribution with a fixed seed."""
     layerwise = Layerwise(weights)
     layerwise.stream_weights()
     model = _with_head(layerwise)
     config = layerwise.model.config
+    num_passages = math.ceil(num_tokens / PASSAGE_LENGTH)
+    if any("conv1d" in key for key in layerwise.model.state_dict()):  # Every recurrent layer has a convolution.
+        num_passages = min(num_passages, _most_passages(model, weights.device))
     prompts = seeded_rows(num_passages, _PROMPT_LENGTH, config.vocab_size, weights.text_config.get("bos_token_id"))
 
     generator = torch.Generator(weights.device).manual_seed(0)
     tokens = torch.tensor(prompts, device=weights.device)
     cache = None
     written = []
-    for _ in trange(PASSAGE_LENGTH, desc="Writing text", unit="pass"):
+    for _ in trange(max(PASSAGE_LENGTH, math.ceil(num_tokens / num_passages)), desc="Writing text", unit="pass"):
         # The cache goes by position, because its name depends on the version of transformers.
-        logits, cache = model(tokens, None, None, cache, use_cache=True, logits_to_keep=1)[:2]
+        logits, cache = model(tokens, None, None, cache, **_ONE_STEP)[:2]
         probabilities = logits[:, -1].float().softmax(-1)
         require_finite(probabilities)
         tokens = torch.multinomial(probabilities, 1, generator=generator)
@@ -83,5 +99,5 @@ def _write_passages(weights: Weights, num_passages: int) -> torch.Tensor:
 def own_rows(weights: Weights, num_tokens: int, length: int) -> list[list[int]]:
     """Rows of `length` tokens, as many as it takes to reach `num_tokens`."""
     num_rows = math.ceil(num_tokens / length)
-    passages = _write_passages(weights, math.ceil(num_rows * length / PASSAGE_LENGTH))
+    passages = _write_passages(weights, num_rows * length)
     return passages.flatten()[: num_rows * length].view(num_rows, length).tolist()

@@ -147,20 +147,17 @@ def test_kimi_without_its_tower_is_whole(whole, tmp_path):
     assert "2 layers" in printed
 
 
-@pytest.mark.parametrize("model_type", ["nemotron_h", "granitemoehybrid", "deepseek_v4", "gpt_oss", "gemma4_text"])
-def test_compress_refuses_what_vllm_would_not_load_and_promises_nothing(tmp_path, model_type):
-    message = refusal("compress", save_family(tmp_path / "model", model_type), tmp_path)
-    assert f"cannot compress a {model_type} model" in message
-    assert "at load" not in message
+def test_compress_tries_an_unknown_type_in_vllm_and_refuses_what_would_not_load(tmp_path):
+    """vLLM's Granite 4 takes compressed experts under other names than those of its Granite 3."""
+    message = refusal("compress", save_family(tmp_path / "model", "granitemoehybrid"), tmp_path)
+    assert "vLLM would not load this granitemoehybrid model with INT4 experts: " in message
 
 
-@pytest.mark.parametrize(
-    ("model_type", "cause"), [("kimi_linear", "not stored in that form"), ("deepseek_v4", "not plain gated")]
-)
-def test_calibrate_does_not_blame_a_whole_checkpoint(tmp_path, model_type, cause):
-    message = refusal("calibrate", add_tokenizer(save_family(tmp_path / "model", model_type)), tmp_path)
-    assert re.search(f"cannot run data through a {model_type} model: .*{cause}", message)
-    assert "download" not in message
+def test_calibrate_says_that_a_compressed_cache_needs_none(tmp_path):
+    model = save_family(tmp_path / "model", "deepseek_v4")
+    config, tensors = read(model)
+    write(model, config | {"compress_ratios": [0, 4, 128, 4]}, tensors)
+    assert "needs no calibration" in refusal("calibrate", add_tokenizer(model), tmp_path)
 
 
 @pytest.mark.parametrize("name", ["tokenizer_config.json", "config.json"])

@@ -3,7 +3,8 @@ import math
 import pytest
 import torch
 
-from quant_methods.kernels.linear import cpu, cpu_fp8, reference
+from quant_methods.kernels.linear import cpu, cpu_fp8, cpu_mxfp4, reference
+from quant_methods.offline.checkpoint.fp4 import dequantize_fp4
 
 from rig.tolerances import DTYPES, assert_close
 
@@ -44,3 +45,18 @@ def test_fp8_weights_match_float64_with_scale_blocks_cut_short(scale_width, scal
     weight_scales = scales[0].repeat_interleave(scale_width, 0).repeat_interleave(scale_depth, 1)[:width, :depth]
     weight = codes[0].double() * weight_scales
     assert_close(found, (x.double() @ weight.T).float())
+
+
+def test_mxfp4_weights_match_float64():
+    torch.manual_seed(0)
+    codes = torch.randint(256, (2, 50, 32), dtype=torch.uint8)
+    scales = torch.randint(120, 130, (2, 50, 2), dtype=torch.uint8)
+    x = torch.randn(4, 64)
+    x_rows = torch.tensor([3, 0, 1, 1, 2])
+    found = torch.empty(5, 50)
+
+    cpu_mxfp4.grouped_linear(x, x_rows, torch.tensor([0, 2, 5]), cpu_mxfp4.Mxfp4(codes, scales), found)
+
+    first, second = (dequantize_fp4(*matrix).double() for matrix in zip(codes, scales, strict=True))
+    rows = x[x_rows].double()
+    assert_close(found, torch.cat([rows[:2] @ first.T, rows[2:] @ second.T]).float())

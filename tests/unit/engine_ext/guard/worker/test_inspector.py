@@ -9,9 +9,9 @@ from attention_backends.guard.checksums.layout import Layer
 from attention_backends.guard.findings import CLEAN
 from attention_backends.guard.geometry import Geometry
 from attention_backends.guard.tags import cpu
-from engine_ext.guard.messages import NO_STORE_SLOT, BlockWork, Load, Update
+from engine_ext.guard.messages import NO_STORE_SLOT, Audit, BlockWork, Load, Update
 from engine_ext.guard.worker.inspector import Inspector
-from engine_ext.guard.worker.self_test import self_test
+from engine_ext.guard.worker.self_test import _step, self_test
 
 from rig.kernels.tag_cases import GEOMETRIES
 
@@ -38,6 +38,27 @@ def test_self_test_stops_a_guard_that_cries_wolf(monkeypatch):
     monkeypatch.setattr(cpu, "check", lambda *args: args[-1].fill(0))
     with pytest.raises(RuntimeError, match="flagged a sound block table"):
         self_test(Geometry(16), CPU, checksums=True)
+
+
+def test_packed_block_that_a_rejected_draft_had_filled_may_be_written_again():
+    geometry = Geometry(4)
+    cache = torch.ones(3, 1, 1, 4, 16, dtype=torch.uint8)
+    layers = {0: [Layer([cache], is_by_slot=False)]}
+    inspector = Inspector({0: geometry}, {0: 2}, num_blocks=3, num_rows=1, device=CPU, layers=layers)
+    audit = BlockWork(audits={0: Audit(array("q", [1]), array("q", [11]))})
+
+    def is_changed(first_written, seq_len, **fields):
+        update = Update(0, after=audit, **fields)
+        inspector.begin(update)
+        inspection = inspector.prepare(update, {"r": 0}, {0: _step(geometry, CPU, first_written, seq_len)})
+        return any(tags.any() for tags in inspector.run(update, inspection))
+
+    assert not is_changed(0, 4, grants={1: 11, 2: 12}, expectations=[("r", 0, 0, [11, 12])])
+    cache[1, 0, 0, 2] = 2
+    assert not is_changed(2, 3)
+    assert not is_changed(3, 5)
+    cache[1, 0, 0, 0, 9] = 2
+    assert is_changed(5, 6)
 
 
 def test_rows_previous_request_is_hidden_from_the_next():

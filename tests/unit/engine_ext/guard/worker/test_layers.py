@@ -93,5 +93,6 @@ def test_deepseek_v4_entry_has_its_values_and_its_scales():
 
 def test_compressed_layer_has_checksums_unless_its_blocks_are_sharded():
     compressed = replace(SPEC, tokens_per_state=4)
-    assert has_checksums(compressed) and has_checksums(SPEC, is_sharded=True)
+    assert has_checksums(compressed)
+    assert has_checksums(SPEC, is_sharded=True)
     assert not has_checksums(compressed, is_sharded=True)
