@@ -137,7 +137,7 @@ def test_kernels_padding_counts(plans):
 
 def test_window_holds_only_its_own_tokens_and_those_of_the_steps_in_flight(plans):
     ratio = with_snug(plans["mixtral_window"], "tokens") / with_snug(plans["mixtral"], "tokens")
-    assert ratio == pytest.approx(32768 / (3 * 1024 + 16), rel=0.001)  # A window may start inside a block.
+    assert ratio == pytest.approx(32768 / (3 * 1024 + 64), rel=0.001)  # A window may start inside a block of 64.
 
 
 def test_recurrent_states_count_and_a_cache_that_cannot_be_fp8_has_no_column(plans):

@@ -1,13 +1,17 @@
+from types import SimpleNamespace
+
+import psutil
 import pytest
 import torch
 
 from engine_ext.cli.configs import read_config
-from quant_methods.offline.calibration.own_text import PASSAGE_LENGTH, own_rows
+from quant_methods.offline.calibration.own_text import PASSAGE_LENGTH, _write_passages, own_rows
 from quant_methods.offline.calibration.seeded import seeded_rows
 from quant_methods.offline.checkpoint.shards import Shards
 from quant_methods.offline.checkpoint.weights import Weights
 
 from rig.models.checkpoints import VOCABULARY, Reference, save_tiny
+from rig.models.recent import save_recent
 
 
 @pytest.mark.parametrize(
@@ -37,3 +41,12 @@ def test_seeded_rows_stay_in_the_vocabulary_and_favour_its_start():
     assert rows.median() < 5_000
     assert (rows[:, 0] == 49_999).tolist() == [True, False] * 32
     assert torch.tensor(seeded_rows(2, 100, 10, [1, 2])).max() < 10
+
+
+def test_hybrid_writes_fewer_and_longer_passages_where_their_states_would_not_fit(tmp_path, monkeypatch):
+    model = save_recent(tmp_path, "Qwen3-Next").path
+    state_bytes = 2 * 4 * 16 * 32 * 4  # Two layers of four heads.
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=3 * 4 * state_bytes))
+    passages = _write_passages(Weights(Shards(model), read_config(model)), 256)
+    assert 1 < len(passages) < 4
+    assert 256 <= passages.numel() < 256 + len(passages)
