@@ -16,8 +16,10 @@ from safetensors.torch import load_file, save_file
 from engine_ext.cli.configs import read_config
 from quant_methods.offline.compression.job import Recipe, compress
 
+from rig.commands import snug
 from rig.engines import score, start
 from rig.models.checkpoints import GRANITE, Reference, random_tokens, round_to_int4, save_tiny, tiny_config
+from rig.models.families import save_family
 from rig.models.published import MODELS
 from rig.models.texts import add_tokenizer, save_text
 from rig.pools import answer, pair
@@ -52,6 +54,13 @@ def assert_serves_as_its_source(source, output, **arguments):
 def test_output_has_the_codes_that_loading_makes(published, tmp_path, name):
     source = published(**SOURCES[name]).path
     assert_serves_as_its_source(source, compressed(source, tmp_path))
+
+
+@pytest.mark.slow
+def test_type_that_is_not_listed_is_tried_in_vllm_and_then_serves(tmp_path):
+    source = str(save_family(tmp_path / "source", "granitemoehybrid"))
+    snug("compress", source, tmp_path / "out", "--plain")
+    assert_serves_as_its_source(source, str(tmp_path / "out"), kv_cache_memory_bytes=64 << 20)
 
 
 @pytest.mark.parametrize("name", ["qwen", "qwen_fp8", "glm", "glm_fp8"])

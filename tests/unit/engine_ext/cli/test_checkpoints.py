@@ -6,10 +6,12 @@ import re
 import shlex
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from safetensors.torch import load_file, save_file
 
+from quant_methods.offline.checkpoint.experts import MATRICES_OF_STACK
 from quant_methods.offline.checkpoint.shards import INDEX
 
 from rig.commands import snug
@@ -147,9 +149,12 @@ def test_kimi_without_its_tower_is_whole(whole, tmp_path):
     assert "2 layers" in printed
 
 
+@pytest.mark.slow
 def test_compress_tries_an_unknown_type_in_vllm_and_refuses_what_would_not_load(tmp_path):
-    """vLLM's Granite 4 takes compressed experts under other names than those of its Granite 3."""
-    message = refusal("compress", save_family(tmp_path / "model", "granitemoehybrid"), tmp_path)
+    """vLLM's Granite 4 takes single experts only as gate_proj, up_proj and down_proj."""
+    model = save_family(tmp_path / "model", "granitemoehybrid")
+    with mock.patch.dict(MATRICES_OF_STACK, input_linear=("w1", "w3"), output_linear=("w2",)):
+        message = refusal("compress", model, tmp_path)
     assert "vLLM would not load this granitemoehybrid model with INT4 experts: " in message
 
 
