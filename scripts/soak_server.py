@@ -110,7 +110,8 @@ def soak(folder: Path, args: argparse.Namespace, user_flags: list[str]) -> Findi
     flags = ["--tokenizer", args.model or SMOL, *user_flags]
     flags += ["--quantization", "snug", "--block-size", "16", "--max-model-len", "256"]
     flags += ["--num-gpu-blocks-override", str(args.blocks)]
-    with serve(folder, model, *flags) as client:
+    # By default both ends drop an idle connection after 5 s, so on busy cores a request may meet one that is closing.
+    with serve(folder, model, *flags, VLLM_HTTP_TIMEOUT_KEEP_ALIVE="600") as client:
         url = str(client.base_url)
         outcomes, resident_mib = asyncio.run(_apply_load(url, model, args.clients, 60 * args.minutes))
         metrics = _read_metrics(url)

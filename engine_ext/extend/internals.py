@@ -237,9 +237,6 @@ CALLABLES: dict[str, str] = {
     f"{_MAMBA}.mamba_mixer2:MambaMixer2.conv_ssm_forward": "self projected_states output",
     f"{_MAMBA}.ops.cpu.gdn_attention:cpu_gdn_attention_core": "mixed_qkv b a core_attn_out layer_name",
     f"{_MAMBA}.gdn.kimi_gdn_linear_attn:KimiGatedDeltaNetAttention._forward": "self mixed_qkv g1 g2 beta core_attn_out",
-    "vllm.models.kimi_k3.nvidia.mla:MultiHeadLatentAttention._attention": (
-        "self positions q kv_c_normed k_pe attn_out layer_name"
-    ),
     "vllm.models.glm5next.common.kda:Glm5NextLinearAttention._forward": "self qkv_proj_states g1 beta core_attn_out g2",
     "vllm.model_executor.layers.quantization.mxfp4:GptOssMxfp4Config._make_moe_method": "self moe",
     # Quantized checkpoints.

@@ -15,6 +15,7 @@ _GENERATE = "vllm.entrypoints.generate.api_router:init_generate_state"
 _PROCESS_OUTPUTS = "vllm.v1.engine.output_processor:OutputProcessor.process_outputs"
 _OUTPUTS = "self engine_core_outputs engine_core_timestamp iteration_stats weight_version"
 _KV_CHECKSUMS = "vllm.distributed.kv_transfer.kv_checksum.scheduler:KVChecksumScheduler"
+_KIMI_ATTENTION = "vllm.models.kimi_k3.nvidia.mla:MultiHeadLatentAttention._attention"
 _GENERATE_STATE = "engine_client state args request_logger supported_tasks"
 
 # The entries of `internals.CALLABLES` whose parameters depend on the release.
@@ -24,12 +25,14 @@ CALLABLES_BY_RELEASE = {
         f"{_BLOCK_POOL}.cache_partial_block": f"{_PARTIAL_BLOCK} replace_existing_hashes",
         _GENERATE: f"{_GENERATE_STATE} default_chat_template_kwargs",
         _PROCESS_OUTPUTS: _OUTPUTS,
+        _KIMI_ATTENTION: "self positions q kv_c_normed k_pe attn_out",
     },
     "0.36": {
         f"{_BLOCK_POOL}.cache_full_blocks": f"{_FULL_BLOCKS} materialized",
         f"{_BLOCK_POOL}.cache_partial_block": _PARTIAL_BLOCK,
         _GENERATE: _GENERATE_STATE,
         _PROCESS_OUTPUTS: f"{_OUTPUTS} packed_logprobs first_output_idx",
+        _KIMI_ATTENTION: "self positions q kv_c_normed k_pe attn_out layer_name",
         f"{_KV_CHECKSUMS}._verify": "self req_id pending",
         f"{_KV_CHECKSUMS}._compare": "self pending",
         "vllm.v1.core.single_type_kv_cache_manager:MambaManager.prepare_prefill_checkpoint": (

@@ -7,6 +7,8 @@ import torch
 from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
 
+from engine_ext.extend.releases import installed_release
+
 from rig.logs import listening
 from rig.models.checkpoints import save_tiny
 from rig.models.published import MODELS, save_published
@@ -51,7 +53,13 @@ def published(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def recent(tmp_path_factory):
-    return functools.cache(lambda name, **changes: save_recent(tmp_path_factory.mktemp("recent"), name, **changes))
+    @functools.cache
+    def checkpoint(name, **changes):
+        if name == "Nemotron 3" and installed_release() == "0.35" and current_platform.is_cpu():
+            pytest.skip("vLLM 0.35 refuses experts without a gate on the CPU")
+        return save_recent(tmp_path_factory.mktemp("recent"), name, **changes)
+
+    return checkpoint
 
 
 @pytest.fixture(scope="session")

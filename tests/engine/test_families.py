@@ -113,13 +113,14 @@ def test_family_crosses_the_pools(prefiller, family, name):
     with pair(prefiller, model.path, {"experts": "keep"}, prefill=prefill, **exact) as traffic:
         stats = decode(traffic, "request", PROMPT, prefiller.prefill(PROMPT), tokens=100).prefill_stats
         result = traffic.finish()["request"]
-    assert stats.num_computed_tokens == 1
+    assert stats.num_external_cached_tokens >= len(PROMPT) - 1  # A hybrid computes its last token again.
     assert_agrees(model.twin, [*PROMPT, *result.token_ids], chosen_logprobs(result.token_ids, result.logprobs))
 
 
 @pytest.mark.parametrize("name", families("Pools", "Refused", quick=TABLE))
 def test_pools_say_why_they_refuse_a_family(family, name):
-    with pytest.raises(ValueError, match="merges several tokens"), start_pool("decode", family(name).path, **TEXT):
+    cause = "merges several tokens|blocks of different lengths"
+    with pytest.raises(ValueError, match=cause), start_pool("decode", family(name).path, **TEXT):
         pass
 
 

@@ -46,12 +46,14 @@ def assert_plans_are_as_close_as_documented(paths, folder):
         engine = [f"--{key}={TINY[key]}" for key in ("block_size", "max_num_seqs", "max_num_batched_tokens")]
         cases[name] = [path, *memory, *engine, "--max-model-len", 512, "--language-model-only"]
 
+    errors = {}
     for name, plan in plans_on("cpu", cases, folder).items():
         assert isinstance(plan, dict), plan
         weights_error = plan["pools"]["snug"]["weight_bytes_per_gpu"] / measured[name].weight_bytes - 1
         tokens_error = plan["pools"]["snug"]["tokens"] / measured[name].num_tokens - 1
         print(f"{name}: off by {weights_error:+.3%} in the weights, and by {tokens_error:+.3%} in the tokens")
-        assert max(abs(weights_error), abs(tokens_error)) <= TOLERANCE, name
+        errors[name] = max(abs(weights_error), abs(tokens_error))
+    assert {name: error for name, error in errors.items() if error > TOLERANCE} == {}
 
 
 def test_plan_of_sparse_mla_and_of_a_hybrid(family, tmp_path):

@@ -7,6 +7,7 @@ from unittest import mock
 import torch
 from vllm.config import ModelConfig, VllmConfig
 from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.platforms import current_platform
 from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
@@ -14,6 +15,8 @@ from vllm.v1.worker.gpu.spec_decode.eagle import utils as eagle
 from vllm.v1.worker.worker_base import WorkerBase
 
 from engine_ext.cli.plan.stand_in import as_rank
+from engine_ext.loading.fit.choice import is_fitting
+from engine_ext.loading.fit.start_up import obstacle_in
 
 
 class Stage(WorkerBase):
@@ -29,6 +32,7 @@ class Stage(WorkerBase):
             install_layers_for(config.model_config)
         with as_rank(config, rank):
             self.model = torch.nn.ModuleList([initialize_model(config)])
+            _add_key_transforms(self.model[0], config)
             if index == parallel.pipeline_parallel_size - 1:
                 self.model.extend(_drafters(self.model[0], config))
             current_platform.update_block_size_for_backend(config)
@@ -44,6 +48,16 @@ def build_stages(arguments: EngineArgs) -> list[Stage]:
         config = copy.deepcopy(arguments).create_engine_config()
         stages.append(Stage(config, index))
     return stages
+
+
+def _add_key_transforms(model: torch.nn.Module, config: VllmConfig) -> None:
+    """The fit will give each GQA key head a mean and two matrices."""
+    layers = [layer for layer in model.modules() if isinstance(layer, AttentionLayerBase)]
+    if not is_fitting(config) or obstacle_in(config, model, layers):
+        return
+    for layer in layers:
+        shape = (layer.num_kv_heads, 1 + 2 * layer.head_size, layer.head_size)
+        layer.register_buffer("key_transform", torch.empty(shape, dtype=layer.dtype, device="meta"))
 
 
 def _drafters(target: torch.nn.Module, config: VllmConfig) -> list[torch.nn.Module]:

@@ -24,7 +24,6 @@ class CpuKimiKda(OnCpuKda, KimiGatedDeltaNetAttention):
 
 
 class CpuKimiMla(mla.MultiHeadLatentAttention):
-    @maybe_transfer_kv_layer
     def _attention(
         self,
         positions: torch.Tensor,
@@ -32,9 +31,15 @@ class CpuKimiMla(mla.MultiHeadLatentAttention):
         kv_c_normed: torch.Tensor,
         k_pe: torch.Tensor,
         attn_out: torch.Tensor,
-        layer_name: str,
+        layer_name: str | None = None,
     ) -> None:
-        """The model has no rotary embedding."""
+        """The model has no rotary embedding. Only some releases of vLLM pass the layer's name."""
+        self._attend(q, kv_c_normed, k_pe, attn_out, self.layer_name)
+
+    @maybe_transfer_kv_layer
+    def _attend(
+        self, q: torch.Tensor, kv_c_normed: torch.Tensor, k_pe: torch.Tensor, attn_out: torch.Tensor, layer_name: str
+    ) -> None:
         metadata = (get_forward_context().attn_metadata or {}).get(layer_name)
         if metadata is None:
             attn_out.zero_()

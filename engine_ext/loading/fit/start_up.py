@@ -44,7 +44,7 @@ def fit_cache(config: VllmConfig, options: Options, runner: Any) -> Fit:
         return Fit(obstacle="the latent's weights cannot take a factor in this format, or from this loader")
 
     # Each pipeline stage knows only its own layers.
-    for obstacle in _from_every_rank(_obstacle_in(config, model, layers)):
+    for obstacle in _from_every_rank(obstacle_in(config, model, layers)):
         if obstacle:
             return Fit(obstacle=obstacle)
 
@@ -57,7 +57,7 @@ def fit_cache(config: VllmConfig, options: Options, runner: Any) -> Fit:
     return fit
 
 
-def _obstacle_in(config: VllmConfig, model: torch.nn.Module, layers: list[Any]) -> str:
+def obstacle_in(config: VllmConfig, model: torch.nn.Module, layers: list[Any]) -> str:
     if not layers:
         return "snug finds no attention layer in the model"
     for layer in layers:

@@ -54,7 +54,6 @@ MODEL_TYPES = (
     "mellum",
     "minimax_m2",
     "mixtral",
-    "nemotron_h",
     "olmoe",
     "phimoe",
     "qwen2_moe",
