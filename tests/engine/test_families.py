@@ -114,7 +114,8 @@ def test_family_crosses_the_pools(prefiller, family, name):
         stats = decode(traffic, "request", PROMPT, prefiller.prefill(PROMPT), tokens=100).prefill_stats
         result = traffic.finish()["request"]
     assert stats.num_external_cached_tokens >= len(PROMPT) - 1  # A hybrid computes its last token again.
-    assert_agrees(model.twin, [*PROMPT, *result.token_ids], chosen_logprobs(result.token_ids, result.logprobs))
+    logprobs = chosen_logprobs(result.token_ids, result.logprobs)
+    assert_agrees(model.twin, [*PROMPT, *result.token_ids], logprobs, scales=(None, None))  # An indexer's keys are FP8.
 
 
 @pytest.mark.parametrize("name", families("Pools", "Refused", quick=TABLE))

@@ -56,8 +56,8 @@ def assert_plans_are_as_close_as_documented(paths, folder):
     assert {name: error for name, error in errors.items() if error > TOLERANCE} == {}
 
 
-def test_plan_of_sparse_mla_and_of_a_hybrid(family, tmp_path):
-    assert_plans_are_as_close_as_documented({name: family(name).path for name in ("GLM-5.2", "Qwen3-Next")}, tmp_path)
+def test_plan_of_gqa_and_of_a_sparse_hybrid(family, tmp_path):
+    assert_plans_are_as_close_as_documented({name: family(name).path for name in ("Qwen3-MoE", "GLM-5.3-Flash")}, tmp_path)
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
+from vllm.platforms import current_platform
 
 from quant_methods.experts.int4 import Int4Experts
 from quant_methods.experts.padding import num_padded_weights, num_weights
@@ -73,7 +74,9 @@ def _tensors_of(model: torch.nn.Module) -> Iterator[torch.Tensor]:
     yield from model.parameters()
     yield from model.buffers()
     for module in model.modules():
-        yield from (value for value in vars(module).values() if torch.is_tensor(value) and value.is_meta)
+        for value in vars(module).values():
+            if torch.is_tensor(value) and (value.is_meta or current_platform.is_cpu()):  # Not the host's, beside a GPU.
+                yield value
 
 
 def _distinct_bytes(tensors: Iterable[torch.Tensor]) -> int:

@@ -125,6 +125,8 @@ def round_to_int4(weight, group_size):
 
 
 def _in_fp8(x, scale):
+    if scale is None:
+        return x
     return (x.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
 
 
@@ -141,7 +143,7 @@ def _in_fp8_under_a_fit(keys, values, fit, is_reordered):
 
 
 class Fp8Cache(transformers.DynamicCache):
-    """`scales` are those of the keys and of the values, or else a fit's layers."""
+    """`scales` are those of the keys and of the values, or else a fit's layers. A scale of None keeps 16 bits."""
 
     def __init__(self, scales, config=None, is_reordered=False):
         """Only a model with recurrent layers needs its `config` here."""
