@@ -57,7 +57,9 @@ def assert_plans_are_as_close_as_documented(paths, folder):
 
 
 def test_plan_of_gqa_and_of_a_sparse_hybrid(family, tmp_path):
-    assert_plans_are_as_close_as_documented({name: family(name).path for name in ("Qwen3-MoE", "GLM-5.3-Flash")}, tmp_path)
+    assert_plans_are_as_close_as_documented(
+        {name: family(name).path for name in ("Qwen3-MoE", "GLM-5.3-Flash")}, tmp_path
+    )
 
 
 @pytest.mark.slow

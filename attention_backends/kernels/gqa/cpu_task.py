@@ -73,7 +73,7 @@ def index_of_row(task: Task, kv_heads: int, group: int, row: int) -> int:
 
 
 @v.inlined
-def sink_weight(scales: Scales, task: Task, group: int, row: int, max_score: float) -> float:
+def sink_weight(scales: Scales, task: Task, group: int, row: int, max_score: float) -> np.float32:
     """What the row's sink, if it has one, adds to its sum of weights."""
     if len(scales.sinks) == 0:
         return np.float32(0)

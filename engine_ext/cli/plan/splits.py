@@ -56,6 +56,7 @@ def _blocks_divide(whole: Stage, num_ranks: int) -> bool:
         if isinstance(layer, RowParallelLinear) and layer.input_size % (block_columns * num_ranks):
             return False
         is_split_by_rows = isinstance(layer, ColumnParallelLinear) and not isinstance(layer, QKVParallelLinear)
-        if is_split_by_rows and any(rows % (block_rows * num_ranks) for rows in layer.output_partition_sizes):
+        part_rows = vars(layer)["output_partition_sizes"] if is_split_by_rows else ()
+        if any(rows % (block_rows * num_ranks) for rows in part_rows):
             return False
     return True

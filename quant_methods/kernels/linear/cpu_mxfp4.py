@@ -23,7 +23,7 @@ class Mxfp4(NamedTuple):
 
 
 @v.inlined
-def _e2m1(code: int) -> float:
+def _e2m1(code: int) -> np.float32:
     """The sizes are 0, 0.5, 1, 1.5, 2, 3, 4 and 6, which lie on three lines. Unlike a table, this vectorizes."""
     index = np.int32(code & 7)
     size = np.float32(max(index, 2 * index - 4, 4 * index - 16)) * np.float32(0.5)

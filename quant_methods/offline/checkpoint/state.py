@@ -59,7 +59,7 @@ class StoredState:
         first_name, first_pattern = sources[0]
         if first_pattern is None:
             return self._weights.read(first_name)
-        converter = copy.deepcopy(self._converters[first_pattern])  # It holds the tensors that it is given.
+        converter: Any = copy.deepcopy(self._converters[first_pattern])  # It holds the tensors that it is given.
         for name, pattern in sources:
             converter.add_tensor(first_key, name, pattern, self._weights.read(name))
         converted = converter.convert(first_key, model=self._model, config=self._model.config)[key]

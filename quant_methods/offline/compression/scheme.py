@@ -220,7 +220,7 @@ def _planned_matrix(weights: Weights, module: str, group_size: int) -> dict[str,
 
 def planned_tensors(weights: Weights, scheme: Scheme) -> dict[str, PlannedTensor]:
     """All that the output will hold."""
-    planned = {}
+    planned: dict[str, PlannedTensor] = {}
     for name, info in weights.shards.tensors.items():
         if is_rounded(weights, name, scheme.kept_layer):
             for module in weights.expert_tensors[name]:
