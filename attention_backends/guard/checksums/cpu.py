@@ -86,6 +86,12 @@ def _sentinel(pieces: Array, num_layers: int, block_id: int, offset: int) -> np.
     return np.int32(total ^ (total >> 32))
 
 
+@v.inlined
+def _prefetch_sentinel(pieces: Array, num_layers: int, block_id: int, offset: int) -> None:
+    for piece in range(num_layers):
+        _prefetch(_address_of(pieces, piece, block_id, _latest_entry(pieces, piece, offset)), SENTINEL_WORDS)
+
+
 @v.serial
 def _record(content_fields: Arrays, slots: Array) -> None:
     """It is serial: a slot costs a thousandth of what computing it did."""
@@ -155,6 +161,9 @@ def _check_request(
     expected = records.expected[inputs.rows[request]]
     end_index = min(v.ceil_div(num_old_slots, block_size), inputs.block_table.shape[1])
     for block_index in range(first_read // span, end_index):
+        if block_index + 2 < end_index:  # A prefetch of a wild address does no harm.
+            later_id = np.int64(inputs.block_table[request, block_index + 2])
+            _prefetch_sentinel(contents.pieces, contents.num_layers, later_id, block_size - 1)
         block_id = np.int64(inputs.block_table[request, block_index])
         if not NULL_BLOCK < block_id < len(records.owners) or records.owners[block_id] != expected[block_index]:
             continue
