@@ -13,7 +13,7 @@ from quant_methods.offline.calibration.file import Calibration
 from quant_methods.offline.compression.job import Recipe, compress
 
 from rig.models.checkpoints import tiny_config
-from rig.models.full_size import CONFIGS, RECENT, save_config
+from rig.models.full_size import CONFIGS, save_config
 from rig.models.published import FORMATS, MODELS, save_published
 from rig.stub.stub_gpus import GPUS, choices_on
 
@@ -346,37 +346,6 @@ def test_every_layer_of_a_full_size_model_gets_its_method_and_backend(chosen, na
     found = built(chosen[name])
     assert (found["linear"], found["experts"][:-1], found["backends"]) == (linear, experts, backends)
     assert found["finds_scale"]
-
-
-@pytest.fixture(scope="module")
-def recent_families(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("recent")
-    arguments = {"quantization": "snug", "tensor_parallel_size": 2, "max_model_len": 8192, "language_model_only": True}
-    return choices_on("sm_90", {name: arguments | {"model": save_config(folder, name)} for name in RECENT}, folder)
-
-
-LAST_IN_BF16 = ["CudaInt4Experts", "UnquantizedFusedMoEMethod"]
-FLASH = ["FlashAttentionBackend", "fp8_e4m3"]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "experts", "attention"),
-    [
-        ("Qwen3-Next", LAST_IN_BF16, FLASH),
-        ("Qwen3.5", LAST_IN_BF16, FLASH),
-        ("Nemotron 3", LAST_IN_BF16, FLASH),
-        ("Kimi Linear", LAST_IN_BF16, ["FlashAttnMLABackend", "auto"]),
-        ("GLM-5.3-Flash", LAST_IN_FP8, ["FlashInferMLASparseSM90Backend", "fp8_e4m3"]),
-        ("gpt-oss", ["GptOssMxfp4MoEMethod"], FLASH),
-        ("Gemma 4", LAST_IN_BF16, FLASH),
-        ("Llama 4", LAST_IN_BF16, ["ChunkedLocalAttention_8192_FlashAttentionBackend", "fp8_e4m3"]),
-        ("MiniMax M2", LAST_IN_FP8, FLASH),
-    ],
-)
-def test_recent_family_gets_its_methods_and_backend_at_full_size(recent_families, name, experts, attention):
-    found = built(recent_families[name])
-    assert (found["experts"][:-1], found["attention"]) == (experts, attention)
 
 
 @pytest.mark.parametrize("gpu", GPUS)

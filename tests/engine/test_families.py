@@ -16,7 +16,7 @@ from rig.engines import TINY, chosen_logprobs, on_the_cpu, rounding_of, score, s
 from rig.models.checkpoints import Reference, random_tokens
 from rig.models.families import read, write
 from rig.models.published import MODELS, assert_two_turns_agree
-from rig.models.recent import FAMILIES
+from rig.models.recent import FAMILIES, save_recent
 from rig.models.table import TABLE, families
 from rig.pools import decode, pair, start_pool
 from rig.tolerances import assert_agrees, distance
@@ -72,6 +72,27 @@ def test_compressed_family_is_about_as_close_to_its_source_as_plain_rounding(fam
     exact, plain = (Reference(model.twin, torch.float32, size).logprobs(tokens) for size in (None, 32))
     narrow = Reference(model.twin, torch.bfloat16).logprobs(tokens)
     assert distance(logprobs, exact) < 1.25 * distance(plain, exact) + distance(narrow, exact)
+
+
+DEEP = {"num_hidden_layers": 16}
+DEEP_CHANGES = {
+    "Qwen3.5": DEEP | {"layer_types": ["linear_attention", "full_attention"] * 8},
+    "Nemotron 3": {"hybrid_override_pattern": "ME*E" * 4},
+    "Gemma 4": DEEP | {"layer_types": ["sliding_attention", "full_attention"] * 8},
+    "Llama 4": DEEP | {"no_rope_layers": [1, 0] * 8},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", DEEP_CHANGES)
+def test_deep_family_keeps_a_layer_and_serves_as_its_source_does_under_the_flag(name, tmp_path):
+    source = save_recent(tmp_path, name, **DEEP_CHANGES[name]).path
+    assert json.loads(snug("compress", source, tmp_path / "out", "--plain", "--json"))["kept_layers"] == [15]
+    scores = []
+    for checkpoint in (source, str(tmp_path / "out")):
+        with start(checkpoint, kv_cache_memory_bytes=64 << 20, **TEXT) as llm:
+            scores.append(score(llm, PROMPT, 4)[1])
+    assert torch.equal(*scores)
 
 
 @pytest.mark.parametrize("name", families("compress", "No need", "Refused", quick=TABLE))

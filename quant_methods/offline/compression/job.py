@@ -141,7 +141,9 @@ def _prepare_rounding(weights: Weights, recipe: Recipe, output: Output) -> tuple
 
 
 def _choose_scheme(weights: Weights, recipe: Recipe, errors: dict[int, float]) -> Scheme:
-    kept = layer_to_keep(errors, weights.text_config.get("num_hidden_layers", 0)) if recipe.may_keep_a_layer else None
+    config = weights.text_config
+    num_layers = config.get("num_hidden_layers") or len(config.get("layers_block_type", ()))  # As Nemotron is saved.
+    kept = layer_to_keep(errors, num_layers) if recipe.may_keep_a_layer else None
     return Scheme(recipe.group_size, kept if can_keep(weights, kept) else None)
 
 
