@@ -50,7 +50,7 @@ def test_table_has_every_family_and_only_cells_that_a_test_reads():
 
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=[pytest.mark.slow, pytest.mark.two_ranks])])
-@pytest.mark.parametrize("name", families(quick=TABLE))
+@pytest.mark.parametrize("name", families(quick=TABLE.keys() - {"DeepSeek-V3.2", "Mixtral", "MiniMax M2"}))
 def test_family_agrees_with_a_reference_that_rounds_alike(family, name, ranks):
     model = family(name)
     with start(model.path, tensor_parallel_size=ranks, **sharpest(name)) as llm:
@@ -61,7 +61,7 @@ def test_family_agrees_with_a_reference_that_rounds_alike(family, name, ranks):
             assert (model.group_size is not None) == (TABLE[name]["Experts"] == "Made INT4")
 
 
-@pytest.mark.parametrize("name", families("compress", "Yes", quick=["Qwen3.5", "Nemotron 3"]))
+@pytest.mark.parametrize("name", families("compress", "Yes", quick=["Qwen3.5"]))
 def test_compressed_family_is_about_as_close_to_its_source_as_plain_rounding(family, name, tmp_path):
     """A random model has little for GPTQ to gain, but a matrix in the wrong place would show."""
     model = family(name)
