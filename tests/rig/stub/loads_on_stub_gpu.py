@@ -17,9 +17,9 @@ import triton.backends
 triton.backends.backends["nvidia"].driver.is_active = staticmethod(lambda: True)
 
 from safetensors.torch import load_file  # noqa: E402
-from vllm.config import set_current_vllm_config  # noqa: E402
 from vllm.engine.arg_utils import EngineArgs  # noqa: E402
 
+from engine_ext.cli.plan.stand_in import as_rank  # noqa: E402
 from engine_ext.loading.receipts import load_with_receipts, missing_tensors  # noqa: E402
 
 from rig.stub.meta_models import build_model, prepare_process  # noqa: E402
@@ -54,7 +54,7 @@ def outcome(checkpoint, quantization):
     try:
         config = EngineArgs(str(checkpoint), quantization=quantization, **_ARGUMENTS).create_engine_config()
         model = build_model(config)
-        with set_current_vllm_config(config):
+        with as_rank(config, 0):  # Some loaders ask for their rank.
             return find_missing(model, checkpoint)
     except Exception:
         return traceback.format_exc()
