@@ -6,6 +6,8 @@ import pytest
 import torch
 from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
+from vllm.v1.engine import FinishReason
+from vllm.v1.engine.output_processor import OutputProcessor
 
 from engine_ext.extend.releases import installed_release
 
@@ -72,6 +74,20 @@ def family(published, recent):
 def prefiller():
     with contextlib.closing(Prefiller()) as prefiller:
         yield prefiller
+
+
+@pytest.fixture
+def errors(monkeypatch):
+    """What a server would raise for each request that ends with an error. Without a cause, that is a bare 500."""
+    found = []
+    stock = OutputProcessor.process_outputs
+
+    def process_outputs(processor, outputs, *arguments, **keywords):
+        found.extend(output.error for output in outputs if output.finish_reason == FinishReason.ERROR)
+        return stock(processor, outputs, *arguments, **keywords)
+
+    monkeypatch.setattr(OutputProcessor, "process_outputs", process_outputs)
+    return found
 
 
 @pytest.fixture

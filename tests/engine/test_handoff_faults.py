@@ -16,8 +16,6 @@ from vllm import SamplingParams
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.lora.request import LoRARequest
-from vllm.v1.engine import FinishReason
-from vllm.v1.engine.output_processor import OutputProcessor
 from vllm.v1.request import RequestStatus
 
 from engine_ext.cli.drill.damage import change_bytes
@@ -81,20 +79,6 @@ def wait_for_the_read(traffic, name):
         traffic.step()
     traffic.step(20)
     assert traffic.scheduler.requests[request_id].status == RequestStatus.WAITING_FOR_REMOTE_KVS
-
-
-@pytest.fixture
-def errors(monkeypatch):
-    """What a server would raise for each request that ends with an error. Without a cause, that is a bare 500."""
-    found = []
-    stock = OutputProcessor.process_outputs
-
-    def process_outputs(processor, outputs, *arguments, **keywords):
-        found.extend(output.error for output in outputs if output.finish_reason == FinishReason.ERROR)
-        return stock(processor, outputs, *arguments, **keywords)
-
-    monkeypatch.setattr(OutputProcessor, "process_outputs", process_outputs)
-    return found
 
 
 def assert_errors(errors, status, cause, count=1):

@@ -66,9 +66,10 @@ def test_state_arrives_without_a_prefix_cache_and_on_two_ranks(prefiller, recent
 
 
 @pytest.mark.slow
-def test_pools_whose_states_differ_in_form_are_refused(prefiller, recent):
+def test_pools_whose_states_differ_in_form_are_refused(prefiller, recent, errors):
     model = recent("Qwen3-Next")
     with pair(prefiller, model.path, prefill=TEXT | {"mamba_ssm_cache_dtype": "float32"}, **TEXT) as traffic:
         prompt = random_tokens(0, 100)
         result = answer(traffic, prompt, prefiller.prefill(prompt))
-    assert "keeps its recurrent states in another form" in result.error.message
+    assert result.finish_reason == "error"
+    assert "keeps its recurrent states in another form" in errors[0].message
