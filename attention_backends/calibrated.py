@@ -12,6 +12,7 @@ from vllm.model_executor.layers.attention import Attention, ChunkedLocalAttentio
 from vllm.model_executor.models.utils import extract_layer_index
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
+from attention_backends.kernels.int4.reference import rotate
 from attention_backends.kernels.keys import reference
 from attention_backends.latent_scales import is_mla
 from quant_methods.formats import FP8_CACHES
@@ -57,10 +58,22 @@ def calibrate(model: torch.nn.Module, calibration: Calibration) -> None:
             layer.calibration = calibration
 
 
+def rotate_keys(layer: Attention) -> None:
+    """For a drafter's layer, which no fit covers. In 4 bits, a key's large channels would drown its others."""
+    num_heads = layer.num_kv_heads * get_tensor_model_parallel_world_size()
+    matrices = rotate(torch.eye(layer.head_size)).expand(num_heads, -1, -1)
+    layer.calibrated_scales = [1.0, 1.0, 1.0]
+    _set_transform(layer, LayerCalibration(torch.ones(3), torch.zeros(num_heads, layer.head_size), matrices, matrices))
+
+
+def is_calibrated(layer: torch.nn.Module) -> bool:
+    return isinstance(layer, CalibratedAttention) and not layer.is_draft_layer
+
+
 def applied_calibration(config: VllmConfig) -> Calibration | None:
     """The calibration that this rank's GQA layers have, whether from a file or from the fit at start-up."""
     for layer in config.compilation_config.static_forward_context.values():
-        if isinstance(layer, CalibratedAttention):
+        if is_calibrated(layer):
             return layer.calibration
     return None
 

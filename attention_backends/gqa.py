@@ -1,4 +1,4 @@
-"""What snug's two grouped-query backends, in Triton and on the CPU, share."""
+"""What snug's grouped-query backends share."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from vllm.v1.attention.backend import (
     AttentionBackend,
+    AttentionCGSupport,
     AttentionImpl,
     AttentionMetadataBuilder,
     AttentionType,
@@ -36,6 +37,17 @@ class GqaMetadataBuilder(AttentionMetadataBuilder):
         common = common_attn_metadata
         batch = Batch(common.query_start_loc, common.seq_lens, common.block_table_tensor)
         return GqaMetadata(batch, common.slot_mapping, common.max_query_len, common.causal is True)
+
+
+class CapturedBuilder(GqaMetadataBuilder):
+    """For a backend whose kernels a CUDA graph may capture."""
+
+    # A graph fixes the longest query. The kernel reads every other length from the runner's own buffers.
+    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
+    supports_draft_decode_metadata_update = True
+
+    def update_draft_decode_metadata(self, metadata: Any) -> None:
+        """The metadata holds the runner's buffers themselves, so there is nothing to update."""
 
 
 class GqaImpl(AttentionImpl):

@@ -4,24 +4,15 @@ from typing import Any
 
 import torch
 from vllm.config import get_current_vllm_config
-from vllm.v1.attention.backend import AttentionCGSupport, max_decode_query_len
+from vllm.v1.attention.backend import max_decode_query_len
 
-from attention_backends.gqa import GqaBackend, GqaImpl, GqaMetadata, GqaMetadataBuilder
+from attention_backends.gqa import CapturedBuilder, GqaBackend, GqaImpl, GqaMetadata, GqaMetadataBuilder
 from attention_backends.kernels.gqa import cuda
 from attention_backends.kernels.triton_attention.launch import Tile
 from attention_backends.kernels.triton_attention.write import write
 from attention_backends.triton_base import TritonFp8Backend
 from quant_methods.kernel_choice import refusal
 from quant_methods.kernels.tuning.tiles import Tiers, gpu_of
-
-
-class SnugGqaBuilder(GqaMetadataBuilder):
-    # A graph fixes the longest query. The kernel reads every other length from the runner's own buffers.
-    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
-    supports_draft_decode_metadata_update = True
-
-    def update_draft_decode_metadata(self, metadata: GqaMetadata) -> None:
-        """The metadata holds the runner's buffers themselves, so there is nothing to update."""
 
 
 class SnugGqaImpl(GqaImpl):
@@ -84,7 +75,7 @@ class SnugGqaBackend(TritonFp8Backend, GqaBackend):
 
     @staticmethod
     def get_builder_cls() -> type[GqaMetadataBuilder]:
-        return SnugGqaBuilder
+        return CapturedBuilder
 
     @classmethod
     def get_supported_head_sizes(cls) -> list[int]:

@@ -10,6 +10,7 @@ import torch
 from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.platforms import current_platform
 
+from quant_methods.formats import INT4_CACHE, int4_cache_refusal
 from quant_methods.options import Options, given_options, read_options
 
 
@@ -20,6 +21,8 @@ def choose_backend(stock: Callable[..., Any], backend: Any, attn_selector_config
     def stock_backend() -> Any:
         return stock(backend, attn_selector_config, **others)
 
+    if attn_selector_config.kv_cache_dtype == INT4_CACHE:
+        return _int4_backend(attn_selector_config)
     if given_options(config.additional_config) is None or not current_platform.is_cuda():
         return stock_backend()
     from quant_methods.kernel_choice import takes_snugs_kernel
@@ -32,6 +35,16 @@ def choose_backend(stock: Callable[..., Any], backend: Any, attn_selector_config
     return stock_backend()
 
 
+def _int4_backend(layer_config: Any) -> Any:
+    from attention_backends.int4.backends import Int4GqaBackend, Int4MlaBackend
+
+    backend = Int4MlaBackend if layer_config.use_mla else Int4GqaBackend
+    reasons = backend.validate_configuration(device_capability=None, **layer_config._asdict())
+    if reasons:
+        raise ValueError(int4_cache_refusal(f"one of the layers ({', '.join(reasons)})"))
+    return backend
+
+
 def require_honoured(options: Options, model: torch.nn.Module) -> None:
     """Refuses a model that was to have snug's kernels and has none.
 
@@ -39,13 +52,14 @@ def require_honoured(options: Options, model: torch.nn.Module) -> None:
     """
     from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
+    from attention_backends.int4.backends import Int4Backend
     from attention_backends.triton_base import TritonFp8Backend
     from quant_methods.kernel_choice import refusal
 
     if options.attention_kernels != "snug" or not current_platform.is_cuda():
         return
     layers = [layer for layer in model.modules() if isinstance(layer, AttentionLayerBase)]
-    if not any(issubclass(layer.get_attn_backend(), TritonFp8Backend) for layer in layers):
+    if not any(issubclass(layer.get_attn_backend(), TritonFp8Backend | Int4Backend) for layer in layers):
         raise ValueError(refusal("attention_kernels", "no layer of this model lets vLLM choose its attention"))
 
 

@@ -8,9 +8,10 @@ from engine_ext.extend.releases import require_supported_vllm
 
 @functools.cache
 def register() -> None:
-    """Adds `--quantization snug` and `--quantization snug_guard`."""
+    """Adds `--quantization snug`, `--quantization snug_guard` and `--kv-cache-dtype snug_int4`."""
     from vllm.model_executor.layers.quantization import register_quantization_config
 
+    from engine_ext.cache_format.int4 import register_int4_cache
     from engine_ext.configuration import wrappers
     from engine_ext.configuration.guard_alone import GuardAloneConfig
     from quant_methods.config import SnugConfig
@@ -19,6 +20,7 @@ def register() -> None:
 
     register_quantization_config(NAME)(SnugConfig)
     register_quantization_config(GUARD_ALONE)(GuardAloneConfig)
+    register_int4_cache()
 
     # These serve any platform whose device is the CPU, so it is not snug's own platform that registers them.
     register_cpu_method("int4_experts", "engine_ext.cpu.layers.experts.CpuInt4Experts")

@@ -11,6 +11,8 @@ DS_MLA_ROW_BYTES = 512 + 4 * 4 + 64 * 2
 GPT_OSS_METHOD = "gpt_oss_mxfp4"  # vLLM's name for the quantization method of gpt-oss's published checkpoints.
 
 FP8_CACHES = ("fp8", "fp8_e4m3")  # vLLM's two names for a plain e4m3 cache.
+INT4_CACHE = "snug_int4"
+FITTED_CACHES = (*FP8_CACHES, INT4_CACHE)  # Those to which a fit or a calibration applies.
 
 # The values of --kv-cache-dtype that pools can exchange, each with the one name that snug has for it.
 HANDOFF_FORMATS = {name: name for name in CHOICES["decode_cache"]} | {"fp8": "fp8_e4m3"}
@@ -28,6 +30,10 @@ class Source(NamedTuple):
 
 _FP8 = Source("fp8")
 _OTHER = Source("other")
+
+
+def int4_cache_refusal(feature: str) -> str:
+    return f"The 4-bit cache does not support {feature}; use another --kv-cache-dtype than {INT4_CACHE}."
 
 
 def source_of(config: Mapping[str, Any] | None) -> Source:

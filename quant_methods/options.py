@@ -24,7 +24,7 @@ class Options(msgspec.Struct, frozen=True):
     attention_kernels: Literal["auto", "snug", "stock"] = "auto"
     calibration: str = "auto"
     role: Literal["both", "prefill", "decode"] = "both"
-    decode_cache: Literal["fp8_e4m3", "fp8", "fp8_ds_mla", "bfloat16", "float16"] = "fp8_e4m3"
+    decode_cache: Literal["fp8_e4m3", "fp8", "fp8_ds_mla", "snug_int4", "bfloat16", "float16"] = "fp8_e4m3"
     staging_tokens: int | None = None
 
 

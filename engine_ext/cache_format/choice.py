@@ -11,8 +11,9 @@ from engine_ext.cache_format.fp8_trial import (
     try_fp8_backends,
     with_models_rules,
 )
+from engine_ext.cache_format.int4 import prepare_int4_cache
 from engine_ext.cache_format.off_the_gpu import ask_off_the_gpu
-from quant_methods.formats import HANDOFF_FORMATS
+from quant_methods.formats import HANDOFF_FORMATS, INT4_CACHE
 from quant_methods.options import NAME, Options
 
 # This key of `additional_config`, which reaches every rank, says how the format was chosen. It is there only under
@@ -23,6 +24,13 @@ _CHOICE_KEY = f"{NAME}_cache"
 def choose_cache_format(config: VllmConfig, options: Options) -> None:
     """Sets the cache's format if the user has not. For a prefill pool, sets the format that it hands over instead."""
     config.additional_config[_CHOICE_KEY] = {"is_default": False, "obstacle": ""}
+    if INT4_CACHE in (config.cache_config.cache_dtype, options.decode_cache):
+        if options.role == "prefill":
+            _hand_over_int4(config)
+        prepare_int4_cache(config, options)
+        return
+    if config.speculative_config and config.speculative_config.kv_cache_dtype == INT4_CACHE:
+        raise ValueError(f"A drafter cannot have the 4-bit cache alone; give --kv-cache-dtype {INT4_CACHE} instead.")
     model = config.model_config
     if model.attn_type == "encoder_only" or model.is_attention_free:  # Neither has keys and values to keep.
         return
@@ -37,6 +45,25 @@ def choose_cache_format(config: VllmConfig, options: Options) -> None:
         if default.needs_fp8_prefill:
             config.attention_config.use_prefill_query_quantization = True
         config.additional_config[_CHOICE_KEY] = {"is_default": True, "obstacle": default.obstacle}
+
+
+def _hand_over_int4(config: VllmConfig) -> None:
+    """A prefill pool packs from 16 bits, which is also where its attention is fastest and most accurate."""
+    given = config.additional_config[NAME]
+    own_format = config.cache_config.cache_dtype
+    dtype_name = str(config.model_config.dtype).removeprefix("torch.")
+    if given.setdefault("decode_cache", INT4_CACHE) != INT4_CACHE or own_format not in (INT4_CACHE, "auto", dtype_name):
+        raise ValueError(
+            f"A prefill pool cannot send {given['decode_cache']} blocks from a {own_format} cache; give both pools "
+            f'--kv-cache-dtype {INT4_CACHE}, and remove the snug option "decode_cache".'
+        )
+    if own_format == INT4_CACHE:
+        config.cache_config.cache_dtype = "auto" if dtype_name == "float32" else dtype_name
+
+
+def decoding_format(config: VllmConfig) -> str:
+    """The format from which this engine's tokens are decoded. A prefill pool's blocks must be in its basis."""
+    return config.additional_config[NAME].get("decode_cache", config.cache_config.cache_dtype)
 
 
 def is_default_format(config: VllmConfig) -> bool:

@@ -103,8 +103,8 @@ def _require_backend(trial: VllmConfig, cache_dtype: str, head_size: int) -> Any
                 model.dtype,
                 cache_dtype,
                 use_mla=model.use_mla,
-                use_sparse=model.use_mla and _is_sparse(model),
-                has_sink=not model.use_mla and _has_sinks(model),
+                use_sparse=model.use_mla and is_sparse(model),
+                has_sink=not model.use_mla and has_sinks(model),
                 use_mm_prefix=model.is_mm_prefix_lm,
                 num_heads=model.get_num_attention_heads(trial.parallel_config) if model.use_mla else None,
             )
@@ -127,11 +127,11 @@ def _head_sizes(model: ModelConfig) -> set[int]:
     return head_sizes or {architecture.head_size}
 
 
-def _is_sparse(model: ModelConfig) -> bool:
+def is_sparse(model: ModelConfig) -> bool:
     return bool(model.hf_text_config.to_dict().get("index_topk"))
 
 
-def _has_sinks(model: ModelConfig) -> bool:
+def has_sinks(model: ModelConfig) -> bool:
     """vLLM learns this only as it builds a layer, so this goes by config.json."""
     settings = model.hf_text_config.to_dict()
     if settings["model_type"] in _MODELS_WITH_UNDECLARED_SINKS:

@@ -7,6 +7,7 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.platforms import current_platform
 
 from engine_ext.cache_format.choice import choose_cache_format
+from engine_ext.cache_format.int4 import refuse_int4_without_the_flag
 from engine_ext.configuration.idle_options import refuse_idle_options
 from engine_ext.configuration.method_names import has_int4_experts
 from engine_ext.extend.requested import QUANTIZATION_KEY, has_flag
@@ -81,6 +82,7 @@ def _choose_for_the_flag(config: VllmConfig, options: Options) -> None:
 
 
 def _choose_for_the_guard_alone(config: VllmConfig, options: Options) -> None:
+    refuse_int4_without_the_flag(config)
     if options.role != "both":
         raise ValueError('The snug option "role" cannot apply: only the guard is on; use --quantization snug.')
     if options.attention_kernels == "auto" and not current_platform.is_cpu():

@@ -16,6 +16,7 @@ from vllm.v1.executor.abstract import Executor
 from vllm.v1.metrics.loggers import StatLoggerManager
 
 from attention_backends.selection import choose_backend
+from engine_ext.cache_format.int4 import refuse_int4_without_the_flag
 from engine_ext.configuration.class_choice import choose_classes, choose_executor
 from engine_ext.configuration.configure import choose_formats
 from engine_ext.configuration.method_names import under_vllms_names
@@ -24,6 +25,7 @@ from engine_ext.extend.replacing import Stock, wrap
 from engine_ext.extend.requested import can_stop_requests, is_requested, requested_options
 from engine_ext.handoff.secret import check_server_arguments
 from engine_ext.hashing import block_hashes
+from quant_methods.formats import INT4_CACHE
 from quant_methods.options import Options, given_options, read_options
 
 
@@ -49,6 +51,8 @@ def _post_init(stock: Stock, config: VllmConfig) -> None:
 
         refuse_users_backend(config)
     if not is_requested(config):
+        if given_options(config.additional_config) is None:  # Otherwise this is a part of an engine that has asked.
+            refuse_int4_without_the_flag(config)
         stock(config)
         return
 
@@ -100,7 +104,12 @@ def _load_model(
         return stock(loader, vllm_config, model_config, prefix)
     from engine_ext.loading.completeness import load_whole
 
-    return load_whole(stock, loader, vllm_config, model_config, prefix)
+    model = load_whole(stock, loader, vllm_config, model_config, prefix)
+    if vllm_config.cache_config.cache_dtype == INT4_CACHE:
+        from attention_backends.int4.recent import add_recent_layers
+
+        add_recent_layers(vllm_config)
+    return model
 
 
 def _reload_model(stock: Stock, loader: BaseModelLoader, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:

@@ -20,7 +20,7 @@ from engine_ext.handoff.decode.scheduler import DecodeSide
 from engine_ext.handoff.layers import LAYOUT
 from engine_ext.handoff.prefill.scheduler import PrefillSide
 from engine_ext.handoff.prefill.sender import Sender
-from engine_ext.handoff.prefill.staging import StagingBuffer
+from engine_ext.handoff.prefill.staging import StagingBuffer, as_handed_over
 
 
 class NixlConnector(NixlPullConnector):
@@ -30,6 +30,8 @@ class NixlConnector(NixlPullConnector):
         # This skips our parent's constructor, which would start vLLM's own halves.
         NixlBaseConnector.__init__(self, vllm_config, role, kv_cache_config)
         self._is_prefill = self.kv_transfer_config.is_kv_producer
+        if self._is_prefill:
+            kv_cache_config = as_handed_over(vllm_config, kv_cache_config)
         if role == KVConnectorRole.SCHEDULER:
             side = PrefillSide if self._is_prefill else DecodeSide
             self.connector_scheduler = side(vllm_config, self.engine_id, kv_cache_config)

@@ -12,13 +12,16 @@ import torch
 from vllm.config import VllmConfig
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.model_executor.layers.attention import Attention
+from vllm.utils.math_utils import cdiv
 from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheSpec, MambaSpec, SparseCacheRole
 
+from attention_backends.int4.specs import RECENT_SUFFIX, is_recent_group, row_shape_of
 from attention_backends.kernels.conversion.rows import DS_MLA, FP8, RowParts
+from attention_backends.kernels.int4.layout import SLOTS_PER_FP16_ROW
 from attention_backends.latent_scales import is_mla, latent_factor
 from engine_ext.guard.groups import guarded_groups
-from quant_methods.formats import DS_MLA_ROW_BYTES, HANDOFF_FORMATS
+from quant_methods.formats import DS_MLA_ROW_BYTES, HANDOFF_FORMATS, INT4_CACHE
 
 LAYOUT = "LBHNC"  # In this layout each head of a block is one run of bytes, so a rank can read just its own heads.
 
@@ -42,13 +45,14 @@ class TransferLayer(NamedTuple):
     total_num_heads: int = 1
     latent_factor: float = 1.0  # By which an MLA layer's latents are larger than the checkpoint's.
     state_form: str = ""  # The shapes and dtypes of a recurrent layer's state. It is empty for attention.
+    block_divisor: int = 1  # The 4-bit cache's recent blocks are shorter than the others.
 
     @property
     def row_bytes(self) -> int:
         return self.row_size * self.dtype.itemsize
 
     def block_shape(self, block_size: int) -> tuple[int, int, int]:
-        return len(self.heads), 1 if self.state_form else block_size, self.row_size
+        return len(self.heads), 1 if self.state_form else block_size // self.block_divisor, self.row_size
 
     def block_bytes(self, block_size: int) -> int:
         return math.prod(self.block_shape(block_size)) * self.dtype.itemsize
@@ -89,6 +93,18 @@ def state_groups(kv_cache_config: KVCacheConfig) -> set[int]:
     return {index for index, group in enumerate(kv_cache_config.kv_cache_groups) if group.manager_cls is MambaManager}
 
 
+def block_size_of(kv_cache_config: KVCacheConfig) -> int:
+    """That of --block-size. vLLM overwrites its own record of it with the size of the shortest blocks."""
+    return max(group.block_size for group in kv_cache_config.kv_cache_groups if group.manager_cls is not MambaManager)
+
+
+def count_prompt_blocks(kv_cache_config: KVCacheConfig, num_tokens: int) -> list[int]:
+    """How many blocks a prompt has in each cache group, those before a window included."""
+    groups = kv_cache_config.kv_cache_groups
+    block_size = block_size_of(kv_cache_config)
+    return [cdiv(num_tokens, group.block_size if is_recent_group(group) else block_size) for group in groups]
+
+
 def describe_layers(config: VllmConfig, kv_cache_config: KVCacheConfig, cache_format: str) -> dict[str, TransferLayer]:
     """This rank's layers, as they travel in `cache_format`."""
     groups = kv_cache_config.kv_cache_groups
@@ -105,13 +121,13 @@ def describe_layers(config: VllmConfig, kv_cache_config: KVCacheConfig, cache_fo
         raise _unsupported("blocks that this model manages by rules of its own")
     if not paged:
         raise _unsupported("a model that has no attention")
-    if {group.block_size for group in paged} != {config.cache_config.block_size}:
+    if cache_format != INT4_CACHE and {group.block_size for group in paged} != {config.cache_config.block_size}:
         raise _unsupported("layers with blocks of different lengths")
     return layers
 
 
 def describe_layer(config: VllmConfig, name: str, spec: KVCacheSpec, cache_format: str) -> TransferLayer:
-    module = config.compilation_config.static_forward_context[name]
+    module = config.compilation_config.static_forward_context[name.removesuffix(RECENT_SUFFIX)]
     if isinstance(spec, MambaSpec):
         return _describe_state(config, spec)
     if not isinstance(spec, AttentionSpec) or not spec.uses_slot_mapping or spec.tokens_per_state != 1:
@@ -119,8 +135,10 @@ def describe_layer(config: VllmConfig, name: str, spec: KVCacheSpec, cache_forma
     if spec.cache_role is SparseCacheRole.INDEXER:  # It has the same format in every pool, so its bytes are copied.
         row_size = spec.state_content_size_bytes // spec.dtype.itemsize
         return TransferLayer(spec.dtype, row_size, RowParts(first_size=0))
-    if _module_format(config, module) is None or cache_format not in _DTYPES:
+    if _module_format(config, module) is None or cache_format not in (*_DTYPES, INT4_CACHE):
         raise _unsupported(f"the {cache_format} cache of {name}")
+    if cache_format == INT4_CACHE:
+        return _on_this_rank(config, module, spec, _describe_int4(name, spec))
 
     dtype = _DTYPES[cache_format]
     row_size = spec.head_size + spec.head_size_v
@@ -128,14 +146,24 @@ def describe_layer(config: VllmConfig, name: str, spec: KVCacheSpec, cache_forma
     if cache_format == "fp8_ds_mla":
         if parts.first_size != _DS_MLA_LATENT_SIZE or row_size != _DS_MLA_ROW_SIZE:
             raise _unsupported(f"{name} as fp8_ds_mla, which is for MLA", 'remove the snug option "decode_cache"')
-        return TransferLayer(dtype, DS_MLA_ROW_BYTES, parts, latent_factor=latent_factor(module))
-    if is_mla(module):
-        return TransferLayer(dtype, row_size, parts, latent_factor=latent_factor(module))
+        row_size = DS_MLA_ROW_BYTES
+    return _on_this_rank(config, module, spec, TransferLayer(dtype, row_size, parts))
 
+
+def _describe_int4(name: str, spec: AttentionSpec) -> TransferLayer:
+    shape = row_shape_of(spec)
+    if name.endswith(RECENT_SUFFIX):
+        return TransferLayer(torch.float16, shape.size, RowParts(shape.head_size), block_divisor=SLOTS_PER_FP16_ROW)
+    return TransferLayer(torch.uint8, shape.slot_bytes, RowParts(shape.head_size))
+
+
+def _on_this_rank(config: VllmConfig, module: Any, spec: AttentionSpec, layer: TransferLayer) -> TransferLayer:
+    """With its heads, or with its latent's factor."""
+    if is_mla(module):
+        return layer._replace(latent_factor=latent_factor(module))
     total_num_heads = _total_num_heads(config, module, spec)
     first_head = get_tensor_model_parallel_rank() * total_num_heads // config.parallel_config.tensor_parallel_size
-    heads = range(first_head, first_head + spec.num_heads)
-    return TransferLayer(dtype, row_size, parts, heads, total_num_heads)
+    return layer._replace(heads=range(first_head, first_head + spec.num_heads), total_num_heads=total_num_heads)
 
 
 def _describe_state(config: VllmConfig, spec: MambaSpec) -> TransferLayer:
@@ -187,28 +215,30 @@ def _total_num_heads(config: VllmConfig, module: Attention, spec: AttentionSpec)
 
 
 def typed_views(
-    config: VllmConfig, kv_caches: Mapping[str, torch.Tensor], layers: Mapping[str, TransferLayer]
+    config: VllmConfig, kv_caches: Mapping[str, torch.Tensor], layers: Mapping[str, TransferLayer], block_size: int
 ) -> dict[str, torch.Tensor]:
     """The cache's own tensors, as [blocks, heads, slots, row], with the dtypes by which kernels tell formats apart."""
     modules = config.compilation_config.static_forward_context
     views = {}
     for name, layer in layers.items():
+        if name not in kv_caches:  # A prefill pool makes the 4-bit cache's recent layers from its others.
+            continue
         cache = kv_caches[name]
         if layer.state_form:  # Its page is padded to the size of attention's, which the pools need not share.
             views[name] = cache.view(len(cache), 1, 1, -1).view(torch.uint8)[..., : layer.row_size]
             continue
-        _require_transferable_layout(config, cache)
+        _require_transferable_layout(config, cache, block_size // layer.block_divisor)
         if _module_format(config, modules[name]) == "fp8_e4m3":
             cache = cache.view(FP8)  # vLLM holds it as uint8, which the kernels would take for `DS_MLA`.
         views[name] = cache
     return views
 
 
-def _require_transferable_layout(config: VllmConfig, cache: torch.Tensor) -> None:
+def _require_transferable_layout(config: VllmConfig, cache: torch.Tensor, block_size: int) -> None:
     if config.cache_config.get_resolved_kv_cache_layout().name != LAYOUT or not cache[0].is_contiguous():
         raise _unsupported(f"a cache in another layout than {LAYOUT}", "unset VLLM_KV_CACHE_LAYOUT")
     num_slots = cache.shape[2]
-    if num_slots != config.cache_config.block_size:
+    if num_slots != block_size:
         fix = (
             "name an --attention-backend that does not"
             if config.model_config.is_hybrid

@@ -10,13 +10,12 @@ from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import NixlHandshakePayload
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.pull_scheduler import NixlPullConnectorScheduler
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.pull_worker import NixlPullConnectorWorker
-from vllm.utils.math_utils import cdiv
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import Request
 
 from attention_backends.calibrated import applied_calibration
 from engine_ext.handoff.checksums import Checksummer
-from engine_ext.handoff.layers import TransferLayer, state_groups
+from engine_ext.handoff.layers import TransferLayer, block_size_of, count_prompt_blocks, state_groups
 from engine_ext.handoff.secret import name_of_secret, read_secret
 from engine_ext.handoff.terms import FITTED, Terms, terms_of, with_layers
 from engine_ext.loading.identity import hashed
@@ -56,7 +55,7 @@ class PeerWorker(NixlPullConnectorWorker):
     ) -> None:
         super().__init__(config, engine_id, kv_cache_config)
         self.layers = layers
-        self.terms = terms_of(config, cache_format)
+        self.terms = terms_of(config, cache_format, block_size_of(kv_cache_config))
         self.fit = applied_calibration(config) if self.terms.calibration == FITTED else None
         self.fit_digest = self.fit.digest() if self.fit else ""
 
@@ -137,12 +136,14 @@ class PeerScheduler(NixlPullConnectorScheduler):
         terms = msgspec.structs.replace(workers[0].terms, secret=name_of_secret(self._secret))
         self.terms = with_layers(terms, layers, group_ids)
 
-    def _as_tables(self, prompt_block_ids: Sequence[int]) -> tuple[list[int], ...]:
-        """These blocks in each cache group, as vLLM would hold them. A state is followed by a block for each draft."""
-        tables = [list(prompt_block_ids) for _ in self.kv_cache_config.kv_cache_groups]
+    def _as_tables(self, block_ids: Sequence[int], num_tokens: int) -> tuple[list[int], ...]:
+        """A prompt's blocks in each cache group, as vLLM would hold them. A state is followed by one for each draft."""
+        tables = [list(block_ids[:num_blocks]) for num_blocks in count_prompt_blocks(self.kv_cache_config, num_tokens)]
         for group in self._state_groups:
             tables[group] = tables[group][-1:] * (1 + self._ssm_spec_blocks[group])
         return tuple(tables)
 
-    def _num_blocks_for(self, num_tokens: int) -> int:
-        return cdiv(num_tokens, self.terms.block_size)
+    def _count_sent_blocks(self, num_tokens: int) -> list[int]:
+        """For each cache group. One with a window or a state sends only the prompt's last blocks."""
+        whole_prompts = self._as_tables(range(num_tokens), num_tokens)
+        return [len(sent) for sent in self.get_exchange_clipped_blocks(whole_prompts)]

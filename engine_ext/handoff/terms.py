@@ -43,7 +43,7 @@ class Terms(msgspec.Struct, frozen=True):
         return Identity(self.model, self.weights_digest)
 
 
-def terms_of(config: VllmConfig, cache_format: str) -> Terms:
+def terms_of(config: VllmConfig, cache_format: str, block_size: int) -> Terms:
     """Without `layers` and `scales`, since a rank may know only some layers. Its scheduler calls `with_layers`."""
     weights = source_of_weights(config)
     if weights is None:
@@ -53,7 +53,7 @@ def terms_of(config: VllmConfig, cache_format: str) -> Terms:
         name=config.model_config.model[-_MAX_TEXT_LENGTH:],
         model=weights.fingerprint,
         cache=cache_format,
-        block_size=config.cache_config.block_size,
+        block_size=block_size,
         calibration=digest_of(config) or (FITTED if applied_calibration(config) else ""),
         weights_digest=weights.digest,
         settings=settings_of(config),

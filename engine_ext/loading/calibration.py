@@ -14,7 +14,7 @@ from vllm.transformers_utils.runai_utils import is_runai_obj_uri, runai_pull_fil
 from engine_ext.cache_format.choice import is_default_format
 from engine_ext.extend.requested import has_flag
 from engine_ext.loading.identity import compression_record, source_of_weights
-from quant_methods.formats import FP8_CACHES
+from quant_methods.formats import FITTED_CACHES
 from quant_methods.offline.calibration.file import IN_CHECKPOINT, Calibration, read_calibration
 from quant_methods.offline.checkpoint.shards import INDEX
 from quant_methods.options import CALIBRATION_OFF, NAME, Options
@@ -60,14 +60,14 @@ def _obstacle_to_calibration(config: VllmConfig, options: Options) -> str | None
     if not has_flag(config):
         return "only the guard is on; use --quantization snug"
     cache_dtype = config.cache_config.cache_dtype
-    if cache_dtype in FP8_CACHES:
+    if cache_dtype in FITTED_CACHES:
         return None
     if options.role != "both":  # Whatever its own cache, a pool needs the basis of the blocks that it exchanges.
         return None
     # The default format varies with the GPU, so a file that the user has named is accepted with any default.
     if is_default_format(config) and options.calibration != "auto":
         return None
-    return f"it is for an FP8 e4m3 cache, and this one is {cache_dtype}; remove it, or --kv-cache-dtype"
+    return f"it is for an FP8 e4m3 or a 4-bit cache, and this one is {cache_dtype}; remove it, or --kv-cache-dtype"
 
 
 def _require_same_model(config: VllmConfig, calibration: Calibration, path: str) -> None:

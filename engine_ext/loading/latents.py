@@ -17,7 +17,7 @@ from attention_backends.latent_scales import fold_into_adapters, fold_scales, is
 from engine_ext.extend.replacing import Stock, replacing
 from engine_ext.extend.requested import has_flag
 from engine_ext.loading.fit.choice import is_fitting
-from quant_methods.formats import FP8_CACHES
+from quant_methods.formats import FITTED_CACHES
 from quant_methods.offline.calibration.file import Calibration
 from quant_methods.options import Options
 
@@ -67,7 +67,7 @@ def _fold_and_process(
 def _latent_scale(config: VllmConfig, layer: Any, options: Options, calibration: Calibration | None) -> float | None:
     """None if it is to be fitted."""
     # Whatever its own cache, a pool needs the scale of the blocks that it exchanges.
-    needs_scale = layer.kv_cache_dtype in FP8_CACHES or options.role != "both"
+    needs_scale = layer.kv_cache_dtype in FITTED_CACHES or options.role != "both"
     if not needs_scale:
         return 1.0
     if calibration is not None:

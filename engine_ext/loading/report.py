@@ -11,8 +11,8 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.fused_moe_modular_method import FusedMoEModularMethod
 from vllm.platforms import current_platform
-from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
 
+from engine_ext.cache_format.capacity import tokens_held
 from engine_ext.cache_format.choice import obstacle_to_fp8
 from engine_ext.loading.calibration import digest_of
 from engine_ext.loading.worker import LoadingWorker
@@ -65,7 +65,7 @@ class ReportingWorker(LoadingWorker):
         if not kv_cache_config.kv_cache_groups:
             return "none"
         model = self.get_model()
-        num_tokens, _ = get_kv_cache_capacity(self.vllm_config, kv_cache_config)
+        num_tokens = tokens_held(self.vllm_config, kv_cache_config)
         description = f"{self._describe_cache_format()}, {num_tokens:,} tokens, on {_describe_backends(model)}"
         obstacle = obstacle_to_fp8(self.vllm_config)
         if obstacle:

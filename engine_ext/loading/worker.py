@@ -3,15 +3,19 @@
 from typing import Any
 
 import torch
+from vllm.model_executor.layers.attention import Attention
 from vllm.platforms import current_platform
 from vllm.v1.worker.worker_base import WorkerBase
 
-from attention_backends.calibrated import calibrate
+from attention_backends.calibrated import calibrate, rotate_keys
 from attention_backends.selection import require_honoured
+from engine_ext.cache_format.choice import decoding_format
 from engine_ext.extend.requested import has_flag
 from engine_ext.loading.calibration import own_calibration
+from engine_ext.loading.fit.choice import require_fit_for_int4
 from engine_ext.loading.fit.start_up import NO_FIT, fit_cache
 from engine_ext.loading.latents import folding_latent_scales
+from quant_methods.formats import INT4_CACHE
 from quant_methods.options import NAME, read_options
 
 _WEIGHT_SUFFIXES = ("weight", "weight_scale", "weight_scale_inv")
@@ -42,6 +46,11 @@ class LoadingWorker(WorkerBase):
         if self.model_config.quantization == NAME:
             _refuse_nan_weights(model)
         self.fit = fit_cache(config, self.options, self.model_runner)
+        require_fit_for_int4(config, self.options, self.fit.obstacle)
+        if decoding_format(config) == INT4_CACHE:
+            for layer in config.compilation_config.static_forward_context.values():
+                if isinstance(layer, Attention) and layer.is_draft_layer:
+                    rotate_keys(layer)
 
 
 def _refuse_nan_weights(model: torch.nn.Module) -> None:

@@ -14,7 +14,7 @@ from engine_ext.cli.eval.inputs import Inputs
 from engine_ext.cli.eval.session import predict
 from engine_ext.cli.eval.settings import Setting
 registry._run_in_subprocess = lambda function: function()
-for setting in (Setting(sys.argv[1], fp8_cache=True), Setting(sys.argv[2], experts="auto")):
+for setting in (Setting(sys.argv[1], rounds_cache=True), Setting(sys.argv[2], experts="auto")):
     print("FOUND", predict("", setting, ["--skip-tokenizer-init"], Inputs([[1, 2, 3]]), None).reason)
 """
 

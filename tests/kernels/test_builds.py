@@ -11,12 +11,16 @@ from quant_methods.kernels.tuning.tiles import TABLES
 
 from rig.processes import run_python
 
-PRODUCTS = {"few_gate_up_kernel", "few_down_kernel", "many_kernel", "attend_kernel"}  # These use the tensor cores.
+# These use the tensor cores.
+PRODUCTS = {"few_gate_up_kernel", "few_down_kernel", "many_kernel", "attend_kernel", "attend_int4_kernel"}
 OTHERS = {
     "align_kernel",
     "sum_kernel",
     "merge_kernel",
     "write_kernel",
+    "write_recent_kernel",
+    "pack_kernel",
+    "rotate_kernel",
     "stamp_kernel",
     "check_kernel",
     "check_states_kernel",

@@ -16,7 +16,7 @@ from quant_methods.kernels.tuning.tiles import Gpu
 from rig.kernels.attention_cases import FP8, AttentionCase, AttentionShape, empty_cache
 from rig.kernels.expert_cases import ExpertsCase, ExpertShape, Weights
 from rig.kernels.interpreter import repair
-from rig.kernels.kernel_cases import random_attention_cases, random_expert_cases, verify
+from rig.kernels.kernel_cases import random_attention_cases, random_expert_cases, random_int4_cases, verify
 
 pytestmark = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="needs TRITON_INTERPRET=1")
 repair()
@@ -30,6 +30,14 @@ HOPPER = Gpu("none", 90, 2)
 def test_every_tile_matches_the_reference(cases, architecture):
     repeats = 3 if architecture == 90 else 1
     for name, case in cases(Gpu("none", architecture, 2), "cpu", repeats):
+        verify(name, case)
+
+
+@pytest.mark.parametrize(
+    "architecture", [pytest.param(80, marks=pytest.mark.slow), 90, pytest.param(100, marks=pytest.mark.slow)]
+)
+def test_every_tile_of_the_4_bit_cache_matches_the_reference(architecture):
+    for name, case in random_int4_cases(Gpu("none", architecture, 2), "cpu", repeats=1):
         verify(name, case)
 
 

@@ -1,33 +1,29 @@
 """Grouped-query attention and its cache write on the CPU. The cache may be FP8, or have 16 or 32 bits."""
 
-from typing import Any
-
 import numba
 import numpy as np
 import torch
 
 from attention_backends.kernels.batch import Batch
-from attention_backends.kernels.gqa.cpu_few_rows import attend_few_rows
-from attention_backends.kernels.gqa.cpu_many_rows import attend_many_rows
-from attention_backends.kernels.gqa.cpu_task import Layout, Scales, Sizes, Task
+from attention_backends.kernels.gqa import cpu_few_rows as few
+from attention_backends.kernels.gqa import cpu_many_rows as many
+from attention_backends.kernels.gqa.cpu_task import (
+    NO_WINDOW,
+    Fields,
+    Layout,
+    Scales,
+    Sizes,
+    cut_into_runs,
+    task_and_request,
+)
 from quant_methods.kernels.simd import vectors as v
 from quant_methods.kernels.simd.launches import launch
 from quant_methods.kernels.simd.vectors import LANES, ONE, WIDE, Array
 
-# numba is slow to tell the type of a named tuple, which matters in decode. So one goes into a kernel as a plain tuple,
-# and gets its names back there.
-Fields = tuple[Any, ...]
-
-_NO_WINDOW = 1 << 40
 _NO_SINKS = np.empty(0, np.float32)
-_TASK_TOKENS = 32
-
-# A run is up to _TASK_TOKENS new tokens of one request. It makes a task under each key head. These are the columns of
-# the table of runs.
-_REQUEST, _FIRST_TOKEN, _NUM_TOKENS, _FIRST_POSITION, _NUM_COLUMNS = range(5)
 
 
-def _memory_and_layout(cache: torch.Tensor) -> tuple[torch.Tensor, Fields]:
+def memory_and_layout(cache: torch.Tensor) -> tuple[torch.Tensor, Fields]:
     """All the memory that the cache spans, as a flat tensor, and the fields of its `Layout`."""
     num_blocks, kv_heads, block_size, slot_size = cache.shape
     block_stride, head_stride, slot_stride, _ = cache.stride()
@@ -71,26 +67,8 @@ def write(
     cache: torch.Tensor, key: torch.Tensor, value: torch.Tensor, slots: torch.Tensor, k_scale: float, v_scale: float
 ) -> None:
     """As the reference. MLA passes its latent and its shorter rotary part."""
-    memory, layout = _memory_and_layout(cache)
+    memory, layout = memory_and_layout(cache)
     launch(_write, memory, layout, key.contiguous(), value.contiguous(), key.shape[-1], slots, k_scale, v_scale)
-
-
-@v.serial
-def _cut_into_runs(query_start_loc: Array, seq_lens: Array) -> Array:
-    """int64 [runs, _NUM_COLUMNS]."""
-    num_requests = len(seq_lens)
-    max_runs = num_requests + query_start_loc[num_requests] // _TASK_TOKENS
-    runs = np.empty((max_runs, _NUM_COLUMNS), np.int64)
-    num_runs = 0
-    for request in range(num_requests):
-        end = query_start_loc[request + 1]
-        for token in range(query_start_loc[request], end, _TASK_TOKENS):
-            runs[num_runs, _REQUEST] = request
-            runs[num_runs, _FIRST_TOKEN] = token
-            runs[num_runs, _NUM_TOKENS] = min(_TASK_TOKENS, end - token)
-            runs[num_runs, _FIRST_POSITION] = seq_lens[request] - (end - token)
-            num_runs += 1
-    return runs[:num_runs]
 
 
 @v.threaded
@@ -117,18 +95,21 @@ def _attend(
     layout = Layout(*layout_fields)
     sizes = Sizes(*size_fields)
     counter = v.new_counter()
-    runs = _cut_into_runs(query_start_loc, seq_lens)
+    runs = cut_into_runs(query_start_loc, seq_lens)
     score_scale, value_scale, soft_cap = scale_fields
     for _ in numba.prange(num_threads):
         scales = Scales(score_scale, value_scale, soft_cap, sinks)  # numba cannot pass an array to its threads in one.
         for task_id in v.claimed(counter, len(runs) * layout.kv_heads):
-            run = runs[task_id // layout.kv_heads]
-            task = Task(task_id % layout.kv_heads, run[_FIRST_TOKEN], run[_NUM_TOKENS], run[_FIRST_POSITION])
-            block_ids = block_table[run[_REQUEST] * table_width :]
+            task, request = task_and_request(runs, task_id, layout.kv_heads)
+            block_ids = block_table[request * table_width :]
             if task.num_tokens * sizes.group < WIDE:
-                attend_few_rows(query, cache, layout, block_ids, out, task, sizes, scales)
+                few_rows = few.start(query, layout, task, sizes)
+                few.add_context(few_rows, cache, layout, block_ids, task, sizes, scales)
+                few.finish(few_rows, out, layout.kv_heads, task, sizes, scales)
             else:
-                attend_many_rows(query, cache, layout, block_ids, out, task, sizes, scales)
+                many_rows = many.start(query, layout, task, sizes, scales)
+                many.add_context(many_rows, cache, layout, block_ids, task, sizes, scales)
+                many.finish(many_rows, out, layout.kv_heads, task, sizes, scales)
 
 
 def attend(
@@ -144,11 +125,11 @@ def attend(
     sinks: torch.Tensor | None = None,
 ) -> None:
     """As the reference. A value may be shorter than a key, as MLA's is."""
-    memory, layout = _memory_and_layout(cache)
+    memory, layout = memory_and_layout(cache)
     _, num_heads, key_size = query.shape
     group = num_heads // cache.shape[1]
     value_size = out.shape[2]
-    sizes = (group, key_size, value_size, window or _NO_WINDOW)
+    sizes = (group, key_size, value_size, window or NO_WINDOW)
     scales = (scale * k_scale, v_scale, soft_cap)
     launch(
         _attend,

@@ -4,7 +4,7 @@ It takes one row at a time, and a register's lanes are channels. Reading the cac
 save about 5% of a step, and only in a model with two query heads for each key head.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,6 +27,18 @@ from quant_methods.kernels.simd import vectors as v
 from quant_methods.kernels.simd.vectors import LANES, ONE, WIDE, Array, Offsets
 
 _REGISTERS_FOR_CHUNK = tuple(range(0, CHUNK, WIDE))
+
+
+class Rows(NamedTuple):
+    """A task's float32 state. A register may reach past a key, where the query is zero, or past a value."""
+
+    slot_size: int
+    chunk: Array  # [CHUNK, slot size]
+    scores: Array  # [CHUNK]: one row's, and then its weights.
+    queries: Array  # [rows + 1, slot size], so that rows can be read in pairs.
+    totals: Array  # Likewise: each row's sum of weight * value.
+    max_scores: Array  # [rows]
+    weight_sums: Array  # [rows, WIDE]: a row's lanes are added up only at the end.
 
 
 @v.inlined
@@ -56,17 +68,17 @@ def _score(
 
 
 @v.inlined
-def _to_weights(scores: Array, max_scores: Array, weight_sums: Array, row: int) -> Any:
+def to_weights(scores: Array, at: int, registers: Offsets, max_scores: Array, weight_sums: Array, row: int) -> Any:
     """Turns the scores into weights, and updates the row's softmax. Returns the factor for its earlier values."""
-    row_scores = v.wide_load(scores, 0, _REGISTERS_FOR_CHUNK)
+    row_scores = v.wide_load(scores, at, registers)
     old_max = max_scores[row]
     new_max = max(old_max, v.largest(row_scores))
     rescale = np.exp(old_max - new_max) if new_max > old_max else np.float32(1)
-    v.store(scores, 0, ONE, v.exp(row_scores - new_max))
+    v.store(scores, at, ONE, v.exp(row_scores - new_max))
     max_scores[row] = new_max
     weight_sum = v.wide_load(weight_sums, row * WIDE, ONE) * rescale
-    for j in range(0, CHUNK, WIDE):
-        weight_sum += v.wide_load(scores, j, ONE)
+    for j in registers:
+        weight_sum += v.wide_load(scores, at + j, ONE)
     v.store(weight_sums, row * WIDE, ONE, weight_sum)
     return rescale
 
@@ -98,52 +110,68 @@ def _add_values(
 
 
 @v.serial
-def attend_few_rows(
-    query: Array, cache: Array, layout: Layout, block_ids: Array, out: Array, task: Task, sizes: Sizes, scales: Scales
-) -> None:
-    """Fills the task's rows of `out`. `block_ids` begins with its request's row of the block table."""
+def start(query: Array, layout: Layout, task: Task, sizes: Sizes) -> Rows:
     slot_size = layout.slot_size
     num_rows = task.num_tokens * sizes.group
-    value_at = sizes.key % slot_size
-    whole_64s = sizes.value - sizes.value % 64
-    # A register may reach past a key, where the query is zero, or past a value, where the total is not read.
-    chunk = aligned_zeros(CHUNK * slot_size + WIDE)
-    scores = aligned_zeros(CHUNK)  # One row's, and then its weights.
-    queries = aligned_zeros(num_rows * slot_size)
-    totals = aligned_zeros(num_rows * slot_size)  # Each row's sum of weight * value.
-    max_scores = np.full(num_rows, LOWEST_SCORE)
-    weight_sums = aligned_zeros(num_rows * WIDE)  # A row's lanes are added up only at the end.
-
+    rows = Rows(
+        slot_size,
+        aligned_zeros(CHUNK * slot_size + WIDE),
+        aligned_zeros(CHUNK),
+        aligned_zeros((num_rows + 1) * slot_size),
+        aligned_zeros((num_rows + 1) * slot_size),
+        np.full(num_rows, LOWEST_SCORE),
+        aligned_zeros(num_rows * WIDE),
+    )
     for row in range(num_rows):
         source = index_of_row(task, layout.kv_heads, sizes.group, row) * sizes.key
         for channel in range(0, sizes.key, LANES):
-            v.store(queries, row * slot_size + channel, ONE, v.load(query, source + channel, ONE))
+            v.store(rows.queries, row * slot_size + channel, ONE, v.load(query, source + channel, ONE))
+    return rows
 
+
+@v.inlined
+def add_chunk(rows: Rows, first: int, num_positions: int, task: Task, sizes: Sizes, scales: Scales) -> None:
+    """Takes in the positions from `first` on, which are in `rows.chunk`."""
+    slot_size, chunk, scores, queries, totals, max_scores, weight_sums = rows
+    value_at = sizes.key % slot_size
+    whole_64s = sizes.value - sizes.value % 64
+    for token in range(task.num_tokens):
+        # The token sees the chunk's positions j with low <= j < high.
+        own_end = task.first_position + token + 1 - first
+        low = max(own_end - sizes.window, 0)
+        high = min(own_end, num_positions)
+        if low >= high:
+            continue
+        for row in range(token * sizes.group, (token + 1) * sizes.group):
+            at = row * slot_size
+            _score(queries, at, chunk, slot_size, sizes.key, scales, low, high, scores)
+            rescale = to_weights(scores, 0, _REGISTERS_FOR_CHUNK, max_scores, weight_sums, row)
+            for i in range(0, whole_64s, 64):
+                _add_values(
+                    totals, at + i, rescale, chunk, value_at + i, slot_size, scores, low, high, REGISTERS_FOR_64
+                )
+            for i in range(whole_64s, sizes.value, WIDE):
+                _add_values(totals, at + i, rescale, chunk, value_at + i, slot_size, scores, low, high, ONE)
+
+
+@v.serial
+def add_context(
+    rows: Rows, cache: Array, layout: Layout, block_ids: Array, task: Task, sizes: Sizes, scales: Scales
+) -> None:
+    """Takes in all that the rows see of a cache. `block_ids` begins with the request's row of the block table."""
     oldest = max(task.first_position + 1 - sizes.window, 0)
     end = task.first_position + task.num_tokens
     for first in range(oldest, end, CHUNK):
-        read_chunk(cache, layout, block_ids, task.kv_head, first, end, chunk)
-        for token in range(task.num_tokens):
-            # The token sees the chunk's positions j with low <= j < high.
-            own_end = task.first_position + token + 1 - first
-            low = max(own_end - sizes.window, 0)
-            high = min(own_end, CHUNK)
-            if low >= high:
-                continue
-            for row in range(token * sizes.group, (token + 1) * sizes.group):
-                at = row * slot_size
-                _score(queries, at, chunk, slot_size, sizes.key, scales, low, high, scores)
-                rescale = _to_weights(scores, max_scores, weight_sums, row)
-                for i in range(0, whole_64s, 64):
-                    _add_values(
-                        totals, at + i, rescale, chunk, value_at + i, slot_size, scores, low, high, REGISTERS_FOR_64
-                    )
-                for i in range(whole_64s, sizes.value, WIDE):
-                    _add_values(totals, at + i, rescale, chunk, value_at + i, slot_size, scores, low, high, ONE)
+        read_chunk(cache, layout, block_ids, task.kv_head, first, end, rows.chunk)
+        add_chunk(rows, first, CHUNK, task, sizes, scales)
 
-    for row in range(num_rows):
-        (weight_sum,) = v.sums(v.wide_load(weight_sums, row * WIDE, ONE))
-        factor = scales.values / (weight_sum + sink_weight(scales, task, sizes.group, row, max_scores[row]))
-        target = index_of_row(task, layout.kv_heads, sizes.group, row) * sizes.value
+
+@v.serial
+def finish(rows: Rows, out: Array, kv_heads: int, task: Task, sizes: Sizes, scales: Scales) -> None:
+    """Fills the task's rows of `out`."""
+    for row in range(task.num_tokens * sizes.group):
+        (weight_sum,) = v.sums(v.wide_load(rows.weight_sums, row * WIDE, ONE))
+        factor = scales.values / (weight_sum + sink_weight(scales, task, sizes.group, row, rows.max_scores[row]))
+        target = index_of_row(task, kv_heads, sizes.group, row) * sizes.value
         for channel in range(0, sizes.value, LANES):
-            v.store(out, target + channel, ONE, v.load(totals, row * slot_size + channel, ONE) * factor)
+            v.store(out, target + channel, ONE, v.load(rows.totals, row * rows.slot_size + channel, ONE) * factor)

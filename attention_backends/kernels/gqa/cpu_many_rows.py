@@ -3,7 +3,7 @@
 It takes a tile of rows at a time, and a register's lanes are rows. So no sum or maximum crosses lanes.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,6 +30,19 @@ _PASS = WIDE // 2  # Keys, or channels of the values, that one pass over a tile 
 _CHANNELS_OF_PASS = tuple(range(_PASS))
 _REGISTERS_FOR_PASS = tuple(range(0, _PASS * _TILE, WIDE))
 _HIDING_PENALTY = np.float32(1e32)  # It takes a score far below LOWEST_SCORE.
+
+
+class Rows(NamedTuple):
+    """A task's float32 state, for its rows and those that fill its last tile."""
+
+    slot_size: int
+    chunk: Array  # [CHUNK, slot size]. It also holds one row on its way in or out.
+    scores: Array  # [CHUNK, _TILE]: one tile's, and then its weights.
+    queries: Array  # [tiles, key size, _TILE]
+    totals: Array  # [tiles, value size, _TILE]: the sums of weight * value.
+    max_scores: Array  # [rows]
+    weight_sums: Array  # [rows]
+    token_of_row: Array  # [rows]
 
 
 @v.inlined
@@ -97,57 +110,75 @@ def _add_values(
 
 
 @v.serial
-def attend_many_rows(
-    query: Array, cache: Array, layout: Layout, block_ids: Array, out: Array, task: Task, sizes: Sizes, scales: Scales
-) -> None:
-    """Fills the task's rows of `out`. `block_ids` begins with its request's row of the block table."""
-    slot_size = layout.slot_size
+def start(query: Array, layout: Layout, task: Task, sizes: Sizes, scales: Scales) -> Rows:
     num_rows = task.num_tokens * sizes.group
     padded_rows = (num_rows + _TILE - 1) // _TILE * _TILE
-    value_at = sizes.key % slot_size
-    chunk = aligned_zeros(CHUNK * slot_size)  # It also holds one row on its way in or out.
-    scores = aligned_zeros(CHUNK * _TILE)  # One tile's, and then its weights.
-    queries = aligned_zeros(padded_rows * sizes.key)  # [tiles, key size, _TILE]
-    totals = aligned_zeros(padded_rows * sizes.value)  # [tiles, value size, _TILE]: the sums of weight * value.
-    max_scores = np.full(padded_rows, LOWEST_SCORE)
-    weight_sums = np.zeros(padded_rows, np.float32)
-    token_of_row = np.zeros(padded_rows, np.float32)
-
+    rows = Rows(
+        layout.slot_size,
+        aligned_zeros(CHUNK * layout.slot_size),
+        aligned_zeros(CHUNK * _TILE),
+        aligned_zeros(padded_rows * sizes.key),
+        aligned_zeros(padded_rows * sizes.value),
+        np.full(padded_rows, LOWEST_SCORE),
+        np.zeros(padded_rows, np.float32),
+        np.zeros(padded_rows, np.float32),
+    )
     for row in range(num_rows):
-        token_of_row[row] = row // sizes.group
+        rows.token_of_row[row] = row // sizes.group
         source = index_of_row(task, layout.kv_heads, sizes.group, row) * sizes.key
         for channel in range(0, sizes.key, LANES):
-            v.store(chunk, channel, ONE, v.load(query, source + channel, ONE) * scales.scores)
+            v.store(rows.chunk, channel, ONE, v.load(query, source + channel, ONE) * scales.scores)
         target = _first_channel_of(row, sizes.key)
         for channel in range(sizes.key):
-            queries[target + channel * _TILE] = chunk[channel]
+            rows.queries[target + channel * _TILE] = rows.chunk[channel]
+    return rows
 
+
+@v.serial
+def add_chunk(rows: Rows, first: int, max_positions: int, task: Task, sizes: Sizes, scales: Scales) -> None:
+    """Takes in the positions from `first` on, which are in `rows.chunk`."""
+    slot_size, chunk, scores, queries, totals, max_scores, weight_sums, token_of_row = rows
+    num_rows = task.num_tokens * sizes.group
+    value_at = sizes.key % slot_size
+    end = task.first_position + task.num_tokens
+    for row in range(0, num_rows, _TILE):
+        last_token = (min(row + _TILE, num_rows) - 1) // sizes.group
+        num_positions = min(max_positions, task.first_position + last_token + 1 - first)
+        _score(queries, row * sizes.key, chunk, num_positions, slot_size, sizes.key, scores)
+        new_max = v.wide_load(max_scores, row, _REGISTERS_FOR_TILE)
+        for j in range(num_positions):
+            position = first + j
+            score = soft_capped(v.wide_load(scores, j * _TILE, _REGISTERS_FOR_TILE), scales.soft_cap)
+            if position > task.first_position or position < end - sizes.window:  # Some rows do not see it.
+                age = v.wide_load(token_of_row, row, _REGISTERS_FOR_TILE) + (task.first_position - position)
+                score = _hide(score, age, sizes.window)
+            v.store(scores, j * _TILE, ONE, score)
+            new_max = v.maximum(new_max, score)
+        rescale = _to_weights(scores, num_positions, new_max, max_scores, weight_sums, row)
+        tile_at = row * sizes.value
+        _add_values(totals, tile_at, rescale, chunk, value_at, num_positions, slot_size, sizes.value, scores)
+
+
+@v.serial
+def add_context(
+    rows: Rows, cache: Array, layout: Layout, block_ids: Array, task: Task, sizes: Sizes, scales: Scales
+) -> None:
+    """Takes in all that the rows see of a cache. `block_ids` begins with the request's row of the block table."""
     oldest = max(task.first_position + 1 - sizes.window, 0)
     end = task.first_position + task.num_tokens
     for first in range(oldest, end, CHUNK):
-        read_chunk(cache, layout, block_ids, task.kv_head, first, end, chunk)
-        for row in range(0, num_rows, _TILE):
-            last_token = (min(row + _TILE, num_rows) - 1) // sizes.group
-            num_positions = min(CHUNK, task.first_position + last_token + 1 - first)
-            _score(queries, row * sizes.key, chunk, num_positions, slot_size, sizes.key, scores)
-            new_max = v.wide_load(max_scores, row, _REGISTERS_FOR_TILE)
-            for j in range(num_positions):
-                position = first + j
-                score = soft_capped(v.wide_load(scores, j * _TILE, _REGISTERS_FOR_TILE), scales.soft_cap)
-                if position > task.first_position or position < end - sizes.window:  # Some rows do not see it.
-                    age = v.wide_load(token_of_row, row, _REGISTERS_FOR_TILE) + (task.first_position - position)
-                    score = _hide(score, age, sizes.window)
-                v.store(scores, j * _TILE, ONE, score)
-                new_max = v.maximum(new_max, score)
-            rescale = _to_weights(scores, num_positions, new_max, max_scores, weight_sums, row)
-            tile_at = row * sizes.value
-            _add_values(totals, tile_at, rescale, chunk, value_at, num_positions, slot_size, sizes.value, scores)
+        read_chunk(cache, layout, block_ids, task.kv_head, first, end, rows.chunk)
+        add_chunk(rows, first, CHUNK, task, sizes, scales)
 
-    for row in range(num_rows):
+
+@v.serial
+def finish(rows: Rows, out: Array, kv_heads: int, task: Task, sizes: Sizes, scales: Scales) -> None:
+    """Fills the task's rows of `out`."""
+    for row in range(task.num_tokens * sizes.group):
         source = _first_channel_of(row, sizes.value)
         for channel in range(sizes.value):
-            chunk[channel] = totals[source + channel * _TILE]
-        factor = scales.values / (weight_sums[row] + sink_weight(scales, task, sizes.group, row, max_scores[row]))
-        target = index_of_row(task, layout.kv_heads, sizes.group, row) * sizes.value
+            rows.chunk[channel] = rows.totals[source + channel * _TILE]
+        weight_sum = rows.weight_sums[row] + sink_weight(scales, task, sizes.group, row, rows.max_scores[row])
+        target = index_of_row(task, kv_heads, sizes.group, row) * sizes.value
         for channel in range(0, sizes.value, LANES):
-            v.store(out, target + channel, ONE, v.load(chunk, channel, ONE) * factor)
+            v.store(out, target + channel, ONE, v.load(rows.chunk, channel, ONE) * (scales.values / weight_sum))

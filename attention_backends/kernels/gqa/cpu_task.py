@@ -2,6 +2,7 @@
 
 A task is a few tokens of one request under one key head. A row is one query head of one of those tokens, and rows are
 numbered token by token. A task goes through its context a chunk at a time, with a running softmax for each row.
+Each form has `start`, `add_context` and `finish`, which run in that order.
 """
 
 from typing import Any, NamedTuple
@@ -11,12 +12,22 @@ import numpy as np
 from quant_methods.kernels.simd import vectors as v
 from quant_methods.kernels.simd.vectors import ONE, WIDE, Array, Offsets
 
+# numba is slow to tell the type of a named tuple, which matters in decode. So one goes into a kernel as a plain tuple,
+# and gets its names back there.
+Fields = tuple[Any, ...]
+
+NO_WINDOW = 1 << 40
 CHUNK = 32  # Positions widened to float32 at a time. They stay in L1 for all of a task's rows.
 LOWEST_SCORE = np.float32(-1e30)  # It is finite, so that a row that has seen nothing yet makes no NaN.
 REGISTERS_FOR_64 = tuple(range(0, 64, WIDE))  # The offsets of the registers that hold 64 channels.
 
 _REGISTERS_FOR_16 = tuple(range(0, 16, WIDE))
 _PREFETCH_BLOCKS = 3  # How far ahead of the block being read.
+_TASK_TOKENS = 32
+
+# A run is up to _TASK_TOKENS new tokens of one request. It makes a task under each key head. These are the columns of
+# the table of runs.
+_REQUEST, _FIRST_TOKEN, _NUM_TOKENS, _FIRST_POSITION, _NUM_COLUMNS = range(5)
 
 
 class Layout(NamedTuple):
@@ -50,6 +61,30 @@ class Task(NamedTuple):
     first_token: int  # In the batch.
     num_tokens: int
     first_position: int  # Of the first token, in its request.
+
+
+@v.serial
+def cut_into_runs(query_start_loc: Array, seq_lens: Array) -> Array:
+    """int64 [runs, _NUM_COLUMNS]."""
+    num_requests = len(seq_lens)
+    max_runs = num_requests + query_start_loc[num_requests] // _TASK_TOKENS
+    runs = np.empty((max_runs, _NUM_COLUMNS), np.int64)
+    num_runs = 0
+    for request in range(num_requests):
+        end = query_start_loc[request + 1]
+        for token in range(query_start_loc[request], end, _TASK_TOKENS):
+            runs[num_runs, _REQUEST] = request
+            runs[num_runs, _FIRST_TOKEN] = token
+            runs[num_runs, _NUM_TOKENS] = min(_TASK_TOKENS, end - token)
+            runs[num_runs, _FIRST_POSITION] = seq_lens[request] - (end - token)
+            num_runs += 1
+    return runs[:num_runs]
+
+
+@v.inlined
+def task_and_request(runs: Array, task_id: int, kv_heads: int) -> tuple[Task, int]:
+    run = runs[task_id // kv_heads]
+    return Task(task_id % kv_heads, run[_FIRST_TOKEN], run[_NUM_TOKENS], run[_FIRST_POSITION]), run[_REQUEST]
 
 
 @v.inlined
@@ -89,7 +124,7 @@ def soft_capped(scores: Any, soft_cap: float) -> Any:
 
 
 @v.inlined
-def _head_start(layout: Layout, block_ids: Array, kv_head: int, block_index: int) -> int:
+def head_start(layout: Layout, block_ids: Array, kv_head: int, block_index: int) -> int:
     """Where a key head's part of one of the request's blocks begins in the cache."""
     block_id = block_ids[block_index]
     if not 0 <= block_id < layout.num_blocks:
@@ -108,12 +143,12 @@ def read_chunk(
     remaining = min(CHUNK, end - first)
     target = 0
     while remaining:
-        head_start = _head_start(layout, block_ids, kv_head, block_index)
+        head_at = head_start(layout, block_ids, kv_head, block_index)
         later_block_index = min(block_index + _PREFETCH_BLOCKS, last_block_index)
-        to_later_block = _head_start(layout, block_ids, kv_head, later_block_index) - head_start
+        to_later_block = head_start(layout, block_ids, kv_head, later_block_index) - head_at
         num_slots = min(layout.block_size - first_slot, remaining)
         for slot in range(first_slot, first_slot + num_slots):
-            source = head_start + slot * layout.slot_stride
+            source = head_at + slot * layout.slot_stride
             for channel in range(0, whole_64s, 64):
                 v.prefetch(cache, source + to_later_block + channel, (0, 32))  # A 16-bit cache has two lines here.
                 v.store(chunk, target + channel, ONE, v.wide_load(cache, source + channel, REGISTERS_FOR_64))

@@ -1,7 +1,5 @@
 """Grouped-query attention in Triton, over FP8 blocks."""
 
-import functools
-
 import torch
 
 from attention_backends.kernels.batch import Batch
@@ -40,18 +38,9 @@ def attend(
 ) -> None:
     """As the reference, with the scales on the device.
 
-    No request has more than `max_query_len` new tokens. Those with at most `max_decode_len` get a launch of their own
-    if their tile differs, since a tile for prefill would waste most of its rows on them.
+    No request has more than `max_query_len` new tokens. One that decodes has at most `max_decode_len`.
     """
     group = query.shape[1] // cache.shape[1]
-    decode_tile = tiers.at(min(max_decode_len, max_query_len) * group)
-    longest_tile = tiers.at(max_query_len * group)
     scales = Scales(scale, k_scale, v_scale)
-    run = functools.partial(
-        launch.attend, query, cache, batch, out, scales, window=window, soft_cap=soft_cap, sinks=sinks
-    )
-    if decode_tile == longest_tile:
-        run(longest_tile, min_query_len=1, max_query_len=max_query_len)
-    else:
-        run(decode_tile, min_query_len=1, max_query_len=max_decode_len)
-        run(longest_tile, min_query_len=max_decode_len + 1, max_query_len=max_query_len)
+    for tile, query_lens in launch.tiles_by_query_len(tiers, group, max_decode_len, max_query_len):
+        launch.attend(query, cache, batch, out, scales, tile, query_lens, window, soft_cap, sinks)

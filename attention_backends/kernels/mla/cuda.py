@@ -51,8 +51,7 @@ def attend(
         out,
         Scales(scale, k_scale, k_scale),
         tiers.at(max_query_len * num_heads),
-        min_query_len=1,
-        max_query_len=max_query_len,
+        query_lens=range(1, max_query_len + 1),
         query_rope=query_rope,
         lse=lse,
     )

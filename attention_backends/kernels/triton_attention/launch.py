@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -13,7 +13,7 @@ from attention_backends.kernels.triton_attention.arguments import Config, Partia
 from attention_backends.kernels.triton_attention.attend import attend_kernel
 from attention_backends.kernels.triton_attention.merge import merge
 from attention_backends.kernels.triton_attention.splits import MAX_SPLITS, RECORD_SIZE
-from quant_methods.kernels.tuning.tiles import gpu_of
+from quant_methods.kernels.tuning.tiles import Tiers, gpu_of
 
 _REGISTERS = 65536  # Of a multiprocessor.
 _WARP_SIZE = 32
@@ -79,6 +79,21 @@ def _empty_partials(query: torch.Tensor, kv_heads: int, spare_programs: int, til
     )
 
 
+def tiles_by_query_len(
+    tiers: Tiers[Tile], group: int, max_decode_len: int, max_query_len: int
+) -> list[tuple[Tile, range]]:
+    """Each launch's tile, and the numbers of new tokens of the requests that it serves.
+
+    Those with at most `max_decode_len` get a launch of their own if their tile differs, since a tile for prefill would
+    waste most of its rows on them.
+    """
+    decode_tile = tiers.at(min(max_decode_len, max_query_len) * group)
+    longest_tile = tiers.at(max_query_len * group)
+    if decode_tile == longest_tile:
+        return [(longest_tile, range(1, max_query_len + 1))]
+    return [(decode_tile, range(1, max_decode_len + 1)), (longest_tile, range(max_decode_len + 1, max_query_len + 1))]
+
+
 def attend(
     query: torch.Tensor,
     cache: torch.Tensor,
@@ -86,21 +101,39 @@ def attend(
     out: torch.Tensor,
     scales: Scales,
     tile: Tile,
-    *,
-    min_query_len: int,
-    max_query_len: int,
+    query_lens: range,
     window: int = 0,
     soft_cap: float = 0.0,
     sinks: torch.Tensor | None = None,
     query_rope: torch.Tensor | None = None,
     lse: torch.Tensor | None = None,
 ) -> None:
-    """Fills `out` and `lse` for the requests that have from `min_query_len` to `max_query_len` new tokens.
+    """Over FP8 blocks. `attend_kernel` gives the tensors' shapes."""
+    own_arguments = {"cache": cache_of(cache.view(torch.int8)), "scales": scales, "lse_ptr": lse, "sinks_ptr": sinks}
+    run(attend_kernel, query, query_rope, cache, batch, out, tile, query_lens, window, soft_cap, **own_arguments)
 
-    `attend_kernel` gives the tensors' shapes. With `query_rope`, the attention is MLA.
+
+def run(
+    kernel: Any,
+    query: torch.Tensor,
+    query_rope: torch.Tensor | None,
+    blocks: torch.Tensor,
+    batch: Batch,
+    out: torch.Tensor,
+    tile: Tile,
+    query_lens: range,
+    window: int = 0,
+    soft_cap: float = 0.0,
+    **own_arguments: Any,
+) -> None:
+    """Fills `out` for the requests that have so many new tokens. With `query_rope`, the attention is MLA.
+
+    `blocks` has the cache's shape. `own_arguments` are those of the kernel's that belong to its format.
     """
+    min_query_len = query_lens[0]
+    max_query_len = query_lens[-1]
     num_tokens, num_heads, head_size = query.shape
-    _, kv_heads, block_size, _ = cache.shape
+    _, kv_heads, block_size, _ = blocks.shape
     num_requests = len(batch.seq_lens)
     group = num_heads // kv_heads
     rope_size = 0 if query_rope is None else query_rope.shape[2]
@@ -119,14 +152,10 @@ def attend(
     assert spare_programs <= MAX_SPLITS.value, "One tile may take all the spare programs."
 
     partials = _empty_partials(query, kv_heads, spare_programs, tile)
-    attend_kernel[(kv_heads * (max_tiles + spare_programs),)](
+    kernel[(kv_heads * (max_tiles + spare_programs),)](
         query=heads_of(query),
         query_rope=None if query_rope is None else heads_of(query_rope),
-        cache=cache_of(cache.view(torch.int8)),
-        scales=scales,
         out=heads_of(out),
-        lse_ptr=lse,
-        sinks_ptr=sinks,
         partials=partials,
         config=_config(block_size, kv_heads, group, head_size, rope_size, window, soft_cap, max_requests, tile),
         query_start_loc_ptr=batch.query_start_loc,
@@ -140,5 +169,7 @@ def attend(
         num_warps=tile.warps,
         num_stages=tile.stages,
         maxnreg=_register_limit(tile),
+        **own_arguments,
     )
+    lse = own_arguments.get("lse_ptr")
     merge(partials, batch.query_start_loc, out, lse, max_tiles, min(tile.rows, max_request_rows))

@@ -1,4 +1,4 @@
-"""Attention's two products on FP8 codes, arranged for the tensor cores.
+"""Attention's two products, arranged for the tensor cores. Codes are arranged first, and then widened to FP16.
 
 With many rows, the cache is the right operand, and tensors are [ROWS, any]. With few, and always for MLA, the products
 are TRANSPOSED: the cache is the left operand, and tensors are [any, ROWS]. The codes are then widened in registers, and
@@ -11,7 +11,6 @@ that lie side by side in shared memory.
 import triton
 import triton.language as tl
 
-from attention_backends.kernels.e4m3_triton import decode
 from attention_backends.kernels.triton_attention.arguments import Config
 
 _STRIP = tl.constexpr(64)  # Bytes of a slot that are fetched together. Wider rows would share shared memory's banks.
@@ -48,7 +47,7 @@ def _permute_positions(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def arrange_query(query: tl.tensor, config: Config) -> tl.tensor:
-    """Puts the channels of a part of the query in the order that `add_scores` gives the keys'."""
+    """Puts the channels of a part of the query in the order that `arrange_keys` gives the keys'."""
     if config.TRANSPOSED:
         return _permute_channels(query.trans()).trans()
     else:
@@ -56,27 +55,50 @@ def arrange_query(query: tl.tensor, config: Config) -> tl.tensor:
 
 
 @triton.jit
-def add_scores(scores: tl.tensor, query: tl.tensor, key_codes: tl.tensor, config: Config) -> tl.tensor:
-    """scores + query . key, over one part of the head. `key_codes` is [POSITIONS, channels]."""
+def arrange_keys(codes: tl.tensor, config: Config) -> tl.tensor:
+    """For [POSITIONS, channels]."""
     if config.TRANSPOSED:
-        return tl.dot(decode(_permute_channels(key_codes)), query, scores)
+        return _permute_channels(codes)
     else:
-        return tl.dot(query, decode(key_codes).trans(), scores)
+        return codes
 
 
 @triton.jit
-def add_values(total: tl.tensor, weights: tl.tensor, value_codes: tl.tensor, config: Config) -> tl.tensor:
-    """total + weights . values, for one part of the head. `value_codes` is [POSITIONS, PART_SIZE].
+def add_scores(scores: tl.tensor, query: tl.tensor, keys: tl.tensor, config: Config) -> tl.tensor:
+    """scores + query . keys, over one part of the head."""
+    if config.TRANSPOSED:
+        return tl.dot(keys, query, scores)
+    else:
+        return tl.dot(query, keys.trans(), scores)
 
-    The channels of `total` are in an order of their own, which `restore_channel_order` undoes.
-    """
+
+@triton.jit
+def arrange_values(codes: tl.tensor, config: Config) -> tl.tensor:
+    """For [POSITIONS, PART_SIZE]. The channels take an order of their own, which `restore_channel_order` undoes."""
     if config.TRANSPOSED:
         PAIRS: tl.constexpr = config.PART_SIZE // config.WARPS // 16  # Of channels, that one thread takes.
-        by_thread = _permute_positions(value_codes).reshape(config.POSITIONS, config.WARPS, 8, PAIRS, 2)
-        operand = by_thread.permute(3, 1, 4, 2, 0).reshape(config.PART_SIZE, config.POSITIONS)
-        return tl.dot(decode(operand), _permute_positions(weights), total)
+        by_thread = _permute_positions(codes).reshape(config.POSITIONS, config.WARPS, 8, PAIRS, 2)
+        return by_thread.permute(3, 1, 4, 2, 0).reshape(config.PART_SIZE, config.POSITIONS)
     else:
-        return tl.dot(weights, decode(value_codes), total)
+        return codes
+
+
+@triton.jit
+def arrange_value_scales(scales: tl.tensor, config: Config) -> tl.tensor:
+    """From [POSITIONS], so that they multiply the arranged values."""
+    if config.TRANSPOSED:
+        return _permute_positions(scales[:, None]).trans()
+    else:
+        return scales[:, None]
+
+
+@triton.jit
+def add_values(total: tl.tensor, weights: tl.tensor, values: tl.tensor, config: Config) -> tl.tensor:
+    """total + weights . values, for one part of the head."""
+    if config.TRANSPOSED:
+        return tl.dot(values, _permute_positions(weights), total)
+    else:
+        return tl.dot(weights, values, total)
 
 
 @triton.jit

@@ -52,8 +52,8 @@ def to_logits(scores: tl.tensor, factor: tl.tensor, SOFT_CAP: tl.constexpr) -> t
 
 
 @triton.jit
-def add_positions(state: SoftmaxState, logits: tl.tensor, value_codes: tl.tuple, config: Config) -> SoftmaxState:
-    """Takes in one step's positions. `value_codes` has a tensor of [POSITIONS, PART_SIZE] for each part of the head."""
+def add_positions(state: SoftmaxState, logits: tl.tensor, values: tl.tuple, config: Config) -> SoftmaxState:
+    """Takes in one step's positions. `values` has an arranged FP16 tensor for each part of the head."""
     max_logit = tl.maximum(state.max_logit, tl.max(logits, config.POSITION_AXIS, keep_dims=True))
     weights = tl.exp2(logits - max_logit)
     rescale = tl.exp2(state.max_logit - max_logit)
@@ -66,9 +66,9 @@ def add_positions(state: SoftmaxState, logits: tl.tensor, value_codes: tl.tuple,
 
     weights = weights.to(tl.float16)
     weighted_values: tl.tuple = ()
-    for part in tl.static_range(len(value_codes)):
+    for part in tl.static_range(len(values)):
         rescaled = state.weighted_values[part] * rescale
-        weighted_values += (products.add_values(rescaled, weights, value_codes[part], config),)
+        weighted_values += (products.add_values(rescaled, weights, values[part], config),)
     return SoftmaxState(weighted_values, max_logit, weight_sum)
 
 

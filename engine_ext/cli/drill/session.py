@@ -13,6 +13,7 @@ from engine_ext.cli.drill.faults import FAULTS, NAMES, Fault, NotStaged
 from engine_ext.cli.drill.traffic import Traffic
 from engine_ext.cli.flags import parse_flags
 from engine_ext.handoff.configure import BLOCK_SIZE
+from quant_methods.formats import INT4_CACHE
 from quant_methods.options import NAME, Options, given_options, read_options
 
 # These need a pool's connector.
@@ -37,10 +38,10 @@ def _imitate_pool(arguments: EngineArgs, options: Options, drill_options: dict[s
     """Gives the engine a pool's block size and precision, which the dropped option "role" would have set."""
     drill_options["experts"] = options.experts
     arguments.block_size = arguments.block_size or BLOCK_SIZE
-    if options.role == "prefill" and arguments.kv_cache_dtype == "auto":
+    if options.role == "prefill" and arguments.kv_cache_dtype in ("auto", INT4_CACHE):
         model_dtype = arguments.create_model_config().dtype
         arguments.kv_cache_dtype = str(model_dtype).removeprefix("torch.")
-    if not arguments.kv_cache_dtype.startswith(("auto", "fp8")):
+    if not arguments.kv_cache_dtype.startswith(("auto", "fp8", INT4_CACHE)):
         drill_options["calibration"] = "off"
 
 

@@ -21,6 +21,7 @@ from engine_ext.cli.eval.measures import Predictions
 from engine_ext.cli.eval.recall import recalled
 from engine_ext.cli.eval.settings import Setting, Skipped
 from engine_ext.cli.flags import parse_flags
+from quant_methods.formats import INT4_CACHE
 from quant_methods.options import NAME, given_options
 
 _NUM_TOP_TOKENS = 256  # The engine lists this many tokens at each position.
@@ -39,8 +40,8 @@ def _users_options(arguments: EngineArgs, group_size: int | None) -> dict[str, A
     allowed = _EXPERT_OPTIONS + _CACHE_OPTIONS
     if arguments.quantization not in (None, NAME) or any(key not in allowed for key in given):
         raise ValueError(f"It sets --quantization and snug's options itself; give none but {', '.join(allowed)}.")
-    if arguments.kv_cache_dtype != "auto" and not arguments.kv_cache_dtype.startswith("fp8"):
-        raise ValueError(f"It measures an FP8 cache; remove --kv-cache-dtype {arguments.kv_cache_dtype}.")
+    if arguments.kv_cache_dtype not in ("auto", INT4_CACHE) and not arguments.kv_cache_dtype.startswith("fp8"):
+        raise ValueError(f"It measures an FP8 or a 4-bit cache; remove --kv-cache-dtype {arguments.kv_cache_dtype}.")
     if group_size:
         given.setdefault("group_size", group_size)
         if given["group_size"] != group_size:
@@ -56,7 +57,7 @@ def _options_for(setting: Setting, users_options: Mapping[str, Any]) -> dict[str
     applicable: list[str] = []
     if setting.int4_experts:
         applicable += _EXPERT_OPTIONS
-    if setting.fp8_cache:
+    if setting.rounds_cache:
         applicable += _CACHE_OPTIONS
     return options | {key: users_options[key] for key in applicable if key in users_options}
 
@@ -68,8 +69,10 @@ def _engine_arguments(setting: Setting, flags: list[str], group_size: int | None
     arguments.additional_config = {**arguments.additional_config, NAME: options}
 
     model_config = arguments.create_model_config()
-    if not setting.fp8_cache:
+    if not setting.rounds_cache:
         arguments.kv_cache_dtype = "float16" if model_config.dtype == torch.float16 else "bfloat16"
+    elif arguments.kv_cache_dtype == INT4_CACHE and setting.calibration == "off":
+        arguments.kv_cache_dtype = "auto"  # A plain row has stock vLLM's FP8, for comparison.
     arguments.max_logprobs = min(_NUM_TOP_TOKENS, model_config.get_vocab_size())
     # The cache is fitted to the whole context, so that stays as a server would have it, unless the inputs need more.
     if arguments.max_model_len in (None, _FIT_CONTEXT_TO_CACHE):
@@ -163,7 +166,7 @@ def predict(
                 f"vLLM loads this checkpoint with its own method, {method}, whose experts snug does not round"
             )
     config = arguments.create_engine_config(UsageContext.LLM_CLASS)
-    if setting.fp8_cache and not config.cache_config.cache_dtype.startswith("fp8"):
+    if setting.rounds_cache and not config.cache_config.cache_dtype.startswith(("fp8", INT4_CACHE)):
         return Skipped(f"the cache is not FP8 here, because {obstacle_to_fp8(config)}")
 
     print(f"{label}: starting the engine", file=sys.stderr)

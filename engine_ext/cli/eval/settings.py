@@ -20,7 +20,7 @@ ROWS = [REFERENCE, *(prefix + part for prefix in (PLAIN_PREFIX, "", CALIBRATED_P
 
 class Setting(NamedTuple):
     model: str
-    fp8_cache: bool = False  # Otherwise the cache has 16 bits.
+    rounds_cache: bool = False  # Otherwise the cache has 16 bits.
     # These are the options of those names.
     experts: str = "keep"
     calibration: str = "off"
@@ -82,21 +82,21 @@ def checked_settings(
 def _settings(model: str, has_experts: bool, compressed: str | None, calibration: Path | None) -> dict[str, Setting]:
     settings = {
         REFERENCE: Setting(model),
-        "plain_cache": Setting(model, fp8_cache=True),
-        "cache": Setting(model, fp8_cache=True, calibration="auto"),
+        "plain_cache": Setting(model, rounds_cache=True),
+        "cache": Setting(model, rounds_cache=True, calibration="auto"),
     }
     if has_experts:
         settings["plain_experts"] = Setting(model, experts="int4")
-        settings["plain_both"] = Setting(model, fp8_cache=True, experts="int4")
+        settings["plain_both"] = Setting(model, rounds_cache=True, experts="int4")
         settings["experts"] = Setting(model, experts="auto")
-        settings["both"] = Setting(model, fp8_cache=True, experts="auto", calibration="auto")
+        settings["both"] = Setting(model, rounds_cache=True, experts="auto", calibration="auto")
     if calibration:
-        settings["calibrated_cache"] = Setting(model, fp8_cache=True, calibration=str(calibration))
+        settings["calibrated_cache"] = Setting(model, rounds_cache=True, calibration=str(calibration))
     if compressed:
         settings["calibrated_experts"] = Setting(compressed, experts="auto")
     if has_experts and (compressed or calibration):
         settings["calibrated_both"] = Setting(
-            compressed or model, fp8_cache=True, experts="auto", calibration=str(calibration or "auto")
+            compressed or model, rounds_cache=True, experts="auto", calibration=str(calibration or "auto")
         )
     return settings
 

@@ -7,6 +7,7 @@ from typing import Any
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor.abstract import Executor
 
+from engine_ext.cache_format.capacity import RequestBlocks, blocks_of_longest_request
 from engine_ext.cli.plan.stages import Stage
 from engine_ext.cli.plan.stand_in import as_rank
 from engine_ext.extend.requested import requested_options
@@ -61,16 +62,16 @@ class CacheLayout:
             return 0
         return bytes_per_block(guarded_groups(self._config, self._cache), options.checksums)
 
-    def blocks_of_a_request(self, num_tokens: int) -> int:
-        """In all groups together. A window or a recurrent state takes no more as the request grows."""
+    def blocks_of_a_request(self, num_tokens: int) -> RequestBlocks:
+        """A window or a recurrent state takes no more as the request grows."""
         model = self._config.model_config
         model.max_model_len = num_tokens  # vLLM gives the figure for the longest request.
         try:
-            return sum(group.max_allocated_blocks_per_request(self._config) for group in self._cache.kv_cache_groups)
+            return blocks_of_longest_request(self._config, self._cache)
         finally:
             model.max_model_len = self.model_context
 
     def longest_request(self, num_blocks: int) -> int:
         """In tokens. One of the blocks is the null block."""
         lengths = range(1, self.model_context + 1)
-        return bisect.bisect_right(lengths, num_blocks - 1, key=self.blocks_of_a_request)
+        return bisect.bisect_right(lengths, num_blocks - 1, key=lambda length: self.blocks_of_a_request(length).at_peak)

@@ -46,9 +46,9 @@ def capacity_of(stages: list[Stage], model_bytes: int, usable_bytes: int, reques
         model_bytes=model_bytes,
         weight_bytes_per_gpu=max(weight_bytes),
         cache=_cache_name(stages[0]),
-        cache_bytes_per_token=round(max(layout.block_bytes) * request_blocks / request_tokens),
-        tokens=num_replicas * (num_blocks * request_tokens // request_blocks),
-        requests=num_replicas * (max(num_blocks - 1, 0) // request_blocks),
+        cache_bytes_per_token=round(max(layout.block_bytes) * request_blocks.in_decode / request_tokens),
+        tokens=num_replicas * round(request_blocks.requests_in(num_blocks) * request_tokens),
+        requests=num_replicas * int(request_blocks.requests_in(max(num_blocks - 1, 0))),
         longest_request=layout.longest_request(num_blocks),
     )
 

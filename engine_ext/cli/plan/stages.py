@@ -14,9 +14,12 @@ from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
 from vllm.v1.worker.gpu.spec_decode.eagle import utils as eagle
 from vllm.v1.worker.worker_base import WorkerBase
 
+from attention_backends.int4.recent import add_recent_layers
 from engine_ext.cli.plan.stand_in import as_rank
-from engine_ext.loading.fit.choice import is_fitting
+from engine_ext.loading.fit.choice import is_fitting, require_fit_for_int4
 from engine_ext.loading.fit.start_up import obstacle_in
+from quant_methods.formats import INT4_CACHE
+from quant_methods.options import read_options
 
 
 class Stage(WorkerBase):
@@ -35,6 +38,8 @@ class Stage(WorkerBase):
             _add_key_transforms(self.model[0], config)
             if index == parallel.pipeline_parallel_size - 1:
                 self.model.extend(_drafters(self.model[0], config))
+            if config.cache_config.cache_dtype == INT4_CACHE:
+                add_recent_layers(config)
             current_platform.update_block_size_for_backend(config)
 
     def get_kv_cache_layer_configs(self) -> dict[str, Any]:
@@ -53,7 +58,11 @@ def build_stages(arguments: EngineArgs) -> list[Stage]:
 def _add_key_transforms(model: torch.nn.Module, config: VllmConfig) -> None:
     """The fit will give each GQA key head a mean and two matrices."""
     layers = [layer for layer in model.modules() if isinstance(layer, AttentionLayerBase)]
-    if not is_fitting(config) or obstacle_in(config, model, layers):
+    if not is_fitting(config):
+        return
+    obstacle = obstacle_in(config, model, layers)
+    require_fit_for_int4(config, read_options(config.additional_config), obstacle)
+    if obstacle:
         return
     for layer in layers:
         shape = (layer.num_kv_heads, 1 + 2 * layer.head_size, layer.head_size)

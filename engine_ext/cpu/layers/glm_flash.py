@@ -57,8 +57,8 @@ class CpuPooledIndexer(SparseAttnIndexerKpool):
     ) -> torch.Tensor:
         metadata = get_forward_context().attn_metadata
         if metadata:  # There is none while vLLM profiles memory.
-            batch = metadata[self.k_cache.prefix].decode
-            ring_ids = metadata[self.tail_cache.prefix].decode.block_table[:, 0]
+            batch = metadata[self.k_cache.prefix].decode.batch
+            ring_ids = metadata[self.tail_cache.prefix].decode.batch.block_table[:, 0]
             cache = self.k_cache.kv_cache
             pooled.write(cache, self.tail_cache.kv_cache, ring_ids, keys, gate_score, compress_ape, batch)
             pooled.choose(query, weights, cache, batch, index_kpool, self.topk_tokens, self.topk_indices_buffer)

@@ -20,8 +20,8 @@ def _run_indexer(
     if metadata_by_layer:  # There is none while vLLM profiles memory.
         metadata = metadata_by_layer[layer.k_cache.prefix]
         cache = layer.k_cache.kv_cache
-        cpu.write(cache, k, metadata.slot_mapping)
-        cpu.choose(q_quant, weights, cache, metadata.decode, layer.topk_indices_buffer)
+        cpu.write(cache, k, metadata.decode.slot_mapping)
+        cpu.choose(q_quant, weights, cache, metadata.decode.batch, layer.topk_indices_buffer)
     return layer.topk_indices_buffer
 
 

@@ -46,7 +46,7 @@ class CpuKimiMla(mla.MultiHeadLatentAttention):
             return
         cache = self.kv_cache
         self.impl.do_kv_cache_update(
-            kv_c_normed, k_pe, cache, metadata.slot_mapping, self.kv_cache_dtype, self._k_scale
+            kv_c_normed, k_pe, cache, metadata.decode.slot_mapping, self.kv_cache_dtype, self._k_scale
         )
         query, query_rope = q.split([self.qk_nope_head_dim, self.qk_rope_head_dim], -1)
         query_latent = torch.einsum("thq,hql->thl", query, self.W_UK_T)

@@ -1,41 +1,14 @@
 """MLA and sparse MLA on snug's CPU kernel. Prefill reads the cache too, with the key projection in the query."""
 
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
-from vllm.v1.attention.backend import AttentionBackend, CommonAttentionMetadata, MLAAttentionImpl
+from vllm.v1.attention.backend import AttentionBackend, MLAAttentionImpl
 
-from attention_backends.gqa import GqaMetadataBuilder
-from attention_backends.kernels.batch import Batch
 from attention_backends.kernels.mla import cpu
+from attention_backends.mla import MlaMetadata, MlaMetadataBuilder
 from engine_ext.cpu.layers.gqa import CpuGqaBackend
 from quant_methods.kernels.simd.vectors import LANES
-
-
-class MlaMetadata(NamedTuple):
-    """One step's batch. vLLM's MLA layer reads the fields from `num_actual_tokens` on: to it, every token is decode."""
-
-    decode: Batch
-    slot_mapping: torch.Tensor
-    num_actual_tokens: int
-    num_decode_tokens: int
-    num_decodes: int
-    num_prefills: int = 0
-    prefill: None = None
-
-
-class MlaMetadataBuilder(GqaMetadataBuilder):
-    def build(  # type: ignore[override]
-        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
-    ) -> MlaMetadata:
-        gqa_metadata = super().build(common_prefix_len, common_attn_metadata)
-        return MlaMetadata(
-            decode=gqa_metadata.batch,
-            slot_mapping=gqa_metadata.slot_mapping,
-            num_actual_tokens=common_attn_metadata.num_actual_tokens,
-            num_decode_tokens=common_attn_metadata.num_actual_tokens,
-            num_decodes=common_attn_metadata.num_reqs,
-        )
 
 
 def _cache_and_scale(cache: torch.Tensor, k_scale: torch.Tensor) -> tuple[torch.Tensor, float]:
@@ -90,10 +63,10 @@ class CpuMlaImpl(MLAAttentionImpl):
         query = torch.cat([query_latent, query_rope], -1)
         out = query_latent.new_empty(query_latent.shape)
         if self.topk_indices_buffer is None:
-            cpu.attend(query, cache, attn_metadata.decode, out, self.scale, k_scale)
+            cpu.attend(query, cache, attn_metadata.decode.batch, out, self.scale, k_scale)
         else:
             chosen = self.topk_indices_buffer[: len(query)]
-            cpu.attend_sparse(query, cache, attn_metadata.decode, chosen, out, self.scale, k_scale)
+            cpu.attend_sparse(query, cache, attn_metadata.decode.batch, chosen, out, self.scale, k_scale)
         return out, None
 
 

@@ -7,6 +7,8 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheSpec, KVQuantMode, SparseCacheRole
 
 from attention_backends.guard.checksums.layout import Layer
+from attention_backends.int4.specs import is_packed
+from attention_backends.kernels.int4.layout import SCALE_BYTES
 from quant_methods.formats import DS_MLA_ROW_BYTES
 
 # These keep a block's FP8 values together, and then the scales of each entry. The bytes of an entry's scales:
@@ -50,15 +52,17 @@ def layers_of(runner: Any, group: int, is_sharded: bool = False) -> list[Layer]:
     layers = []
     for name, view in layer_views(runner, group, is_sharded).items():
         spec = specs[name]
-        if scale_bytes := _scale_bytes_kept_apart(modules.get(name), view):
+        if scale_bytes := _scale_bytes_kept_apart(modules.get(name), spec, view):
             layers.append(Layer(_values_and_scales(view, scale_bytes), slots_per_entry=spec.tokens_per_state))
         else:
             layers.append(Layer([view], _is_by_slot(spec), spec.tokens_per_state))
     return layers
 
 
-def _scale_bytes_kept_apart(module: Any, view: torch.Tensor) -> int:
+def _scale_bytes_kept_apart(module: Any, spec: KVCacheSpec, view: torch.Tensor) -> int:
     """0 unless it is one of the formats that are known to."""
+    if is_packed(spec):
+        return SCALE_BYTES
     entry_bytes = view.shape[-1] if view.dtype == torch.uint8 else None
     if type(module).__name__ in _INDEXERS and entry_bytes == _INDEXER_ENTRY_BYTES:
         return _INDEXER_SCALE_BYTES

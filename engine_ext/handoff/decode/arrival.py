@@ -12,7 +12,7 @@ from engine_ext.handoff.checksums import LaneChecksums
 class Arrival:
     """A handoff that a decode pool awaits."""
 
-    num_blocks: int  # Of the whole prompt.
+    num_blocks: list[int]  # Of the whole prompt, in each cache group.
     # The prefill pool's checksums by lane, as [copies, blocks]. Under a window, only the prompt's last blocks have any.
     expected: dict[str, np.ndarray]
     received: list[LaneChecksums] = field(default_factory=list)  # What this pool's ranks have reported so far.
@@ -34,7 +34,7 @@ class Arrival:
     def _first_changed_block(self, checksums: LaneChecksums) -> int | None:
         """The index of the first block whose checksum is not that of any copy in the prefill pool."""
         # The expected checksums end where the prompt does, so negative indices find them with or without a window.
-        indices_from_end = np.array(checksums.block_indices, int) - self.num_blocks
+        indices_from_end = np.array(checksums.block_indices, int) - self.num_blocks[checksums.group_id]
         copies = self.expected[checksums.lane][:, indices_from_end]
         is_unchanged = (copies == checksums.values).any(axis=0)
         if is_unchanged.all():

@@ -11,10 +11,11 @@ from vllm.utils.math_utils import cdiv
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from attention_backends.calibrated import CalibratedAttention
+from attention_backends.calibrated import is_calibrated
+from attention_backends.int4.specs import RECENT_SUFFIX
 from engine_ext.handoff.checksums import ChecksumReport, LaneChecksums, PendingChecksums, PromptBlocks
 from engine_ext.handoff.decode.rebasing import Rebasing, rebase, rebasings
-from engine_ext.handoff.layers import describe_layers, own_cache_format, typed_views
+from engine_ext.handoff.layers import count_prompt_blocks, describe_layers, own_cache_format, typed_views
 from engine_ext.handoff.peer import PeerWorker
 from engine_ext.handoff.side_channel import ask_for_fit
 from quant_methods.offline.calibration.file import LayerCalibration
@@ -53,7 +54,7 @@ class Receiver(PeerWorker):
         return f"takes {self.terms.cache} blocks, and verifies each"
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
-        self._cache_views = typed_views(self.vllm_config, kv_caches, self.layers)
+        self._cache_views = typed_views(self.vllm_config, kv_caches, self.layers, self.terms.block_size)
         super().register_kv_caches(self._cache_views)
         self._device_module = torch.get_device_module(self.checksummer.device)
         # No step uses a block before it is verified, so the sums need not wait for the main stream.
@@ -79,9 +80,10 @@ class Receiver(PeerWorker):
                 self.fit_digest[:8],
             )
             modules = self.vllm_config.compilation_config.static_forward_context
-            # A drafter's layers have no fit.
             layers = {
-                name: layer for name, layer in self.layers.items() if isinstance(modules[name], CalibratedAttention)
+                name: layer
+                for name, layer in self.layers.items()
+                if is_calibrated(modules[name.removesuffix(RECENT_SUFFIX)])
             }
             dtype = self.vllm_config.model_config.dtype
             device = self.checksummer.device
@@ -116,12 +118,12 @@ class Receiver(PeerWorker):
         for group, blocks in zip(self.kv_cache_config.kv_cache_groups, self._loaded_blocks(load), strict=False):
             block_ids = async_tensor_h2d(list(blocks.block_ids), self.checksummer.device, torch.int64)
             for name in rebasing_by_layer.keys() & group.layer_names:
-                rebase(self._cache_views[name], block_ids, rebasing_by_layer[name])
+                rebase(self._cache_views[name], block_ids, rebasing_by_layer[name], 0 in blocks.block_indices)
 
     def _loaded_blocks(self, load: ReqMeta) -> list[PromptBlocks]:
-        num_prompt_blocks = cdiv(load.remote.num_tokens, self.block_size)
+        counts = count_prompt_blocks(self.kv_cache_config, load.remote.num_tokens)
         blocks_by_group = []
-        for block_ids in load.local_block_ids:
+        for block_ids, num_prompt_blocks in zip(load.local_block_ids, counts, strict=False):
             block_indices = loaded_block_indices(len(block_ids), num_prompt_blocks, self.dcp_size, self.dcp_rank)
             blocks_by_group.append(PromptBlocks(block_ids[: len(block_indices)], block_indices))
         return blocks_by_group

@@ -11,6 +11,7 @@ from vllm.v1.request import Request
 
 from engine_ext.handoff.checksums import lanes_of, reported_checksums
 from engine_ext.handoff.decode.arrival import Arrival
+from engine_ext.handoff.layers import count_prompt_blocks
 from engine_ext.handoff.parameters import Parameters, is_signed, read_version, take_parameters, unpack_lane
 from engine_ext.handoff.peer import Introduction, PeerScheduler, Refusal
 from engine_ext.handoff.prompts import hash_media, hash_prompt, is_later_prompt, may_be_the_same_media
@@ -102,20 +103,14 @@ class DecodeSide(PeerScheduler):
         if not is_same_prompt:
             raise ValueError("they were made for another")
 
-        num_blocks = self._num_blocks_for(num_tokens)
-        num_sent_by_group = self._count_sent_blocks(num_blocks)
+        num_sent_by_group = self._count_sent_blocks(num_tokens)
         if [len(block_ids) for block_ids in parameters.remote_block_ids] != num_sent_by_group:
             raise ValueError("they do not list its blocks")
 
         expected = {}
         for lane, group_id in self._group_id_by_lane.items():
             expected[lane] = unpack_lane(manifest, lane, num_sent_by_group[group_id])
-        return Arrival(num_blocks, expected)
-
-    def _count_sent_blocks(self, num_prompt_blocks: int) -> list[int]:
-        """For each cache group. One with a window or a state sends only the prompt's last blocks."""
-        whole_prompts = self._as_tables(range(num_prompt_blocks))
-        return [len(sent) for sent in self.get_exchange_clipped_blocks(whole_prompts)]
+        return Arrival(count_prompt_blocks(self.kv_cache_config, num_tokens), expected)
 
     def _accept(self, request: Request, parameters: Parameters, arrival: Arrival | None) -> None:
         """Makes the request the handoff's reader, or a follower if the handoff has a reader already."""

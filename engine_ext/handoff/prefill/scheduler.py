@@ -11,12 +11,14 @@ import msgspec
 import numpy as np
 import zmq
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import NixlHandshakePayload
+from vllm.utils.math_utils import cdiv
 from vllm.utils.network_utils import make_zmq_path, zmq_socket_ctx
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
-from engine_ext.handoff.checksums import LaneChecksums, reported_checksums
+from engine_ext.handoff.checksums import LaneChecksums, PromptBlocks, reported_checksums
+from engine_ext.handoff.layers import count_prompt_blocks
 from engine_ext.handoff.parameters import EXPIRY_DIGITS, Manifest, pack_lane, sign, take_parameters
 from engine_ext.handoff.peer import Introduction, PeerScheduler, Refusal
 from engine_ext.handoff.prefill.staging import StagingOrder
@@ -123,7 +125,8 @@ class PrefillSide(PeerScheduler):
         self._staging_queue[request.request_id] = request
         while request.request_id not in self.shipments:
             oldest = next(iter(self._staging_queue.values()))
-            num_blocks = self._num_blocks_for(oldest.num_prompt_tokens)
+            num_tokens = oldest.num_prompt_tokens
+            num_blocks = max(cdiv(num_tokens, self.terms.block_size), *self._count_sent_blocks(num_tokens))
             if num_blocks > len(self.free_block_ids):
                 return False
             block_ids = [self.free_block_ids.popleft() for _ in range(num_blocks)]
@@ -151,14 +154,20 @@ class PrefillSide(PeerScheduler):
 
     def _order_for(self, shipment: Shipment) -> StagingOrder:
         request_id = shipment.request.request_id
-        num_prompt_blocks = len(shipment.staging_block_ids)
-        tables = self._kv_cache_manager.get_block_ids(request_id)  # One for each cache group.
-        prompt_block_ids = tuple(table[:num_prompt_blocks] for table in tables)
-        cache_block_ids = list(self.get_exchange_clipped_blocks(prompt_block_ids))  # Drops those before a window.
-        for group in self._state_groups:
-            block_size = self.kv_cache_config.kv_cache_groups[group].block_size
-            cache_block_ids[group] = [tables[group][(shipment.request.num_prompt_tokens - 1) // block_size]]
-        return StagingOrder(request_id, cache_block_ids, shipment.staging_block_ids)
+        num_tokens = shipment.request.num_prompt_tokens
+        staged_blocks = []
+        sent_ids = self.get_exchange_clipped_blocks(self._as_tables(shipment.staging_block_ids, num_tokens))
+        for block_ids, num_blocks in zip(sent_ids, count_prompt_blocks(self.kv_cache_config, num_tokens), strict=True):
+            staged_blocks.append(PromptBlocks(block_ids, range(num_blocks - len(block_ids), num_blocks)))
+
+        cache_block_ids = []
+        for group, table in enumerate(self._kv_cache_manager.get_block_ids(request_id)):
+            if group in self._state_groups:
+                block_size = self.kv_cache_config.kv_cache_groups[group].block_size
+                cache_block_ids.append([table[(num_tokens - 1) // block_size]])
+            else:
+                cache_block_ids.append([table[index] for index in staged_blocks[group].block_indices])
+        return StagingOrder(request_id, num_tokens, cache_block_ids, staged_blocks)
 
     def request_finished(self, request: Request, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
         """Returns whether vLLM is to keep the request's blocks for now, and the `kv_transfer_params` of its reply."""
@@ -169,7 +178,7 @@ class PrefillSide(PeerScheduler):
             return False, self._parameters_of_first_sample(request)
 
         # vLLM leases these blocks and lists them in the parameters, so it gets the staging buffer's for each group.
-        staging_block_ids = self._as_tables(shipment.staging_block_ids)
+        staging_block_ids = self._as_tables(shipment.staging_block_ids, request.num_prompt_tokens)
         is_leased, parameters = super().request_finished(request, staging_block_ids)
         if parameters is None:  # The request was aborted.
             self._free_shipment(request.request_id)

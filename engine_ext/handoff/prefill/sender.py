@@ -15,9 +15,11 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from attention_backends.kernels import conversion
 from attention_backends.kernels.devices import kernels_of
 from engine_ext.handoff.checksums import PendingChecksums, PromptBlocks
-from engine_ext.handoff.layers import typed_views
+from engine_ext.handoff.layers import block_size_of, typed_views
 from engine_ext.handoff.peer import PeerWorker
+from engine_ext.handoff.prefill.packing import Packer
 from engine_ext.handoff.prefill.staging import StagingBuffer, StagingOrder
+from quant_methods.formats import INT4_CACHE
 
 # While prompts wait for staging blocks, a handoff loses its own once it has gone without a decode pool's heartbeat for
 # these parts of a lease. Before the first, nobody has claimed it.
@@ -39,19 +41,21 @@ class Sender(PeerWorker):
         staging: StagingBuffer,
     ) -> None:
         self.staging = staging
-        self._cache_views = typed_views(config, kv_caches, staging.layers)
+        self._cache_views = typed_views(config, kv_caches, staging.layers, block_size_of(kv_cache_config))
         staged_config = staging.as_kv_cache_config(kv_cache_config)
         super().__init__(config, engine_id, staged_config, staging.layers, staging.cache_format)
         self._lease_seconds = config.kv_transfer_config.get_from_extra_config("kv_lease_duration", 30)
         self._heartbeat_deadlines: dict[str, float] = {}  # By the request id of each leased handoff.
         self.register_kv_caches(staging.views)
         self._conversion_kernels = kernels_of(conversion, staging.memory.device)
+        if staging.cache_format == INT4_CACHE:
+            self._packer = Packer(kv_cache_config, self._cache_views, staging.views)
         self._warm_up_conversion()
 
     def _warm_up_conversion(self) -> None:
         """Compiles the kernels, so that the first handoff does not wait for them."""
-        cache_block_ids = [[0] for _ in self.kv_cache_config.kv_cache_groups]
-        self.stage(StagingOrder("", cache_block_ids, staging_block_ids=[0])).read()
+        num_groups = len(self.kv_cache_config.kv_cache_groups)
+        self.stage(StagingOrder("", 1, [[0]] * num_groups, [PromptBlocks([0], range(1))] * num_groups)).read()
 
     def _sync_block_size_with_kernel(self) -> None:
         """vLLM would split the blocks to suit the attention kernel, but none reads the staging buffer."""
@@ -94,14 +98,13 @@ class Sender(PeerWorker):
 
     def stage(self, order: StagingOrder) -> PendingChecksums:
         """Launches the conversion of a prompt's blocks, and then their checksums. It waits for neither."""
-        num_prompt_blocks = len(order.staging_block_ids)
-        blocks_by_group = []
-        for group, cache_block_ids in zip(self.kv_cache_config.kv_cache_groups, order.cache_block_ids, strict=True):
-            first_index = num_prompt_blocks - len(cache_block_ids)  # Zero, unless it has a window or a state.
-            staging_block_ids = order.staging_block_ids[first_index:]
-            self._convert_blocks(group.layer_names, cache_block_ids, staging_block_ids)
-            blocks_by_group.append(PromptBlocks(staging_block_ids, range(first_index, num_prompt_blocks)))
-        return self.checksummer.start(order.request_id, blocks_by_group)
+        if self.staging.cache_format == INT4_CACHE:
+            self._packer.pack(order.num_tokens, order.cache_block_ids[0], *order.staged_blocks)
+        else:
+            groups = self.kv_cache_config.kv_cache_groups
+            for group, source_ids, blocks in zip(groups, order.cache_block_ids, order.staged_blocks, strict=True):
+                self._convert_blocks(group.layer_names, source_ids, blocks.block_ids)
+        return self.checksummer.start(order.request_id, order.staged_blocks)
 
     def _convert_blocks(
         self, layer_names: Sequence[str], cache_block_ids: Sequence[int], staging_block_ids: Sequence[int]

@@ -8,17 +8,27 @@ import torch
 from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
+from engine_ext.cache_format.choice import decoding_format
+from engine_ext.handoff.checksums import PromptBlocks
 from engine_ext.handoff.layers import describe_layers
+from engine_ext.handoff.prefill.packing import as_int4
+from quant_methods.formats import INT4_CACHE
 
 
 class StagingOrder(NamedTuple):
     """The scheduler's order to every rank, to stage a prompt whose last token is in this step."""
 
     request_id: str
-    # For each cache group, the blocks to read. One with a window or a state lists only the prompt's last.
+    num_tokens: int
+    # For each of this pool's cache groups, the blocks to read. One with a window or a state lists only the last.
     cache_block_ids: Sequence[Sequence[int]]
-    # One for each block of the prompt. Every layer has memory of its own, so all groups use the same ids.
-    staging_block_ids: Sequence[int]
+    # For each of the decode pool's, the blocks to fill. Every layer has memory of its own, so all use the same ids.
+    staged_blocks: Sequence[PromptBlocks]
+
+
+def as_handed_over(config: VllmConfig, kv_cache_config: KVCacheConfig) -> KVCacheConfig:
+    """A prefill pool's configuration of its cache, with the decode pool's groups."""
+    return as_int4(kv_cache_config) if decoding_format(config) == INT4_CACHE else kv_cache_config
 
 
 class StagingBuffer:
@@ -34,7 +44,7 @@ class StagingBuffer:
     ) -> None:
         self.cache_format = cache_format
         self.num_blocks = num_blocks
-        self.layers = describe_layers(config, kv_cache_config, cache_format)
+        self.layers = describe_layers(config, as_handed_over(config, kv_cache_config), cache_format)
 
         block_size = config.cache_config.block_size
         layer_bytes = [num_blocks * layer.block_bytes(block_size) for layer in self.layers.values()]

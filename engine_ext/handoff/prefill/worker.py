@@ -16,13 +16,15 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import AsyncModelRunnerOutput, KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.worker.worker_base import WorkerBase
 
+from attention_backends.int4.specs import RECENT_SUFFIX
+from attention_backends.kernels.int4.layout import RECENT_TOKENS, SLOTS_PER_FP16_ROW
 from engine_ext.extend.outputs import WrappedOutput
 from engine_ext.guard.worker.worker import GuardedWorker
 from engine_ext.handoff.checksums import ChecksumReport, PendingChecksums
 from engine_ext.handoff.layers import describe_layer
 from engine_ext.handoff.prefill.staging import StagingBuffer, StagingOrder
 from engine_ext.loading.report import ReportingWorker
-from quant_methods.formats import HANDOFF_FORMATS
+from quant_methods.formats import HANDOFF_FORMATS, INT4_CACHE
 from quant_methods.options import Options
 
 # By default the staging buffer holds the tokens of so many full steps, or the longest prompt if that is more.
@@ -63,7 +65,13 @@ class StagingWorker(WorkerBase):
         if num_tokens is None:
             step_tokens = self.scheduler_config.max_num_batched_tokens
             num_tokens = max(self.model_config.max_model_len, _DEFAULT_STAGED_STEPS * step_tokens)
-        return cdiv(num_tokens, self.cache_config.block_size)
+        return max(cdiv(num_tokens, self.cache_config.block_size), self._least_staging_blocks())
+
+    def _least_staging_blocks(self) -> int:
+        """The 4-bit cache's recent blocks are short, so even a short prompt may send this many."""
+        if self._staging_format != INT4_CACHE:
+            return 1
+        return cdiv(RECENT_TOKENS * SLOTS_PER_FP16_ROW, self.cache_config.block_size) + 1
 
     def load_model(self, **kwargs: Any) -> None:
         """vLLM gives a hybrid blocks that are as large as a state. In the decode pool's format, they are longer."""
@@ -80,13 +88,15 @@ class StagingWorker(WorkerBase):
         staged_block_bytes = 0
         cached_block_bytes = 0
         for name, layer_config in self.get_kv_cache_layer_configs().items():
-            layer = describe_layer(self.vllm_config, name, layer_config.spec, self._staging_format)
-            staged_block_bytes += layer.block_bytes(self.cache_config.block_size)
+            for staged_name in [name, name + RECENT_SUFFIX] if self._staging_format == INT4_CACHE else [name]:
+                layer = describe_layer(self.vllm_config, staged_name, layer_config.spec, self._staging_format)
+                staged_block_bytes += layer.block_bytes(self.cache_config.block_size)
             cached_block_bytes += layer_config.spec.page_size_bytes
 
         num_blocks = self._num_wanted_staging_blocks()
         if self.options.staging_tokens is None:
             num_blocks = min(num_blocks, available_bytes // (staged_block_bytes + cached_block_bytes))
+            num_blocks = max(num_blocks, self._least_staging_blocks())
         elif num_blocks * staged_block_bytes >= available_bytes:
             raise ValueError(
                 'The staging buffer leaves no memory for the cache; lower the snug option "staging_tokens".'

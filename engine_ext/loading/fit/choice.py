@@ -2,9 +2,10 @@
 
 from vllm.config import KVTransferConfig, VllmConfig
 
+from engine_ext.cache_format.choice import decoding_format
 from engine_ext.extend.releases import shares_its_weights
 from engine_ext.loading.calibration import digest_of
-from quant_methods.formats import FP8_CACHES
+from quant_methods.formats import FITTED_CACHES, INT4_CACHE
 from quant_methods.options import NAME, Options
 
 VERSION = 1  # Raise this with any change to the tokens or to the arithmetic of the fit, so that kept ones are not used.
@@ -24,11 +25,22 @@ _CONNECTORS_THAT_TELL_FITS_APART = (
 
 def choose_fit(config: VllmConfig, options: Options) -> None:
     """The cache's format and the calibration must be chosen."""
-    # A pool's blocks must be in the basis of the format in which they travel, whatever its own cache.
-    is_prefill = options.role == "prefill"
-    cache_dtype = config.additional_config[NAME].get("decode_cache") if is_prefill else config.cache_config.cache_dtype
-    if options.calibration == "auto" and not digest_of(config) and cache_dtype in FP8_CACHES:
+    if options.calibration == "auto" and not digest_of(config) and decoding_format(config) in FITTED_CACHES:
         config.additional_config[_CHOICE_KEY] = {"version": VERSION, "obstacle": _obstacle(config, options)}
+    require_fit_for_int4(config, options, obstacle_to_fit(config))
+
+
+def require_fit_for_int4(config: VllmConfig, options: Options, obstacle: str) -> None:
+    """Without the key transform, four bits ruin GQA's keys. MLA's latent is rotated in any case."""
+    if decoding_format(config) != INT4_CACHE or config.model_config.use_mla or digest_of(config):
+        return
+    if options.calibration == "off":
+        raise ValueError('The 4-bit cache needs the fit of the keys; remove the snug option "calibration": "off".')
+    if obstacle:
+        raise ValueError(
+            f"The 4-bit cache needs the fit of the keys, which cannot be made here, because {obstacle}; "
+            "use another --kv-cache-dtype."
+        )
 
 
 def is_fitting(config: VllmConfig) -> bool:

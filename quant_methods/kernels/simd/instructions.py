@@ -72,6 +72,14 @@ def larger(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
 
+def smaller(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+    return builder.select(builder.fcmp_ordered("<", a, b), a, b)
+
+
+def nan_to_zero(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    return builder.select(builder.fcmp_ordered("ord", value, value), value, value.type(0.0))
+
+
 def add_halves(builder: ir.IRBuilder, register: ir.Value) -> ir.Value:
     """A float register as `LANES` lanes with the same sum."""
     if register.type.count == LANES:
@@ -84,6 +92,8 @@ def add_halves(builder: ir.IRBuilder, register: ir.Value) -> ir.Value:
 def widen(builder: ir.IRBuilder, stored: ir.Value, dtype: types.Type) -> ir.Value:
     """A register loaded from an array of `dtype`, as float32 if that stands for a narrow float."""
     lanes = stored.type.count
+    if dtype == types.int8:
+        return builder.sext(stored, integers(lanes))
     if dtype == _BF16:  # It is the upper half of a float32.
         words = integers(lanes)
         return builder.bitcast(builder.shl(builder.zext(stored, words), words(16)), floats(lanes))
@@ -102,6 +112,8 @@ def widen(builder: ir.IRBuilder, stored: ir.Value, dtype: types.Type) -> ir.Valu
 def narrow(builder: ir.IRBuilder, value: ir.Value, dtype: types.Type) -> ir.Value:
     """A register as it is to be stored in an array of `dtype`: rounded, if that stands for a narrow float."""
     lanes = value.type.count
+    if dtype == types.int8:
+        return builder.trunc(value, integers(lanes, 8))
     if dtype == _BF16:
         return builder.trunc(_round_off_bits(builder, value, 16), integers(lanes, 16))
     if dtype == _FP16:
@@ -116,8 +128,7 @@ def _to_fp8(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     lanes = value.type.count
     words = integers(lanes)
     wide = floats(lanes)
-    is_number = builder.fcmp_ordered("ord", value, value)
-    value = builder.select(is_number, value, wide(0.0))
+    value = nan_to_zero(builder, value)
     magnitude = call(builder, f"llvm.fabs.v{lanes}f32", wide, value)
     is_in_range = builder.fcmp_ordered("<", magnitude, wide(_FP8_MAX))
     magnitude = builder.select(is_in_range, magnitude, wide(_FP8_MAX))

@@ -71,7 +71,7 @@ def _intrinsics_of_width(lanes: int) -> tuple[Any, Any, Any]:
 
     @intrinsic
     def load(_: Any, array: Any, at: Any, offsets: Any) -> Emitter:
-        """A register from each offset. Every float format arrives as float32."""
+        """A register from each offset. Every float format arrives as float32, and int8 as int32."""
 
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             stored_type = ir.VectorType(context.get_data_type(array.dtype), lanes)
@@ -81,7 +81,7 @@ def _intrinsics_of_width(lanes: int) -> tuple[Any, Any, Any]:
                 registers.append(op.widen(builder, stored, array.dtype))
             return cgutils.pack_array(builder, registers)
 
-        element = types.int32 if array.dtype == types.int32 else types.float32
+        element = types.int32 if array.dtype in (types.int32, types.int8) else types.float32
         return Vectors(element, offsets.count, lanes)(array, at, offsets), emit
 
     @intrinsic
@@ -233,7 +233,25 @@ def add_pairs(_: Any, totals: Any, rows: Any, columns: Any) -> Emitter:
     return totals(totals, rows, columns), emit
 
 
-# Reductions across lanes.
+# Across lanes.
+
+
+@intrinsic
+def unzip(_: Any, values: Any) -> Emitter:
+    """The even lanes of all the registers, and the odd ones."""
+    half = Vectors(values.element, values.count // 2, values.lanes)
+    result = types.UniTuple(half, 2)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        registers = cgutils.unpack_tuple(builder, args[0])
+        pairs = list(zip(registers[::2], registers[1::2], strict=True))
+        halves = []
+        for parity in (0, 1):
+            lanes = range(parity, 2 * values.lanes, 2)
+            halves.append(cgutils.pack_array(builder, [op.shuffle(builder, a, b, lanes) for a, b in pairs]))
+        return context.make_tuple(builder, result, halves)
+
+    return result(values), emit
 
 
 @intrinsic
@@ -313,6 +331,8 @@ def largest(_: Any, values: Any) -> Emitter:
 # Lane by lane. `vector_type` defines the operators: + - * / & << >>.
 
 maximum = binary(op.larger)
+minimum = binary(op.smaller)
+nan_to_zero = unary(types.float32, op.nan_to_zero)
 to_integer = unary(types.int32, op.nearest_integer)
 to_float = unary(types.float32, lambda builder, value: builder.sitofp(value, op.floats(value.type.count)))
 from_bits = unary(types.float32, lambda builder, value: builder.bitcast(value, op.floats(value.type.count)))
@@ -322,10 +342,14 @@ _LN_2 = 0.6931471805599453
 
 
 @inlined
+def clamp(x: Any, lowest: float, highest: float) -> Any:
+    return minimum(highest, maximum(lowest, x))
+
+
+@inlined
 def exp(x: Any) -> Any:
     """e**x to six digits, as 2**whole * e**r. It is exactly zero below -88, and stays finite above 88."""
-    power = maximum(-127.0, x * _LOG2_E)
-    power = 0.0 - maximum(-127.0, 0.0 - power)  # The minimum of it and 127.
+    power = clamp(x * _LOG2_E, -127.0, 127.0)
     whole = to_integer(power)
     r = (power - to_float(whole)) * _LN_2
     taylor_series = 1.0 + r * (1.0 + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720))))))

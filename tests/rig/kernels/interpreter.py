@@ -1,7 +1,9 @@
-"""Repairs Triton's interpreter, which does arithmetic on the bits of BF16, and converts FP8 wrongly."""
+"""Repairs Triton's interpreter, which does arithmetic on the bits of BF16, converts FP8 wrongly, and runs no PTX."""
 
 import functools
 import os
+import re
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -84,6 +86,34 @@ def _give_grid_functions_a_copy():
     InterpretedFunction.run = run
 
 
+def _permute_bytes(a, b, selector):
+    """`prmt.b32`: each of the selector's four nibbles picks one of the eight bytes of b and a."""
+    both = np.uint64(b) << np.uint64(32) | np.uint64(a)
+    picks = [selector >> 4 * place & 15 for place in range(4)]
+    assert max(picks) < 8, "a nibble's top bit would ask for the byte's sign"
+    return sum(
+        (both >> np.uint64(8 * pick) & np.uint64(255)) << np.uint64(8 * place) for place, pick in enumerate(picks)
+    )
+
+
+def _run_ptx_that_widens_bytes():
+    """For three instructions, from one register of four bytes to two of FP16."""
+    instructions = {"and": np.bitwise_and, "xor": np.bitwise_xor, "prmt": _permute_bytes}
+
+    def inline_asm(builder, text, constraints, values, types, is_pure, pack):
+        assert (constraints, pack) == ("=r,=r,r", 4)
+        (codes,) = values
+        registers = {"$2": np.ascontiguousarray(codes.data).view(np.uint32)}
+        for name, operands in re.findall(r"(\w+)\.b32 ([^;]+);", text):
+            target, *sources = operands.split(", ")
+            arguments = [registers[source] if source in registers else int(source, 0) for source in sources]
+            registers[target] = instructions[name](*arguments).astype(np.uint32)
+        halves = np.stack([registers["$0"], registers["$1"]], -1).view(np.float16).reshape(codes.data.shape)
+        return SimpleNamespace(get_result=lambda index: TensorHandle(halves, tl.float16))
+
+    InterpreterBuilder.create_inline_asm = inline_asm
+
+
 @functools.cache
 def repair():
     """Does nothing where kernels are compiled."""
@@ -91,6 +121,7 @@ def repair():
         return
     _compute_narrow_floats_in_float32()
     _index_by_item()
+    _run_ptx_that_widens_bytes()
     _give_grid_functions_a_copy()
     Autotuner._bench = lambda *args, **kwargs: [0.0]  # Timing needs a driver.
     np.seterr(all="ignore")  # Masked lanes may hold anything.

@@ -4,6 +4,7 @@ import itertools
 
 import torch
 
+from attention_backends.kernels.int4.layout import RowShape
 from attention_backends.kernels.mla import cuda as mla
 from quant_methods.kernels.experts import cuda as experts
 from quant_methods.kernels.tuning.tiles import Tiers
@@ -19,13 +20,15 @@ from rig.kernels.attention_cases import (
 from rig.kernels.checksum_cases import ChecksumsCase
 from rig.kernels.expert_cases import FORMS, ExpertsCase, Weights, random_experts
 from rig.kernels.handoff_cases import CONVERSIONS, ConversionCase, HeadChecksumsCase
-from rig.kernels.shapes import ATTENTION, EXPERTS, OTHER_EXPERTS, WITH_SINKS
+from rig.kernels.int4_cases import Int4Shape, int4_case, random_int4
+from rig.kernels.shapes import ATTENTION, EXPERTS, INT4_ATTENTION, OTHER_EXPERTS, WITH_SINKS
 from rig.kernels.tag_cases import FAULTS, GEOMETRIES, TagsCase
 
 # The models' shapes, MLA with all its heads on one rank, and GQA with wide heads.
 _ATTENTION_SHAPES = [*ATTENTION.values(), AttentionShape(128), AttentionShape(16, 2, 256)]
 # For the head size of each of those shapes, the head sizes that use the same tiles.
 _HEAD_SIZES_LIKE = {128: (128, 64, 80, 32), 256: (256, 192), mla.LATENT_SIZE: (mla.LATENT_SIZE,)}
+_INT4_SHAPES = [*INT4_ATTENTION.values(), Int4Shape(16, 8, RowShape(64)), Int4Shape(16, 2, RowShape(256))]
 
 
 def _expert_tilings(gpu):
@@ -74,6 +77,18 @@ def random_attention_cases(gpu, device, repeats):
         yield f"cache write of size {head_size}", random_write(seed, device, head_size)
 
 
+def random_int4_cases(gpu, device, repeats):
+    seeds = itertools.count()
+    for shape in _INT4_SHAPES:
+        for tile in shape.tiles(gpu).tiles:
+            for seed in itertools.islice(seeds, repeats):
+                yield f"4-bit attention, {shape.row}, seed {seed}, {tile}", random_int4(seed, device, shape.row, tile)
+
+    shape = Int4Shape(8, 2, RowShape(64))
+    yield "4-bit prefill beside decode", int4_case(shape, [1, 40, 1, 2], 200, shape.tiles(gpu), device)
+    yield "4-bit blocks past 2^31", int4_case(shape, [1, 1], 200, shape.tiles(gpu), device, num_layers=10000)
+
+
 def random_guard_cases(device, every=1):
     """Those of the guard and of a handoff. With `every` above 1, only a sample of the guard's."""
     geometries_and_faults = list(itertools.product(GEOMETRIES, FAULTS))
@@ -91,6 +106,8 @@ def build_case(shape, tile, dtype=torch.bfloat16, form=()):
     """A full-size case on the meta device, which serves to compile."""
     if isinstance(shape, AttentionShape):
         return AttentionCase(shape, empty_cache(shape, 64, "meta"), [1] * 4, 256, Tiers.only(tile), dtype)
+    if isinstance(shape, Int4Shape):
+        return int4_case(shape, [1] * 4, 256, Tiers.only(tile), "meta", dtype)
     weights = Weights(shape, dtype, "meta", 1, *form)  # Laying out each would take seconds.
     weights.panels = [part._make(tensor.expand(shape.experts, -1, -1) for tensor in part) for part in weights.panels]
     return ExpertsCase(weights, 16, tile)
@@ -113,6 +130,9 @@ def build_cases(gpu):
         for tile in shape.tiles(gpu).tiles:
             yield f"{shape.name}, {tile}", build_case(shape, tile)
         yield f"{shape.name}, write", WriteCase(shape, empty_cache(shape, 64, "meta"), 16, torch.bfloat16)
+    for shape in _INT4_SHAPES:
+        for tile in shape.tiles(gpu).tiles:
+            yield f"{shape.name}, {tile}", build_case(shape, tile)
     for geometry in GEOMETRIES:
         yield f"guard, {geometry}", TagsCase(0, "meta", geometry, "none")
     yield "checksums", ChecksumsCase(0, "meta")
