@@ -154,7 +154,7 @@ def add_chunk(rows: Rows, first: int, num_positions: int, task: Task, sizes: Siz
                 _add_values(totals, at + i, rescale, chunk, value_at + i, slot_size, scores, low, high, ONE)
 
 
-@v.serial
+@v.uncounted
 def add_context(
     rows: Rows, cache: Array, layout: Layout, block_ids: Array, task: Task, sizes: Sizes, scales: Scales
 ) -> None:

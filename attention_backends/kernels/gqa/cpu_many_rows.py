@@ -134,7 +134,7 @@ def start(query: Array, layout: Layout, task: Task, sizes: Sizes, scales: Scales
     return rows
 
 
-@v.serial
+@v.uncounted
 def add_chunk(rows: Rows, first: int, max_positions: int, task: Task, sizes: Sizes, scales: Scales) -> None:
     """Takes in the positions from `first` on, which are in `rows.chunk`."""
     slot_size, chunk, scores, queries, totals, max_scores, weight_sums, token_of_row = rows
@@ -159,7 +159,7 @@ def add_chunk(rows: Rows, first: int, max_positions: int, task: Task, sizes: Siz
         _add_values(totals, tile_at, rescale, chunk, value_at, num_positions, slot_size, sizes.value, scores)
 
 
-@v.serial
+@v.uncounted
 def add_context(
     rows: Rows, cache: Array, layout: Layout, block_ids: Array, task: Task, sizes: Sizes, scales: Scales
 ) -> None:

@@ -86,7 +86,7 @@ def _read_first_tokens(cache: Packed, row_size: int, num_tokens: int, chunk: Arr
             v.store(chunk, token * row_size + i, ONE, v.wide_load(cache.fp16, codes_at // 2 + i, ONE))
 
 
-@v.serial
+@v.uncounted
 def _read_packed(cache: Packed, row_size: int, first_slot: int, num_slots: int, chunk: Array, scales: Array) -> None:
     """Widens slots of one block into `chunk`, with `scales` for scratch. It reads the scales of four at a time."""
     shape = cache.shape
@@ -107,7 +107,7 @@ def _read_packed(cache: Packed, row_size: int, first_slot: int, num_slots: int, 
             v.store(chunk, target + shape.head_size + i, ONE, rope * scales[2 * slot + 1])
 
 
-@v.serial
+@v.uncounted
 def _add_older_to_many_rows(rows: many.Rows, cache: Packed, task: Task, sizes: Sizes, scales: Scales) -> None:
     """The rows share each chunk, so it is widened once."""
     end = task.first_position + task.num_tokens
@@ -153,7 +153,7 @@ def _to_scaled_weights(
     return rescale
 
 
-@v.serial
+@v.uncounted
 def _add_packed_to_two_rows(
     rows: few.Rows, row: int, has_second: bool, cache: Packed, first_slot: int, end: int, score_scale: float
 ) -> None:
@@ -189,7 +189,7 @@ def _add_packed_to_two_rows(
             v.store(rows.totals, total_at + rows.slot_size, ONE, second)
 
 
-@v.serial
+@v.uncounted
 def _add_older_to_few_rows(rows: few.Rows, cache: Packed, task: Task, sizes: Sizes, scales: Scales) -> None:
     """For GQA. Two rows of a token share the work of widening."""
     end = task.first_position + task.num_tokens

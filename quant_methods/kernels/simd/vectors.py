@@ -43,6 +43,8 @@ numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
 serial = numba.njit(cache=True, nogil=True, error_model="numpy")
 threaded = numba.njit(cache=True, nogil=True, error_model="numpy", parallel=True)
 inlined = numba.njit(error_model="numpy", forceinline=True)
+# As `serial`, for a kernel that makes no array. Counting the references to a tuple of arrays can take half of its time.
+uncounted = numba.njit(cache=True, nogil=True, error_model="numpy", _nrt=False)
 
 _INTEGER_DTYPES = {torch.bfloat16: torch.uint16, torch.float16: torch.int16, torch.float8_e4m3fn: torch.uint8}
 
