@@ -7,7 +7,7 @@ TESTS = ["pytest>=9", "hypothesis", "flashinfer-python", "httpx", "pillow", "pyy
 setup(
     name="vllm-snug",
     version="0.2.0",
-    description="INT4 routed experts, an FP8 KV cache and a cache guard for vLLM",
+    description="INT4 routed experts, an FP8 or 4-bit KV cache and a cache guard for vLLM",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     license="Apache-2.0",

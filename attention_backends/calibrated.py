@@ -12,7 +12,7 @@ from vllm.model_executor.layers.attention import Attention, ChunkedLocalAttentio
 from vllm.model_executor.models.utils import extract_layer_index
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-from attention_backends.kernels.int4.reference import rotate
+from attention_backends.kernels.int4.codec import rotate
 from attention_backends.kernels.keys import reference
 from attention_backends.latent_scales import is_mla
 from quant_methods.formats import FP8_CACHES

@@ -6,8 +6,7 @@
 Let pip compile llama-cpp-python, which takes some minutes: a ready-made build may lack this processor's instructions.
 
 The first run converts the model to a GGUF file with Q4_0 experts, which like snug's take 4.5 bits a weight, and the
-other matrices in BF16. The file serves for timing only. It has no tokenizer, and the rows of the queries and the keys
-are not reordered for llama.cpp's rotary embedding. Each figure is the better of flash attention on and off.
+other matrices in BF16. It has no tokenizer. Each figure is the better of flash attention on and off.
 """
 
 import argparse
@@ -22,6 +21,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 try:
     import gguf
@@ -76,7 +77,12 @@ def _add_tensor(writer: Any, name: str, tensor: Any, tensor_type: Any) -> None:
     writer.add_tensor(f"{name}.weight", data, raw_dtype=tensor_type)
 
 
-def _add_layer(writer: Any, weights: dict[str, Any], layer: int) -> None:
+def _with_pairs_together(weight: Any, head_size: int) -> Any:
+    """transformers' rotary embedding pairs the two halves of a head, and llama.cpp's pairs neighbours."""
+    return weight.unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)
+
+
+def _add_layer(writer: Any, weights: dict[str, Any], layer: int, head_size: int) -> None:
     def source(name: str) -> Any:
         return weights[f"model.layers.{layer}.{name}.weight"]
 
@@ -84,8 +90,8 @@ def _add_layer(writer: Any, weights: dict[str, Any], layer: int) -> None:
         _add_tensor(writer, f"blk.{layer}.{name}", tensor, tensor_type)
 
     add("attn_norm", source("input_layernorm"), _NORMS_AND_ROUTERS)
-    add("attn_q", source("self_attn.q_proj"), _MATRICES)
-    add("attn_k", source("self_attn.k_proj"), _MATRICES)
+    add("attn_q", _with_pairs_together(source("self_attn.q_proj"), head_size), _MATRICES)
+    add("attn_k", _with_pairs_together(source("self_attn.k_proj"), head_size), _MATRICES)
     add("attn_v", source("self_attn.v_proj"), _MATRICES)
     add("attn_output", source("self_attn.o_proj"), _MATRICES)
 
@@ -115,7 +121,7 @@ def convert(model: str, path: Path) -> None:
     _add_tensor(writer, "token_embd", weights["model.embed_tokens.weight"], _MATRICES)  # The output layer shares it.
     _add_tensor(writer, "output_norm", weights["model.norm.weight"], _NORMS_AND_ROUTERS)
     for layer in range(config["num_hidden_layers"]):
-        _add_layer(writer, weights, layer)
+        _add_layer(writer, weights, layer, config["hidden_size"] // config["num_attention_heads"])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -137,7 +143,21 @@ class Engine:
         self.batch.n_tokens = 0
         for sequence in sequences:
             for token_index in range(num_new_tokens):
-                self._append_token(sequence, wants_logits=token_index == num_new_tokens - 1)
+                token = random.randrange(self.vocab_size)
+                self._append_token(sequence, token, wants_logits=token_index == num_new_tokens - 1)
+        return self._decode()
+
+    def logits_of(self, tokens: list[int]) -> np.ndarray:
+        """[tokens, vocabulary], from an empty cache."""
+        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self.llama_context), False)
+        self.lengths = [0] * NUM_PROMPTS
+        self.batch.n_tokens = 0
+        for token in tokens:
+            self._append_token(0, token, wants_logits=True)
+        self._decode()
+        return np.ctypeslib.as_array(llama_cpp.llama_get_logits(self.llama_context), (len(tokens), self.vocab_size))
+
+    def _decode(self) -> float:
         started = time.perf_counter()
         status = llama_cpp.llama_decode(self.llama_context, self.batch)
         llama_cpp.llama_synchronize(self.llama_context)
@@ -146,9 +166,9 @@ class Engine:
             sys.exit(f"llama_decode failed with status {status}; its log is above.")
         return seconds
 
-    def _append_token(self, sequence: int, wants_logits: bool) -> None:
+    def _append_token(self, sequence: int, token: int, wants_logits: bool) -> None:
         row = self.batch.n_tokens
-        self.batch.token[row] = random.randrange(self.vocab_size)
+        self.batch.token[row] = token
         self.batch.pos[row] = self.lengths[sequence]
         self.batch.n_seq_id[row] = 1
         self.batch.seq_id[row][0] = sequence
@@ -158,8 +178,9 @@ class Engine:
 
 
 @contextlib.contextmanager
-def start(path: Path, context: int, flash_attention: bool) -> Iterator[Engine]:
+def start(path: Path, context: int, flash_attention: bool, is_cache_q4_0: bool = False) -> Iterator[Engine]:
     """The engine runs on every core that this process may use."""
+    llama_cpp.llama_backend_init()
     params = llama_cpp.llama_context_default_params()
     params.n_seq_max = NUM_PROMPTS
     params.n_ctx = NUM_PROMPTS * (context + _SPARE_POSITIONS)
@@ -170,6 +191,8 @@ def start(path: Path, context: int, flash_attention: bool) -> Iterator[Engine]:
         params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED
     else:
         params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
+    if is_cache_q4_0:
+        params.type_k = params.type_v = llama_cpp.GGML_TYPE_Q4_0
 
     with contextlib.ExitStack() as stack:
         model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
@@ -208,22 +231,23 @@ def time_llama_cpp(path: Path, context: int, flash_attention: bool) -> Rates:
         }
 
 
-def default_gguf(model: str) -> Path:
+def converted(model: str, path: Path | None = None) -> Path:
+    """The model's GGUF file, which is made if it is not there."""
     name = re.sub(r"[^\w.-]+", "_", model).strip("._")
-    return CLONE / "build" / "llama_cpp" / f"{name}.gguf"
+    path = path or CLONE / "build" / "llama_cpp" / f"{name}.q4_0.gguf"
+    if not path.exists():
+        print(f"Converting {model} to {path}", file=sys.stderr)
+        convert(model, path)
+    return path
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add_shared_arguments(parser)
     args = parser.parse_args()
-    path = args.gguf or default_gguf(args.model)
-    if not path.exists():
-        print(f"Converting {args.model} to {path}", file=sys.stderr)
-        convert(args.model, path)
+    path = converted(args.model, args.gguf)
 
     random.seed(0)
-    llama_cpp.llama_backend_init()
     without_flash = time_llama_cpp(path, args.context, flash_attention=False)
     with_flash = time_llama_cpp(path, args.context, flash_attention=True)
     rates = {name: max(without_flash[name], with_flash[name]) for name in FIGURES}

@@ -107,9 +107,8 @@ def soak(folder: Path, args: argparse.Namespace, user_flags: list[str]) -> Findi
     from rig.models.checkpoints import SMOL, save_tiny  # Imported late, so that --help does not wait for torch.
 
     model = args.model or save_tiny(folder / "model")
-    flags = ["--tokenizer", args.model or SMOL, *user_flags]
-    flags += ["--quantization", "snug", "--block-size", "16", "--max-model-len", "256"]
-    flags += ["--num-gpu-blocks-override", str(args.blocks)]
+    flags = ["--tokenizer", args.model or SMOL, "--quantization", "snug", "--max-model-len", "256"]
+    flags += ["--num-gpu-blocks-override", str(args.blocks), *user_flags]
     # By default both ends drop an idle connection after 5 s, so on busy cores a request may meet one that is closing.
     with serve(folder, model, *flags, VLLM_HTTP_TIMEOUT_KEEP_ALIVE="600") as client:
         url = str(client.base_url)
@@ -140,7 +139,7 @@ def main() -> None:
     )
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--minutes", type=float, default=30)
-    parser.add_argument("--blocks", type=int, default=160, help="of 16 tokens")
+    parser.add_argument("--blocks", type=int, default=160, help="of the cache")
     args, user_flags = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as folder:
         findings = soak(Path(folder), args, user_flags)

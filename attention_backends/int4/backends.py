@@ -145,7 +145,7 @@ class CapturedMlaBuilder(CapturedBuilder, MlaMetadataBuilder):
 class Int4Backend(AttentionBackend):
     """Each takes the name of a stock backend, because a spawned engine unpickles it before any plugin has run."""
 
-    supported_dtypes: ClassVar = [torch.bfloat16, torch.float16, torch.float32]
+    supported_dtypes: ClassVar = [torch.bfloat16, torch.float16, torch.float32]  # The last is for the CPU.
     supported_kv_cache_dtypes: ClassVar = [INT4_CACHE]
     forward_includes_kv_cache_update = False
 

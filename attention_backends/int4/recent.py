@@ -11,7 +11,6 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.attention.backend import AttentionBackend
 from vllm.v1.kv_cache_interface import KVCacheLayerConfig
 
-from attention_backends.calibrated import CalibratedAttention
 from attention_backends.int4.backends import Int4Impl, RecentBackend
 from attention_backends.int4.specs import RECENT_SUFFIX, packed_spec, recent_config
 from quant_methods.formats import int4_cache_refusal
@@ -43,7 +42,7 @@ def add_recent_layers(config: VllmConfig) -> None:
     }
     for name, owner in owners.items():
         # A subclass may write its cache by a kernel of its own.
-        if type(owner) not in (Attention, CalibratedAttention, MLAAttention) or not isinstance(owner.impl, Int4Impl):
+        if type(owner) not in (Attention, MLAAttention) or not isinstance(owner.impl, Int4Impl):
             raise ValueError(int4_cache_refusal(f"layers of the kind {type(owner).__name__}"))
         if owner.kv_sharing_target_layer_name is not None:
             raise ValueError(int4_cache_refusal("layers that share their cache"))

@@ -106,6 +106,12 @@ CALLABLES: dict[str, str] = {
         "self kv_c_normed k_pe kv_cache slot_mapping kv_cache_dtype k_scale skip_scale"
     ),
     "vllm.v1.attention.backend:MLAAttentionImpl.forward_mqa": "self q kv_c_and_k_pe_cache attn_metadata layer",
+    # The 4-bit cache.
+    "vllm.config.cache:register_kv_cache_dtype": "name",
+    "vllm.v1.attention.backend:AttentionBackend.customize_spec": "spec",
+    "vllm.v1.attention.backend:MLAAttentionImpl.reserve_workspace": "self",
+    "vllm.model_executor.layers.attention.attention:get_attention_context": "layer_name",
+    "vllm.model_executor.layers.attention_layer_base:AttentionLayerBase.get_kv_cache_config": "self vllm_config",
     # The guard, in the scheduler.
     "vllm.v1.core.sched.scheduler:Scheduler.schedule": "self throttle_prefills",
     "vllm.v1.core.sched.scheduler:Scheduler.update_from_output": "self scheduler_output model_runner_output",
@@ -327,6 +333,8 @@ ATTRIBUTES: dict[str, str] = {
     "vllm.v1.executor.multiproc_executor:WorkerProc": "use_async_scheduling async_output_queue",
     "vllm.v1.engine.async_llm:AsyncLLM": "output_processor",
     "vllm.v1.engine.llm_engine:LLMEngine": "output_processor",
+    "vllm.config.compilation:PassConfig": "fuse_rope_kvcache_cat_mla",
+    "vllm.v1.worker.gpu.spec_decode.speculator_config": "projects_context_kv",
     "vllm.model_executor.layers.attention_layer_base": "is_draft_layer",
     "vllm.v1.core.block_pool:BlockPool": "cached_block_hash_to_block hash_block_size",
     "vllm.v1.core.single_type_kv_cache_manager": (

@@ -18,13 +18,20 @@ from quant_methods.kernels.tuning.tiles import Gpu, Tiers
 from rig.kernels.attention_cases import FP8, AttentionCase, empty_cache
 
 # The values that tuning may try for each field of a tile.
-_TILE_RANGES = {
+TILE_RANGES = {
     "rows": (8, 16, 32, 64, 128),
     "positions": (32, 64, 128),
     "warps": (2, 4, 8),
     "stages": (2, 3, 4, 5),
     "resident": (1, 2, 3, 4, 6, 8),
 }
+
+
+def shuffled(block_ids: torch.Tensor, *shape: int) -> torch.Tensor:
+    """If there are too few to fill the shape, this goes through them again in another order."""
+    count = math.prod(shape)
+    passes = [torch.randperm(len(block_ids), device="cuda") for _ in range(0, count, len(block_ids))]
+    return block_ids[torch.cat(passes)[:count]].view(shape)
 
 
 class AttentionBench:
@@ -46,18 +53,12 @@ class AttentionBench:
     def tiers(self, gpu: Gpu) -> Tiers[Tile]:
         return self.shape.tiles(gpu)
 
-    def _shuffled_block_ids(self, count: int) -> torch.Tensor:
-        """If the cache has too few blocks, this goes through them again in another order."""
-        num_blocks = len(self.cache)
-        passes = [torch.randperm(num_blocks, device="cuda") for _ in range(0, count, num_blocks)]
-        return torch.cat(passes)[:count]
-
     def _work(self, batch: int, context: int, query_len: int = 1) -> Work:
         nbytes = batch * context * self.token_bytes
         num_cases = copies_past_l2(nbytes)
         blocks_per_case = batch * (context // self.shape.block_size)
         cases = []
-        for block_ids in self._shuffled_block_ids(num_cases * blocks_per_case).chunk(num_cases):
+        for block_ids in shuffled(torch.arange(len(self.cache), device="cuda"), num_cases, blocks_per_case):
             case = AttentionCase(self.shape, self.cache, [query_len] * batch, context, tiers=None)
             case.fill_batch(case.query_lens, [context] * batch, block_ids)
             case.cache_scales.fill_(1)
@@ -99,7 +100,7 @@ class AttentionBench:
         return tile.rows <= max(2 * limit, 8)
 
     def neighbours(self, tile: Tile) -> list[Tile]:
-        return varied(tile, **_TILE_RANGES)
+        return varied(tile, **TILE_RANGES)
 
     def launcher(self, case: Any, tiers: Tiers[Tile]) -> Callable[[], torch.Tensor]:
         def launch() -> torch.Tensor:

@@ -8,7 +8,7 @@ from gpu_checks.plan import Plan
 from gpu_checks.report import Report
 from gpu_checks.timing import capture
 
-from rig.kernels.kernel_cases import random_attention_cases, random_expert_cases, random_guard_cases
+from rig.kernels.kernel_cases import random_attention_cases, random_expert_cases, random_guard_cases, random_int4_cases
 
 
 def _check_case(case: Any) -> None:
@@ -24,6 +24,8 @@ def check(report: Report, plan: Plan, compiler: Compiler) -> None:
     kinds: dict[str, Cases] = {"guard": partial(random_guard_cases, every=13 if plan.rehearsal else 1)}
     if plan.attention:
         kinds["attention"] = partial(random_attention_cases, report.gpu, repeats=plan.repeats)
+    if plan.int4_attention:
+        kinds["4-bit attention"] = partial(random_int4_cases, report.gpu, repeats=plan.repeats)
     if plan.experts:
         kinds["experts"] = partial(random_expert_cases, report.gpu, repeats=plan.repeats)
     for kind, cases in kinds.items():

@@ -14,14 +14,15 @@ from vllm.v1.metrics.reader import Counter
 from engine_ext.cli.drill.faults import FAULTS, NEW_TOKENS, add
 from engine_ext.plugin import register
 from gpu_checks import features
-from gpu_checks.features import SNUG_KERNELS
+from gpu_checks.features import INT4_CACHE, SNUG_KERNELS
 from gpu_checks.plan import Model, Plan
 from gpu_checks.probe import probing
 from gpu_checks.report import Report
 
-from rig.engines import TINY, Traffic, rounding_of, scheduler_of, score, start
+from rig.engines import TINY, Traffic, fits_of, rounding_of, scheduler_of, score, start
 from rig.logs import listening
 from rig.models.checkpoints import add_mtp_layer, random_tokens, save_tiny
+from rig.models.int4_cache import assert_rounds_as_documented
 from rig.outcomes import assert_caught
 from rig.sound_traffic import mixed_traffic
 from rig.tolerances import assert_agrees
@@ -110,6 +111,16 @@ class Checks:
             assert self.rehearsal or all(events), f"preemptions, aborts and prefix hits were {events}"
             assert not log.messages, log.text
 
+    def with_the_4_bit_cache(self) -> None:
+        """Under graphs. It is in FP16, in which it can be told from an engine that rounds otherwise."""
+        prompt_length, num_new_tokens, arrivals, longest = (120, 8, 3, 4) if self.rehearsal else (300, 400, 60, 200)
+        with start(self.checkpoint, {"experts": "keep"}, self.limits | INT4_CACHE, dtype="float16") as llm:
+            with listening() as log:
+                tokens, logprobs = score(llm, random_tokens(0, prompt_length), num_new_tokens)
+                mixed_traffic(llm, 1, arrivals, longest)
+            assert not log.messages, log.text
+            assert_rounds_as_documented(self.checkpoint, tokens, logprobs, fits_of(llm)[0], torch.float16, "cuda")
+
     def on_vllms_experts(self) -> None:
         """On a GPU, this engine also has vLLM's extensible cache, which a rehearsal cannot map."""
         limits = self.limits
@@ -180,6 +191,8 @@ def check(report: Report, plan: Plan) -> None:
                 checks.under_speculation()
             with checks.attempt("under pressure"):
                 checks.under_pressure()
+            with checks.attempt("with the 4-bit cache"):
+                checks.with_the_4_bit_cache()
             features.measure(report, plan, name, checkpoint)
             with checks.attempt("on vLLM's experts"):
                 checks.on_vllms_experts()

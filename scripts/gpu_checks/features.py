@@ -18,6 +18,7 @@ from rig.engines import TINY, Traffic, start
 from rig.models.checkpoints import random_tokens
 
 SNUG_KERNELS = {"expert_kernels": "snug", "attention_kernels": "snug"}
+INT4_CACHE = {"kv_cache_dtype": "snug_int4", "block_size": None}
 
 # Ratios of snug's time to the other kernel's. Anything between the two may be noise.
 _FASTER = 0.98
@@ -37,6 +38,7 @@ _SETTINGS = {
     "guard off": Setting(SNUG_KERNELS | {"guard": "off"}, {}),
     _STOCK_EXPERTS: Setting(SNUG_KERNELS | {"expert_kernels": "stock"}, {}),
     _STOCK_ATTENTION: Setting(SNUG_KERNELS | {"attention_kernels": "stock"}, {}),
+    "4-bit cache": Setting(SNUG_KERNELS, INT4_CACHE),
     "BF16 experts": Setting({"experts": "keep", "attention_kernels": "snug"}, {}),
     "BF16 cache": Setting(SNUG_KERNELS | {"attention_kernels": "stock"}, {"kv_cache_dtype": "bfloat16"}),
     "without snug": Setting(None, {"quantization": None}),

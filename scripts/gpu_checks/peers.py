@@ -11,6 +11,7 @@ from typing import Any
 from gpu_checks import attention_peers, expert_peers
 from gpu_checks.attention import AttentionBench
 from gpu_checks.bench import COPY, TOLERANCE, Bench, Launcher, Work, measure
+from gpu_checks.int4_attention import FP8, Int4Bench
 from gpu_checks.report import Report
 from quant_methods.kernels.tuning.tiles import Tiers
 
@@ -18,6 +19,8 @@ _PEER_TOLERANCE = 0.25  # Some peers round the query to FP8. A peer that is call
 
 
 def _start_peers(report: Report, bench: Bench, has_vllm: bool, stack: contextlib.ExitStack) -> dict[str, Launcher]:
+    if isinstance(bench, Int4Bench):  # No other kernel reads its cache.
+        return {}
     module: Any = attention_peers if isinstance(bench, AttentionBench) else expert_peers
     peers = dict(module.IN_TORCH)
     if has_vllm:
@@ -58,6 +61,8 @@ def compare(report: Report, model: str, bench: Bench, tiers: Tiers[Any], has_vll
             for name, launcher in peer_launchers.items():
                 with report.attempt(f"{name} for {bench.shape.name} at {work.label}", required=False):
                     peer_times[name] = measure(bench, work, launcher, _PEER_TOLERANCE)
+            if isinstance(bench, Int4Bench):
+                peer_times[FP8] = bench.time_in_fp8(work, report.gpu)
             share_of_copy = 1e6 * work.nbytes / our_time / report.bandwidth
             row = {
                 **work.label,

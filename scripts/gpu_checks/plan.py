@@ -3,9 +3,12 @@
 import sys
 from typing import Any, NamedTuple
 
+from attention_backends.kernels.int4.layout import RowShape
+
 from rig.kernels.attention_cases import AttentionShape
 from rig.kernels.expert_cases import ExpertShape
-from rig.kernels.shapes import ATTENTION, EXPERTS
+from rig.kernels.int4_cases import Int4Shape
+from rig.kernels.shapes import ATTENTION, EXPERTS, INT4_ATTENTION
 
 
 class Model(NamedTuple):
@@ -26,6 +29,7 @@ class Plan(NamedTuple):
     rehearsal: bool
     experts: dict[str, ExpertShape]  # By the names of the models that have the shape.
     attention: dict[str, AttentionShape]  # Likewise.
+    int4_attention: dict[str, Int4Shape]  # Likewise.
     models: dict[str, Model]
     batches: tuple[int, ...]  # In ascending order.
     contexts: tuple[int, ...]  # Likewise.
@@ -38,16 +42,17 @@ class Plan(NamedTuple):
         """Keeps the shapes and the models whose names contain `only`, and exits if that leaves no work."""
         experts = _matching(only, self.experts, "experts")
         attention = _matching(only, self.attention, "attention")
+        int4_attention = _matching(only, self.int4_attention, "4-bit attention")
         models = _matching(only, self.models)
         if for_engines:
             has_work = bool(models)
             choices = list(self.models)
         else:
-            has_work = bool(experts or attention)
-            choices = [*self.models, "experts", "attention"]
+            has_work = bool(experts or attention or int4_attention)
+            choices = [*self.models, "experts", "attention", "4-bit"]
         if not has_work:
             sys.exit(f"--only {only} matches nothing; use part of one of these: {', '.join(choices)}.")
-        return self._replace(experts=experts, attention=attention, models=models)
+        return self._replace(experts=experts, attention=attention, int4_attention=int4_attention, models=models)
 
 
 def _matching(only: str, by_name: dict[str, Any], kernel: str = "") -> dict[str, Any]:
@@ -62,6 +67,7 @@ FULL = Plan(
     rehearsal=False,
     experts=EXPERTS,
     attention=ATTENTION,
+    int4_attention=INT4_ATTENTION,
     models={
         "Qwen3-30B-A3B": Model("qwen", EXPERTS["Qwen3-30B-A3B"], _GQA, _FULL_WIDTH),
         "Kimi K2.5": Model("mla", EXPERTS["Kimi K2.5"], _MLA, _FULL_WIDTH_MLA),
@@ -83,6 +89,7 @@ REHEARSAL = Plan(
     rehearsal=True,
     experts={"small GQA, small MLA": _SMALL_EXPERTS},
     attention={"small MLA": _SMALL_MLA, "small GQA": _SMALL_GQA},
+    int4_attention={"small MLA": Int4Shape(8), "small GQA": Int4Shape(4, 1, RowShape(64))},
     models={
         "small MLA": Model("mla", _SMALL_EXPERTS, _SMALL_MLA, _ONE_LAYER),
         "small GQA": Model("qwen", _SMALL_EXPERTS, _SMALL_GQA, _ONE_LAYER),

@@ -15,6 +15,7 @@ from gpu_checks.attention import AttentionBench
 from gpu_checks.bench import Bench
 from gpu_checks.builds import Compiler
 from gpu_checks.experts import ExpertsBench
+from gpu_checks.int4_attention import Int4Bench
 from gpu_checks.plan import FULL, REHEARSAL, Plan
 from gpu_checks.report import Mode, Report
 from gpu_checks.timing import copy_bandwidth
@@ -85,7 +86,8 @@ def _work_on_kernels(report: Report, plan: Plan, has_vllm: bool) -> None:
         if report.mode == "check":
             correctness.check(report, plan, compiler)
             guard.measure(report, plan)
-        for make_bench, shapes in ((AttentionBench, plan.attention), (ExpertsBench, plan.experts)):
+        kernels = [(AttentionBench, plan.attention), (Int4Bench, plan.int4_attention), (ExpertsBench, plan.experts)]
+        for make_bench, shapes in kernels:
             for model, shape in shapes.items():
                 with report.attempt(f"{model}: {shape.name}"):
                     _time_kernel(report, model, make_bench(plan, shape), compiler, has_vllm)

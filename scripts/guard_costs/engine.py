@@ -14,7 +14,7 @@ from guard_costs.stopwatch import Stopwatch
 from rig.engines import Traffic, start
 from rig.models.checkpoints import random_tokens
 
-_ROUNDS = 10
+ROUNDS = 10
 
 
 @contextlib.contextmanager
@@ -71,7 +71,7 @@ def share(model: str, batches: list[int], context: int, steps: int) -> dict[str,
     return results
 
 
-def _spread(ratios: list[float]) -> dict[str, float]:
+def spread(ratios: list[float]) -> dict[str, float]:
     error = 2.26 * statistics.stdev(ratios) / len(ratios) ** 0.5  # Student's t, for ten rounds.
     found = {"mean": statistics.mean(ratios), "95% within": error, "lowest": min(ratios), "highest": max(ratios)}
     return {name: round(value, 4) for name, value in found.items()}
@@ -81,19 +81,19 @@ def interleaved(
     model: str, batches: list[int], context: int, steps: int, option: str = "guard", value: str = "recompute"
 ) -> dict[str, Any]:
     """Two engines take the same steps in turn, since a machine's speed drifts by more than the option costs."""
-    if steps < 2 * _ROUNDS:
-        sys.exit(f"A spread needs {2 * _ROUNDS} steps or more; raise --steps.")
+    if steps < 2 * ROUNDS:
+        sys.exit(f"A spread needs {2 * ROUNDS} steps or more; raise --steps.")
     results = {}
     with _start(model, {option: "off"}) as off, _start(model, {option: value}) as on:
         for batch in batches:
             load = (batch, context, steps, option == "calibration")
             with _decoding(on, *load) as with_it, _decoding(off, *load) as without:
-                rounds = [_round(with_it, without, steps // _ROUNDS) for _ in range(_ROUNDS)]
+                rounds = [_round(with_it, without, steps // ROUNDS) for _ in range(ROUNDS)]
             throughputs = [sum(off_times) / sum(on_times) for on_times, off_times in rounds]
             p95s = [_p95(on_times) / _p95(off_times) for on_times, off_times in rounds]
             results[f"batch {batch}"] = {
-                "throughput, on / off": _spread(throughputs),
-                "p95 of a step, on / off": _spread(p95s),
+                "throughput, on / off": spread(throughputs),
+                "p95 of a step, on / off": spread(p95s),
             }
     return results
 

@@ -48,6 +48,14 @@ def test_reference_serves_elsewhere_and_a_threshold_sets_the_status(made, tmp_pa
     assert finished.stderr.index("plain cache: KL") < finished.stderr.index("3/3 cache: starting the engine")
 
 
+def test_4_bit_cache_is_measured_against_stock_fp8(made):
+    """The samples lie within the recent tokens, so the cache's error is next to none, and FP8's is not."""
+    model, _, reference = made
+    arguments = ["--reference", reference, "--rows", "plain_cache,cache", "--kv-cache-dtype", "snug_int4", "--json"]
+    results = json.loads(snug("eval", model, *arguments, *ENGINE))["results"]
+    assert 0 < results["cache"]["kl_ratio_to_plain"]["value"] < 0.3
+
+
 def test_results_outlast_an_engine_that_fails(made, tmp_path):
     model, _, reference = made
     arguments = ["--reference", reference, "--rows", "cache", "--output", tmp_path / "results.json"]

@@ -12,9 +12,10 @@ from engine_ext.cli.drill.faults import FAULTS, NotStaged
 from quant_methods.offline.calibration.file import read_calibration
 
 from rig.commands import snug
-from rig.engines import TINY, chosen_logprobs, on_the_cpu, rounding_of, score, start
+from rig.engines import TINY, chosen_logprobs, fits_of, on_the_cpu, rounding_of, score, start
 from rig.models.checkpoints import Reference, random_tokens
 from rig.models.families import read, write
+from rig.models.int4_cache import logprobs_in_4_bits
 from rig.models.published import MODELS, assert_two_turns_agree
 from rig.models.recent import FAMILIES, save_recent
 from rig.models.table import TABLE, families
@@ -47,6 +48,7 @@ def test_table_has_every_family_and_only_cells_that_a_test_reads():
         assert row["Pools"] in ("Yes", "Refused")
         assert row["compress"] in ("Yes", "No need", "Refused")
         assert row["calibrate"] == "Yes"
+        assert row["4-bit cache"] in ("Yes", "Refused")
 
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=[pytest.mark.slow, pytest.mark.two_ranks])])
@@ -59,6 +61,25 @@ def test_family_agrees_with_a_reference_that_rounds_alike(family, name, ranks):
             experts = torch.uint8 if TABLE[name]["Experts"] == "MXFP4, kept" else torch.int32
             assert llm.apply_model(formats) == [({experts}, {1})]
             assert (model.group_size is not None) == (TABLE[name]["Experts"] == "Made INT4")
+
+
+@pytest.mark.parametrize("name", families("4-bit cache", "Yes"))
+def test_family_loses_no_more_to_the_4_bit_cache_than_its_format_does(family, name):
+    model = family(name)
+    with start(model.path, {"experts": "keep"}, kv_cache_dtype="snug_int4", block_size=None, **TEXT) as llm:
+        tokens, logprobs = score(llm, PROMPT, 20)
+        rounded = logprobs_in_4_bits(model.twin, tokens, fits_of(llm)[0], "cpu")
+    exact, narrow = (Reference(model.twin, dtype).logprobs(tokens) for dtype in (torch.float32, torch.bfloat16))
+    assert distance(logprobs, exact) < 1.25 * distance(rounded, exact) + distance(narrow, exact)
+
+
+@pytest.mark.parametrize("name", families("4-bit cache", "Refused"))
+def test_4_bit_cache_says_why_it_refuses_a_family(family, name):
+    with (
+        pytest.raises(ValueError, match=r"does not support (sparse MLA|recurrent layers|sliding or chunked)"),
+        start(family(name).path, kv_cache_dtype="snug_int4", block_size=None, **TEXT),
+    ):
+        pass
 
 
 @pytest.mark.parametrize("name", families("compress", "Yes", quick=["Qwen3.5"]))

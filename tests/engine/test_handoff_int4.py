@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from attention_backends.kernels.int4 import reference
+from attention_backends.kernels.int4 import codec
 from attention_backends.kernels.int4.layout import (
     FIRST_SLOTS,
     FIRST_TOKENS,
@@ -60,7 +60,7 @@ def test_prompts_arrive_packed_with_their_first_and_recent_tokens(prefiller, tin
             decode(traffic, str(length), prompt, parameters)
             (arrived,) = received_blocks(traffic, str(length))
             for name, source in sources.items():
-                rows = reference.rows_of(shape, *by_position(source)[:length].tensor_split([shape.head_size], -1))
+                rows = codec.rows_of(shape, *by_position(source)[:length].tensor_split([shape.head_size], -1))
                 assert_holds(shape, rows, arrived[name], arrived[f"{name}.recent"])
             assert traffic.finish()[str(length)].finish_reason == "length"
 
@@ -81,7 +81,7 @@ def assert_holds(shape, rows, packed, recent):
     num_first = min(length // 4, FIRST_TOKENS)
     first = by_position(first_rows(packed, shape))[:num_first]
     torch.testing.assert_close(first, rows[:num_first], rtol=1e-3, atol=1e-4)
-    decoded = reference.decode(shape, *(by_position(plane)[FIRST_SLOTS:length] for plane in codes_and_scales(packed)))
+    decoded = codec.decode(shape, *(by_position(plane)[FIRST_SLOTS:length] for plane in codes_and_scales(packed)))
     expected = rows[FIRST_TOKENS : max(length - LAG, 0)].float()
     assert ((decoded - expected).norm(dim=-1) < 0.15 * expected.norm(dim=-1)).all()
 

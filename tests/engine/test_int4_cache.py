@@ -3,7 +3,6 @@
 import re
 
 import pytest
-import torch
 from vllm.config import KVTransferConfig
 from vllm.platforms import current_platform
 
@@ -14,22 +13,14 @@ from engine_ext.cli.drill.faults import FAULTS, add
 from engine_ext.cli.drill.session import try_guarded
 
 from rig.engines import TINY, Traffic, chosen_logprobs, fits_of, generate, greedy, score, slow, start
-from rig.models.checkpoints import Reference, add_mtp_layer, random_tokens
-from rig.models.int4_cache import logprobs_in_4_bits
+from rig.models.checkpoints import add_mtp_layer, random_tokens
+from rig.models.int4_cache import assert_rounds_as_documented
 from rig.sound_traffic import mixed_traffic
 from rig.tolerances import distance
 
 INT4 = TINY | {"kv_cache_dtype": "snug_int4", "block_size": None}
 KEEP = {"experts": "keep"}
 FAMILIES = ["moe", "mla"]
-
-
-def assert_rounds_as_documented(checkpoint, tokens, logprobs, fit, share=1 / 3):
-    """The engine is far nearer to the documented format than that is to an exact cache. The logprobs are the last."""
-    rounded = logprobs_in_4_bits(checkpoint, tokens, fit)[-len(logprobs) :]
-    exact = Reference(checkpoint, torch.float32).logprobs(tokens)[-len(logprobs) :]
-    print(f"{distance(logprobs, rounded):.4f} from the format, which is {distance(rounded, exact):.4f} from exact")
-    assert distance(logprobs, rounded) < share * distance(rounded, exact)
 
 
 def answer(llm, prompt, num_tokens):
@@ -85,6 +76,15 @@ def test_guard_catches_every_fault_of_the_drill_and_one_in_a_recent_block(tiny, 
         found = trial.run(llm.llm_engine, recent_block_changes, faulty=True)
     assert [name for name, result in results.items() if result["missed"]] == []
     assert (found.rule, len(found.victim.token_ids)) == ("overwrite", found.sound_tokens)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("interval", "hits"), [(0, [0, 0, 192]), (64, [0, 192, 192])])
+def test_shared_prefix_is_a_hit_once_its_recent_tokens_are_kept(tiny, interval, hits):
+    """As docs/int4-cache.md says."""
+    with start(tiny(), KEEP, INT4, prefix_cache_retention_interval=interval) as llm:
+        prompts = [random_tokens(0, 200) + random_tokens(seed, 150) for seed in (1, 2, 3)]
+        assert [generate(llm, prompt, greedy(1)).num_cached_tokens for prompt in prompts] == hits
 
 
 @pytest.mark.slow

@@ -15,8 +15,9 @@ from quant_methods.offline.checkpoint.shards import Shards
 from quant_methods.offline.checkpoint.weights import Weights
 from quant_methods.options import Options
 
-from rig.engines import TINY, rounding_of, score, slow, start
+from rig.engines import TINY, fits_of, rounding_of, score, slow, start
 from rig.models.checkpoints import Reference, add_mtp_layer, random_tokens, save_tiny, skew_keys
+from rig.models.int4_cache import assert_rounds_as_documented
 from rig.tolerances import assert_agrees, distance
 
 pytestmark = pytest.mark.skipif(not current_platform.is_cuda(), reason="needs a GPU, or a pretend one")
@@ -71,6 +72,15 @@ def test_mla_agrees_with_transformers_under_speculation(tiny, log):
     assert_agrees(tiny("mla"), tokens, logprobs, 32, UNIT_SCALES, fresh=12)
     (message,) = log.messages
     assert "on SnugMlaBackend" in message
+
+
+@pytest.mark.parametrize("family", ["qwen", *slow("mla")])
+def test_4_bit_cache_rounds_as_documented_under_graphs(tiny, log, family):
+    arguments = {"kv_cache_dtype": "snug_int4", "block_size": None, "dtype": "float16"}
+    with start(tiny(family), {"experts": "keep"}, LIMITS, **arguments) as llm:
+        assert_rounds_as_documented(tiny(family), *score(llm, random_tokens(0, 140), 4), fits_of(llm)[0], torch.float16)
+    (message,) = log.messages
+    assert "on Int4" in message
 
 
 @register_model_loader("into_the_gpu")

@@ -27,12 +27,12 @@ def rehearse(folder, *arguments, check=True):
 def test_check_times_every_kernel_beside_its_peers(tmp_path):
     report = rehearse(tmp_path)
     columns = {column for rows in report["figures"].values() for row in rows for column in row}
-    peers = ["snug", "SDPA BF16", "torch BF16"]
+    peers = ["snug", "snug FP8", "SDPA BF16", "torch BF16"]
     if HAS_VLLM:
         peers += ["Triton FP8", "Triton BF16", "Triton INT4"]
     assert {f"{peer} µs" for peer in peers} <= columns
     first_words = {name.split()[0].rstrip(",") for name in report["passed"]}
-    assert first_words >= {"guard", "attention", "cache", "experts"}
+    assert first_words >= {"guard", "attention", "cache", "4-bit", "experts"}
 
 
 @pytest.mark.slow
@@ -53,7 +53,8 @@ def test_tuning_writes_a_table_that_serving_reads(tmp_path, monkeypatch):
 @pytest.mark.parametrize("model", ["small GQA", "small MLA"])
 def test_engine_passes_its_checks(tmp_path, model):
     report = rehearse(tmp_path, "--engine", "--only", model)
-    assert {f"{model}: no step waits for the device", f"{model}: timing guard off"} <= set(report["passed"])
+    claims = ("no step waits for the device", "timing guard off", "with the 4-bit cache", "timing 4-bit cache")
+    assert {f"{model}: {claim}" for claim in claims} <= set(report["passed"])
     table = json.loads((tmp_path / "interpreter.json").read_bytes())
     assert len(table["beats"]) == 2  # The shapes of the experts and of attention.
 

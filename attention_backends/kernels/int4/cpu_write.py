@@ -1,4 +1,4 @@
-"""The 4-bit cache's rotation and its two writes, on the CPU. Each kernel is as the reference's function of its name."""
+"""The 4-bit cache's rotation and its two writes, on the CPU. codec.py and reference.py say what each computes."""
 
 from typing import Any, NamedTuple
 

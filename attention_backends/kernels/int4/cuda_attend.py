@@ -21,9 +21,7 @@ _SLOTS_PER_FP16_ROW = tl.constexpr(layout.SLOTS_PER_FP16_ROW)
 
 
 @triton.jit
-def _score_packed(
-    nibbles: tl.tuple, rope_codes: tl.tensor, scales: tl.tuple, query_parts: tl.tuple, config: Config
-) -> tl.tensor:
+def _score_codes(nibbles: tl.tuple, query_parts: tl.tuple, config: Config) -> tl.tensor:
     """`nibbles` has a tensor of [POSITIONS, PART_SIZE] for each part of the slot."""
     PARTS: tl.constexpr = len(nibbles)
     scores = products.zeros(config.POSITIONS, config)
@@ -32,44 +30,43 @@ def _score_packed(
         scores = products.add_scores(scores, query_parts[part], widen(keys, 0), config)
         if config.ROPE_SIZE:
             scores = products.add_scores(scores, query_parts[PARTS + part], widen(keys, 4), config)
-    scores *= scales[0].to(tl.float32).expand_dims(config.ROW_AXIS)
-    if config.ROPE_SIZE:
-        rope = e4m3_triton.decode(products.arrange_keys(rope_codes, config)) * scales[1][:, None]
-        scores = products.add_scores(scores, query_parts[2 * PARTS], rope, config)
     return scores
 
 
 @triton.jit
-def _packed_values(nibbles: tl.tuple, scales: tl.tuple, config: Config) -> tl.tuple:
+def _value_codes(nibbles: tl.tuple, config: Config) -> tl.tuple:
     """Arranged, in FP16, for each part of the head. MLA's latent is both the key and the value."""
-    value_scales = products.arrange_value_scales(scales[0] if config.ROPE_SIZE else scales[1], config)
     lows: tl.tuple = ()
     highs: tl.tuple = ()
     for part in tl.static_range(len(nibbles)):
         values = products.arrange_values(nibbles[part], config)
-        highs += (widen(values, 4) * value_scales,)
+        highs += (widen(values, 4),)
         if config.ROPE_SIZE:
-            lows += (widen(values, 0) * value_scales,)
+            lows += (widen(values, 0),)
     return lows + highs
 
 
 @triton.jit
 def _read_packed_and_score(
     slot_ptrs: tl.tensor, scale_ptrs: tl.tensor, is_live: tl.tensor, query_parts: tl.tuple, config: Config
-) -> tuple[tl.tensor, tl.tuple]:
-    """The scores of one step's slots, and their values."""
+) -> tuple[tl.tensor, tl.tuple, tl.tensor]:
+    """The scores of one step's slots, and their values' codes and scales."""
     NIBBLE_BYTES: tl.constexpr = config.HEAD_SIZE // 2 if config.ROPE_SIZE else config.HEAD_SIZE
-    scale_bits = tl.load(scale_ptrs, mask=is_live, other=0)
-    first_scales = scale_bits.to(tl.int16).to(tl.float16, bitcast=True)
-    second_scales = (scale_bits >> 16).to(tl.int16).to(tl.float16, bitcast=True)
+    scale_bits = tl.load(scale_ptrs, mask=is_live, other=0).expand_dims(config.ROW_AXIS)
+    first_scales = scale_bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+    second_scales = (scale_bits >> 16).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
     nibbles: tl.tuple = ()
     for first in tl.static_range(0, NIBBLE_BYTES, config.PART_SIZE):
         nibbles += (products.load_codes(slot_ptrs + first, is_live, config.PART_SIZE, config.PART_SIZE),)
-    rope_codes = None
+    scores = _score_codes(nibbles, query_parts, config) * first_scales
     if config.ROPE_SIZE:
         rope_codes = products.load_codes(slot_ptrs + NIBBLE_BYTES, is_live, config.ROPE_SIZE, config.ROPE_SIZE)
-    scores = _score_packed(nibbles, rope_codes, (first_scales, second_scales), query_parts, config)
-    return scores, _packed_values(nibbles, (first_scales, second_scales), config)
+        rope = e4m3_triton.decode(products.arrange_keys(rope_codes, config))
+        rope_scores = products.add_scores(
+            products.zeros(config.POSITIONS, config), query_parts[2 * len(nibbles)], rope, config
+        )
+        scores += rope_scores * second_scales
+    return scores, _value_codes(nibbles, config), first_scales if config.ROPE_SIZE else second_scales
 
 
 @triton.jit
@@ -100,11 +97,11 @@ def _add_packed(
         block_id = tl.load(table_ptr + next_start // config.BLOCK_SIZE, mask=next_start < end, other=0)
 
         slot_ptrs = block_ptr + place * packed.slot_stride
-        scores, values = _read_packed_and_score(slot_ptrs, scales_ptr + place, is_live, query_parts, config)
+        scores, codes, scales = _read_packed_and_score(slot_ptrs, scales_ptr + place, is_live, query_parts, config)
         position = (slot - _LAG).expand_dims(config.ROW_AXIS)
         is_visible = (position >= _FIRST_TOKENS) & (position <= own_position - _RECENT_TOKENS)
         logits = tl.where(is_visible, softmax.to_logits(scores, score_factor, 0), -float("inf"))
-        state = softmax.add_positions(state, logits, values, config)
+        state = softmax.add_scaled_positions(state, logits, codes, scales, config)
     return state
 
 

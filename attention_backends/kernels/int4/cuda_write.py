@@ -1,4 +1,4 @@
-"""The 4-bit cache's rotation and its two writes, in Triton. Each kernel is as the reference's function of its name."""
+"""The 4-bit cache's rotation and its two writes, in Triton. codec.py and reference.py say what each computes."""
 
 import triton
 import triton.language as tl

@@ -84,15 +84,6 @@ def arrange_values(codes: tl.tensor, config: Config) -> tl.tensor:
 
 
 @triton.jit
-def arrange_value_scales(scales: tl.tensor, config: Config) -> tl.tensor:
-    """From [POSITIONS], so that they multiply the arranged values."""
-    if config.TRANSPOSED:
-        return _permute_positions(scales[:, None]).trans()
-    else:
-        return scales[:, None]
-
-
-@triton.jit
 def add_values(total: tl.tensor, weights: tl.tensor, values: tl.tensor, config: Config) -> tl.tensor:
     """total + weights . values, for one part of the head."""
     if config.TRANSPOSED:

@@ -10,6 +10,8 @@ from attention_backends.kernels.triton_attention.arguments import Config
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LOWEST_LOGIT = tl.constexpr(-1e30)  # It is finite, so that a row that sees nothing makes no NaN.
+_LEAST_FP16_EXPONENT = tl.constexpr(127 - 24)  # As a float32 holds it.
+_LEAST_WEIGHT_SUM = tl.constexpr(2.0**-16)  # The largest weight is 1, or 1 over the power of two of an FP16 scale.
 
 
 class SoftmaxState(NamedTuple):
@@ -56,29 +58,51 @@ def add_positions(state: SoftmaxState, logits: tl.tensor, values: tl.tuple, conf
     """Takes in one step's positions. `values` has an arranged FP16 tensor for each part of the head."""
     max_logit = tl.maximum(state.max_logit, tl.max(logits, config.POSITION_AXIS, keep_dims=True))
     weights = tl.exp2(logits - max_logit)
-    rescale = tl.exp2(state.max_logit - max_logit)
+    return _add_weights(state, max_logit, weights, weights, values, config)
 
+
+@triton.jit
+def add_scaled_positions(
+    state: SoftmaxState, logits: tl.tensor, codes: tl.tuple, scales: tl.tensor, config: Config
+) -> SoftmaxState:
+    """As `add_positions`, where a value is its codes times its position's FP16 scale.
+
+    A weight times a small scale would vanish in FP16. So the scale's power of two counts towards `max_logit`, and the
+    largest of the products is then near 1.
+    """
+    exponents = tl.maximum(scales.to(tl.int32, bitcast=True) >> 23 & 0xFF, _LEAST_FP16_EXPONENT) - 127
+    max_logit = tl.maximum(state.max_logit, tl.max(logits + exponents, config.POSITION_AXIS, keep_dims=True))
+    weights = tl.exp2(logits - max_logit)
+    return _add_weights(state, max_logit, weights, weights * scales, codes, config)
+
+
+@triton.jit
+def _add_weights(
+    state: SoftmaxState, max_logit: tl.tensor, weights: tl.tensor, factors: tl.tensor, values: tl.tuple, config: Config
+) -> SoftmaxState:
+    """The weights count towards their sum, and the factors multiply the values."""
+    rescale = tl.exp2(state.max_logit - max_logit)
     weight_sum = state.weight_sum * rescale
     if config.TRANSPOSED:
         weight_sum += weights
     else:
         weight_sum += tl.sum(weights, config.POSITION_AXIS, keep_dims=True)
 
-    weights = weights.to(tl.float16)
+    factors = factors.to(tl.float16)
     weighted_values: tl.tuple = ()
     for part in tl.static_range(len(values)):
         rescaled = state.weighted_values[part] * rescale
-        weighted_values += (products.add_values(rescaled, weights, values[part], config),)
+        weighted_values += (products.add_values(rescaled, factors, values[part], config),)
     return SoftmaxState(weighted_values, max_logit, weight_sum)
 
 
 @triton.jit
 def denominator(state: SoftmaxState, config: Config) -> tl.tensor:
-    """Each row's sum of weights. The largest weight is 1, so the floor changes only a row that saw nothing."""
+    """Each row's sum of weights. The floor changes only a row that saw nothing."""
     weight_sum = state.weight_sum
     if config.TRANSPOSED:
         weight_sum = tl.sum(weight_sum, config.POSITION_AXIS, keep_dims=True)
-    return tl.maximum(weight_sum, 1.0)
+    return tl.maximum(weight_sum, _LEAST_WEIGHT_SUM)
 
 
 @triton.jit

@@ -16,7 +16,7 @@ from vllm.model_executor.models.utils import extract_layer_index
 
 from attention_backends.kernels.conversion.rows import FP8
 from attention_backends.kernels.e4m3 import to_fp8
-from attention_backends.kernels.int4 import reference as int4
+from attention_backends.kernels.int4 import codec
 from attention_backends.kernels.int4.layout import FIRST_SLOTS, RowShape, codes_and_scales, first_rows
 from engine_ext.handoff.layers import TransferLayer
 from quant_methods.offline.calibration.file import LayerCalibration
@@ -94,14 +94,14 @@ def _rebase_fp8(cache: torch.Tensor, block_ids: torch.Tensor, rebasing: Rebasing
 
 
 def _rebase_fp16(cache: torch.Tensor, block_ids: torch.Tensor, rebasing: Rebasing) -> None:
-    cache[block_ids] = int4.to_fp16(_move_keys(cache[block_ids].float(), rebasing))
+    cache[block_ids] = codec.to_fp16(_move_keys(cache[block_ids].float(), rebasing))
 
 
 def _rebase_packed(cache: torch.Tensor, block_ids: torch.Tensor, rebasing: Rebasing) -> None:
     """The values keep their codes, which are the high bits, and their scales."""
     codes, scales = codes_and_scales(cache)
-    rows = int4.decode(RowShape(codes.shape[-1]), codes[block_ids], scales[block_ids])
+    rows = codec.decode(RowShape(codes.shape[-1]), codes[block_ids], scales[block_ids])
     keys, _ = _move_keys(rows, rebasing).chunk(2, -1)
-    key_codes, key_scales = int4.round_to_4_bits(keys)
+    key_codes, key_scales = codec.round_to_4_bits(keys)
     codes[block_ids] = codes[block_ids] & 0xF0 | key_codes.view(torch.uint8) & 0x0F
     scales[block_ids, :, :, :1] = key_scales

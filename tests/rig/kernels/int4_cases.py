@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from attention_backends.kernels.batch import Batch
-from attention_backends.kernels.int4 import cuda, reference
+from attention_backends.kernels.int4 import codec, cuda, reference
 from attention_backends.kernels.int4.layout import (
     FIRST_SLOTS,
     FIRST_TOKENS,
@@ -146,7 +146,7 @@ class Int4Case:
         rows = (rows * (0.5 + torch.rand(len(rows), self.shape.kv_heads, 1))).half().to(packed.device)
         block_ids = self.batch.block_table[request]
         slots = torch.arange(FIRST_SLOTS, max(length, FIRST_SLOTS), device=packed.device)
-        for plane, content in zip(codes_and_scales(packed), reference.encode(row, rows[slots - LAG]), strict=True):
+        for plane, content in zip(codes_and_scales(packed), codec.encode(row, rows[slots - LAG]), strict=True):
             plane[block_ids[slots // packed.shape[2]], :, slots % packed.shape[2]] = content
         if length:
             first_rows(packed, row)[block_ids[0]] = rows[:FIRST_TOKENS].transpose(0, 1)
@@ -217,7 +217,7 @@ class Int4Case:
         index, place = divmod(position - LAG, self.caches.recent.shape[2])
         row = self.caches.recent[self.recent_batch.block_table[request, index], head, place]
         our_error, their_error = (
-            (reference.decode(self.shape.row, *(plane[block_id, head, slot] for plane in planes)) - row).norm()
+            (codec.decode(self.shape.row, *(plane[block_id, head, slot] for plane in planes)) - row).norm()
             for planes in (our_planes, their_planes)
         )
         assert our_error < 1.002 * their_error, f"position {position} is rounded worse than by the reference"

@@ -6,6 +6,7 @@ import torch
 from transformers import AttentionInterface
 
 from rig.models.checkpoints import Reference
+from rig.tolerances import distance
 
 FIRST = 4
 RECENT = 64
@@ -25,13 +26,13 @@ def _in_4_bits(vectors):
 
 
 def _rotated_in_4_bits(vectors):
-    rotation = _hadamard(vectors.shape[-1])
+    rotation = _hadamard(vectors.shape[-1]).to(vectors)
     return _in_4_bits(vectors @ rotation) @ rotation
 
 
 def _rounded_gqa(fit, keys, values):
     """The keys come back to their own basis, so the queries need no change."""
-    mean, matrix = fit.key_mean[:, None], fit.key_matrix
+    mean, matrix = fit.key_mean[:, None].to(keys), fit.key_matrix.to(keys)
     return _in_4_bits((keys - mean) @ matrix) @ torch.linalg.inv(matrix) + mean, _rotated_in_4_bits(values)
 
 
@@ -48,7 +49,7 @@ def _attend(module, query, keys, values, mask, scaling, **others):
     rounded = _rounded_mla(module, keys) if is_mla else _rounded_gqa(module.fit, keys, values)
     group = query.shape[1] // keys.shape[1]
     keys, values, rounded_keys, rounded_values = (x.repeat_interleave(group, 1) for x in (keys, values, *rounded))
-    positions = torch.arange(keys.shape[2])
+    positions = torch.arange(keys.shape[2], device=keys.device)
     age = positions[:, None] - positions
     is_rounded = (age >= RECENT) & (positions >= FIRST)
     scores = torch.where(is_rounded, query @ rounded_keys.mT, query @ keys.mT) * scaling
@@ -59,9 +60,9 @@ def _attend(module, query, keys, values, mask, scaling, **others):
 AttentionInterface.register("4 bits", _attend)
 
 
-def logprobs_in_4_bits(checkpoint, tokens, fit):
+def logprobs_in_4_bits(checkpoint, tokens, fit, device):
     """In float32. `fit` has the engine's layers of it, or is None for MLA."""
-    reference = Reference(checkpoint, torch.float32)
+    reference = Reference(checkpoint, torch.float32, device=device)
     reference.model.config._attn_implementation = "4 bits"
     for index, layer in enumerate(reference.model.model.layers):
         attention = layer.self_attn
@@ -70,3 +71,14 @@ def logprobs_in_4_bits(checkpoint, tokens, fit):
         else:
             attention.fit = fit[index]
     return reference.logprobs(tokens)
+
+
+def assert_rounds_as_documented(checkpoint, tokens, logprobs, fit, dtype=torch.float32, device="cpu"):
+    """The engine is nearer to the format than that is to an exact cache. The logprobs may be the last.
+
+    In FP16, more keys move far enough to take other codes. In BF16 so many do that the comparison says nothing.
+    """
+    rounded = logprobs_in_4_bits(checkpoint, tokens, fit, device)[-len(logprobs) :]
+    exact = Reference(checkpoint, torch.float32, device=device).logprobs(tokens)[-len(logprobs) :]
+    print(f"{distance(logprobs, rounded):.4f} from the format, which is {distance(rounded, exact):.4f} from exact")
+    assert distance(logprobs, rounded) < {torch.float32: 1 / 3, torch.float16: 2 / 3}[dtype] * distance(rounded, exact)

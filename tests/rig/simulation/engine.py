@@ -8,6 +8,7 @@ import pickle
 import tempfile
 from collections import deque
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import NamedTuple
 from unittest import mock
 
@@ -33,7 +34,7 @@ from rig.models.checkpoints import tiny_config
 from rig.simulation.scalar_triton import scalar_block_tables
 from rig.simulation.worker import SimulatedWorker, continuation, hashes
 
-LAYOUTS = ("full", "window", "chunk", "full+window", "full+state", "full+window+state", "full+ring")
+LAYOUTS = ("full", "window", "chunk", "full+window", "full+state", "full+window+state", "full+ring", "full+recent")
 OFFLOADS = ("simple", "native", "chunked")  # The last two are `--kv-offloading-size`'s connector.
 _OFFLOADED_BLOCKS = 96
 
@@ -65,6 +66,10 @@ def _layers(setting, config):
     kinds = {
         "full": managers.FullAttentionManager.layer_config(spec),
         "window": managers.SlidingWindowManager.layer_config(spec, sliding_window=10),
+        # As the 4-bit cache's: a window whose blocks are shorter than the others, and as large.
+        "recent": managers.SlidingWindowManager.layer_config(
+            replace(spec, block_size=size // 2, head_size=8, head_size_v=8), sliding_window=size
+        ),
         "chunk": managers.ChunkedLocalAttentionManager.layer_config(spec, attention_chunk_size=12),
         "ring": managers.CircularBufferManager.layer_config(spec),
         "state": managers.MambaManager.layer_config(

@@ -9,8 +9,6 @@ from transformers import BertConfig, DeepseekV4Config
 from vllm.config import KVTransferConfig
 from vllm.config.utils import replace
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
-from vllm.engine.arg_utils import EngineArgs
-from vllm.model_executor.models import registry
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.executor.abstract import Executor
 
@@ -21,24 +19,6 @@ from quant_methods.options import Options, read_options
 from rig.engines import on_the_cpu
 from rig.models.checkpoints import tiny_config
 from rig.models.published import FORMATS
-
-
-@pytest.fixture(autouse=True)
-def inspect_models_in_this_process(monkeypatch):
-    """vLLM would otherwise start a process, and import itself again, for each architecture that it has not seen."""
-    monkeypatch.setattr(registry, "_run_in_subprocess", lambda function: function())
-
-
-@pytest.fixture
-def configure(tmp_path):
-    def configure(options=None, model=None, **arguments):
-        model = model or tiny_config("moe")
-        model.save_pretrained(tmp_path)
-        additional = {} if options is None else {"snug": options}
-        arguments = {"quantization": "snug", "skip_tokenizer_init": True, "additional_config": additional, **arguments}
-        return EngineArgs(str(tmp_path), **arguments).create_engine_config()
-
-    return configure
 
 
 def extended_parts(config):

@@ -19,6 +19,7 @@ from rig.processes import run_python
 GIB = 1 << 30
 SHALLOW = {"num_hidden_layers": 2}
 QWEN_EXPERTS = 128 * 3 * 2048 * 768  # The weights in a layer.
+INT4 = ["--kv-cache-dtype", "snug_int4"]
 MTP = ["--speculative-config", '{"method": "mtp", "num_speculative_tokens": 1}']
 
 
@@ -41,6 +42,11 @@ CASES = {
     "glm_mtp": ("glm", ["--tp", 8, *MTP], {"num_hidden_layers": 4}),
     "kimi": ("kimi", ["--tp", 8], {"text_config": CONFIGS["kimi"]["text_config"] | SHALLOW}),
     "kimi_dcp": ("kimi", ["-tp", 8, "-dcp", 4], {"text_config": CONFIGS["kimi"]["text_config"] | SHALLOW}),
+    "kimi_int4": (
+        "kimi",
+        ["--tp", 8, "--context", 8192, *INT4],
+        {"text_config": CONFIGS["kimi"]["text_config"] | SHALLOW},
+    ),
     "qwen": ("qwen", [], SHALLOW),
     "qwen_padded": ("qwen", ["--tp", 8, "--moe-backend", "marlin"], SHALLOW),
     "qwen_unpadded": ("qwen", ["--tp", 8, "--moe-backend", "triton"], SHALLOW),
@@ -57,6 +63,7 @@ CASES = {
 REFUSALS = {
     r"at --tp 8 .*group_size 128 does not divide.*Valid: --tp 1": ("qwen", ["--tp", 8, "--group-size", 128], SHALLOW),
     r"at --tp 3 .*attention heads \(32\) must be divisible": ("qwen", ["--tp", 3], SHALLOW),
+    "4-bit cache does not support sparse MLA": ("glm", ["--tp", 8, *INT4], {}),
     "must be at least 1": ("qwen", ["--tp", 0], {}),
     "together they may take 1,024 GPUs": ("qwen", ["--tp", 8, "-dp", 10**6], {}),
     "beyond the model's 40,960 tokens": ("qwen", ["--context", 10**6], SHALLOW),
@@ -102,6 +109,15 @@ def test_int4_checkpoint_gains_nothing_over_stock_vllm_with_an_fp8_cache(plans):
     tokens = row(plans["kimi"], "tokens")
     assert tokens["stock"] * 2 == pytest.approx(tokens["stock_fp8"], rel=1e-4)
     assert tokens["snug"] / tokens["stock_fp8"] == pytest.approx(1152 / (1152 + 17), rel=1e-3)  # The guard's share.
+
+
+def test_4_bit_cache_counts_its_scales_and_its_recent_tokens(plans):
+    slot_bytes = 512 // 2 + 64 + 4
+    blocks = 8192 // 64 + 5  # The latest 64 tokens lie in five recent blocks.
+    assert with_snug(plans["kimi_int4"], "cache") == "snug_int4"
+    assert with_snug(plans["kimi_int4"], "cache_bytes_per_token") == round(2 * slot_bytes * 64 * blocks / 8192)
+    tokens = row(plans["kimi_int4"], "tokens")
+    assert tokens["snug"] > 3.2 * tokens["stock"]
 
 
 def test_drafter_adds_its_weights_and_its_cache_but_the_whole_model_has_it_anyway(plans):

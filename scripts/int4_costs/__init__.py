@@ -1,0 +1,1 @@
+"""The measures of int4_cache.py."""
