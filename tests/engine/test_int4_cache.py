@@ -74,7 +74,7 @@ def test_guard_catches_every_fault_of_the_drill_and_one_in_a_recent_block(tiny, 
     with start(tiny(family), {"guard": "abort"}, INT4) as llm:
         results = {name: try_guarded(llm.llm_engine, fault) for name, fault in FAULTS.items()}
         found = trial.run(llm.llm_engine, recent_block_changes, faulty=True)
-    assert [name for name, result in results.items() if result["missed"]] == []
+    assert {name: result for name, result in results.items() if result["missed"]} == {}
     assert (found.rule, len(found.victim.token_ids)) == ("overwrite", found.sound_tokens)
 
 

@@ -6,7 +6,7 @@ yields just before its fault, so that closing it there gives the clean run.
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from vllm import SamplingParams
@@ -135,12 +135,21 @@ def write_lands_in_victims_block(traffic: Traffic) -> Iterator[None]:
     traffic.engine.collective_rpc(redirect_next_write, args=(traffic.group, source_block_id, target_block_id))
 
 
+def _unused_block(traffic: Traffic) -> Any:
+    """Of the free blocks that are not in the prefix cache, the one that will be granted last."""
+    free_blocks = traffic.block_pool.free_block_queue.get_all_free_blocks()
+    unused = [block for block in free_blocks if block.block_hash is None]
+    if not unused:
+        raise NotStaged("it needs a free block")
+    return unused[-1]
+
+
 def hash_maps_to(whose: Literal["neighbour", "nobody"], traffic: Traffic) -> Iterator[None]:
     """The prefix cache answers one of the victim's block hashes with the wrong block."""
     _, hit_block_ids = about_to_hit(traffic)
     right = traffic.block_pool.blocks[hit_block_ids[_TARGET]]
     yield
-    wrong = traffic.blocks("neighbour")[_TARGET] if whose == "neighbour" else traffic.block_pool.blocks[-1]
+    wrong = traffic.blocks("neighbour")[_TARGET] if whose == "neighbour" else _unused_block(traffic)
     prefix_cache = traffic.block_pool.cached_block_hash_to_block
     prefix_cache.pop(right.block_hash, right.block_id)
     prefix_cache.insert(right.block_hash, wrong)
