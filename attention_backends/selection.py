@@ -3,7 +3,7 @@
 Every vLLM process imports this module, and only a worker needs the backends. So the functions import them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,22 +17,38 @@ from quant_methods.options import Options, given_options, read_options
 def choose_backend(stock: Callable[..., Any], backend: Any, attn_selector_config: Any, **others: Any) -> Any:
     """Wraps `stock`, vLLM's choice of a layer's backend. `backend` is the one that the user or the model asks for."""
     config = get_current_vllm_config()
-
-    def stock_backend() -> Any:
-        return stock(backend, attn_selector_config, **others)
-
     if attn_selector_config.kv_cache_dtype == INT4_CACHE:
         return _int4_backend(attn_selector_config)
     if given_options(config.additional_config) is None or not current_platform.is_cuda():
-        return stock_backend()
-    from quant_methods.kernel_choice import takes_snugs_kernel
+        return stock(backend, attn_selector_config, **others)
+    from quant_methods.kernel_choice import OwnKernel, takes_snugs_kernel
 
-    ours, shape = _our_backend_and_shape(config, attn_selector_config, others["num_heads"])
-    obstacle = _obstacle(config, ours, backend, attn_selector_config)
-    choice = read_options(config.additional_config).attention_kernels
-    if takes_snugs_kernel("attention_kernels", choice, shape, obstacle, lambda: stock_backend().__name__):
-        return ours
+    options = read_options(config.additional_config)
+    avoided = options.avoid_kernels
+
+    def stock_backend() -> Any:
+        first = stock(backend, attn_selector_config, **others)
+        if first.__name__ not in avoided:
+            return first
+        return _next_backend(attn_selector_config, others["num_heads"], avoided) if backend is None else None
+
+    def stock_name() -> str | None:
+        chosen = stock_backend()
+        return chosen and chosen.__name__
+
+    our_backend, shape = _our_backend_and_shape(config, attn_selector_config, others["num_heads"])
+    ours = OwnKernel(our_backend.__name__, shape, _obstacle(config, our_backend, backend, attn_selector_config))
+    if takes_snugs_kernel("attention_kernels", options.attention_kernels, avoided, ours, stock_name):
+        return our_backend
     return stock_backend()
+
+
+def _next_backend(layer_config: Any, num_heads: int | None, avoided: Sequence[str]) -> Any:
+    """The first in vLLM's ranking that is not avoided, or None."""
+    capability = current_platform.get_device_capability()
+    candidates, _ = current_platform.get_valid_backends(capability, layer_config, num_heads)
+    backends = [candidate.backend_class for candidate in candidates]
+    return next((backend for backend in backends if backend.__name__ not in avoided), None)
 
 
 def _int4_backend(layer_config: Any) -> Any:

@@ -1,7 +1,7 @@
 """The `snug` key of `--additional-config`. docs/options.md says what each option means."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, get_args
 
 import msgspec
@@ -22,6 +22,8 @@ class Options(msgspec.Struct, frozen=True):
     scrub_seconds: float = 60
     expert_kernels: Literal["auto", "snug", "stock"] = "auto"
     attention_kernels: Literal["auto", "snug", "stock"] = "auto"
+    self_check: Literal[True, False] = True
+    avoid_kernels: Sequence[str] = ()
     calibration: str = "auto"
     role: Literal["both", "prefill", "decode"] = "both"
     decode_cache: Literal["fp8_e4m3", "fp8", "fp8_ds_mla", "snug_int4", "bfloat16", "float16"] = "fp8_e4m3"
@@ -66,6 +68,9 @@ def _require_valid_value(key: str, value: Any) -> None:
     elif key == "staging_tokens":
         is_valid = type(value) is int and value >= 1
         expected = "a positive whole number"
+    elif key == "avoid_kernels":
+        is_valid = type(value) is list and all(type(name) is str for name in value)
+        expected = "a list of names, as the start-up message gives them"
     elif key == "calibration":
         is_valid = type(value) is str and value != ""
         expected = '"auto", "off" or a path'

@@ -86,6 +86,9 @@ def _add_layer(writer: Any, weights: dict[str, Any], layer: int, head_size: int)
     def source(name: str) -> Any:
         return weights[f"model.layers.{layer}.{name}.weight"]
 
+    # llama.cpp sizes a graph by the number of tensors, and aborts on Granite with a q4_0 cache unless there are more.
+    writer.add_tensor(f"blk.{layer}.attn_output.bias", np.zeros(len(source("input_layernorm")), np.float32))
+
     def add(name: str, tensor: Any, tensor_type: Any) -> None:
         _add_tensor(writer, f"blk.{layer}.{name}", tensor, tensor_type)
 

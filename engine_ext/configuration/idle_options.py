@@ -27,6 +27,10 @@ def refuse_idle_options(model: ModelConfig, options: Options, given: Mapping[str
         for name in ("expert_kernels", "attention_kernels"):
             if given.get(name) == "stock":
                 raise ValueError(f'vLLM\'s own kernels need a GPU; remove the snug option "{name}": "stock".')
+        if options.avoid_kernels:
+            raise ValueError('The CPU has one kernel of each kind; remove the snug option "avoid_kernels".')
+    if given.get("self_check") and not has_flag:
+        raise ValueError('The snug option "self_check" cannot apply: only the guard is on; use --quantization snug.')
 
 
 def _option_that_needs_int4(options: Options, given: Mapping[str, Any]) -> str | None:

@@ -25,6 +25,7 @@ from engine_ext.extend.replacing import Stock, wrap
 from engine_ext.extend.requested import can_stop_requests, is_requested, requested_options
 from engine_ext.handoff.secret import check_server_arguments
 from engine_ext.hashing import block_hashes
+from engine_ext.loading.self_check import restart
 from quant_methods.formats import INT4_CACHE
 from quant_methods.options import Options, given_options, read_options
 
@@ -38,6 +39,8 @@ def install() -> None:
     wrap(selector, "_cached_get_attn_backend", choose_backend)
     wrap(BaseModelLoader, "load_model", _load_model)
     wrap(BaseModelLoader, "reload_model", _reload_model)
+    wrap(EngineCore, "__init__", restart.start_on_sound_kernels)
+    wrap(EngineCore, "_initialize_kv_caches", restart.check_before_warm_up)
     wrap(EngineCore, "_initialize_kv_caches", block_hashes.initialize_kv_caches)
     wrap(EngineCore, "preprocess_add_request", block_hashes.preprocess_add_request)
     wrap(EngineCore, "add_lora", block_hashes.add_lora)

@@ -9,14 +9,13 @@ from vllm.logger import init_logger
 from vllm.model_executor.layers.attention import MLAAttention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.fused_moe import RoutedExperts
-from vllm.model_executor.layers.fused_moe.fused_moe_modular_method import FusedMoEModularMethod
 from vllm.platforms import current_platform
 
 from engine_ext.cache_format.capacity import tokens_held
 from engine_ext.cache_format.choice import obstacle_to_fp8
 from engine_ext.loading.calibration import digest_of
-from engine_ext.loading.worker import LoadingWorker
-from quant_methods.experts.int4 import Int4Experts
+from engine_ext.loading.self_check.worker import CheckingWorker
+from quant_methods.experts.int4 import Int4Experts, int4_kernel_name, own_method
 from quant_methods.formats import DS_MLA_ROW_BYTES
 from quant_methods.kept_layer import describe_kept, index_of_layer
 
@@ -26,7 +25,7 @@ _MIB = 2**20
 _GIB = 2**30
 
 
-class ReportingWorker(LoadingWorker):
+class ReportingWorker(CheckingWorker):
     """The base of every snug worker. Its first rank logs the message once the cache has its final size."""
 
     def compile_or_warm_up_model(self) -> Any:
@@ -50,6 +49,7 @@ class ReportingWorker(LoadingWorker):
             f"  experts: {_describe_experts(model, wide_layers)}",
             f"  cache:   {self._describe_cache()}",
             f"  guard:   {self.describe_guard()}",
+            f"  checked: {self.describe_check()}",
         ]
         if self.options.role != "both":
             connector_worker = get_kv_transfer_group().connector_worker
@@ -126,7 +126,7 @@ def _layers_not_in_int4(model: torch.nn.Module) -> list[int]:
     """Of those that have experts, in all pipeline stages. Every rank must call it."""
     own_indices = []
     for layer in model.modules():
-        if isinstance(layer, RoutedExperts) and not isinstance(_own_method(layer), Int4Experts):
+        if isinstance(layer, RoutedExperts) and not isinstance(own_method(layer), Int4Experts):
             own_indices.append(index_of_layer(layer.layer_name))
     pipeline = get_pp_group()
     indices_by_stage: list[Any] = [own_indices] * pipeline.world_size
@@ -136,12 +136,13 @@ def _layers_not_in_int4(model: torch.nn.Module) -> list[int]:
 
 
 def _describe_experts(model: torch.nn.Module, wide_layers: list[int]) -> str:
-    methods = [_own_method(layer) for layer in model.modules() if isinstance(layer, RoutedExperts)]
+    layers = [layer for layer in model.modules() if isinstance(layer, RoutedExperts)]
+    methods = [own_method(layer) for layer in layers]
     if not methods:
         return "none"
     int4_methods = [method for method in methods if isinstance(method, Int4Experts)]
     if not int4_methods:
-        return f"as in the checkpoint, on {type(methods[0]).__name__}"
+        return f"as in the checkpoint, on {_expert_kernel_name(layers[0])}"
 
     first = int4_methods[0]
     held_bytes = sum(method.held_bytes for method in int4_methods)
@@ -156,10 +157,8 @@ def _describe_experts(model: torch.nn.Module, wide_layers: list[int]) -> str:
     return description
 
 
-def _own_method(layer: RoutedExperts) -> Any:
-    """The layer's quantization method, without the wrapper that LoRA puts around it."""
-    method = layer.quant_method
-    return method.old_quant_method if isinstance(method, FusedMoEModularMethod) else method
+def _expert_kernel_name(layer: RoutedExperts) -> str:
+    return int4_kernel_name(layer) or type(own_method(layer)).__name__
 
 
 def _describe_size(num_bytes: int) -> str:

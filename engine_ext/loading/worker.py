@@ -1,9 +1,11 @@
 """Checks a worker's model as it loads, and applies its calibration or fits its cache."""
 
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.model_loader.reload.layerwise import LAYERWISE_INFO
 from vllm.platforms import current_platform
 from vllm.v1.worker.worker_base import WorkerBase
 
@@ -28,6 +30,7 @@ class LoadingWorker(WorkerBase):
         super().__init__(*args, **kwargs)
         self.options = read_options(self.vllm_config.additional_config)
         self.fit = NO_FIT
+        self._modules: WeakSet[torch.nn.Module] = WeakSet()
 
     def load_model(self, **kwargs: Any) -> None:
         config = self.vllm_config
@@ -36,6 +39,9 @@ class LoadingWorker(WorkerBase):
             super().load_model(**kwargs)
 
         model = self.get_model()
+        for layer in config.compilation_config.static_forward_context.values():  # A drafter's layers are here too.
+            if isinstance(layer, torch.nn.Module):
+                self._modules.update(layer.modules())
         if calibration is not None:
             calibrate(model, calibration)
         require_honoured(self.options, model)
@@ -51,6 +57,12 @@ class LoadingWorker(WorkerBase):
             for layer in config.compilation_config.static_forward_context.values():
                 if isinstance(layer, Attention) and layer.is_draft_layer:
                     rotate_keys(layer)
+
+    def shutdown(self) -> None:
+        """vLLM's record for reloading a layer that was rounded as it loaded would keep that layer's memory for good."""
+        for module in self._modules:
+            LAYERWISE_INFO.pop(module, None)
+        super().shutdown()
 
 
 def _refuse_nan_weights(model: torch.nn.Module) -> None:

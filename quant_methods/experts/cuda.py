@@ -3,6 +3,9 @@
 On Hopper those are Humming, Marlin and vLLM's Triton kernel.
 """
 
+import contextlib
+import copy
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,12 +25,14 @@ from quant_methods.experts.activation import is_plain_swiglu
 from quant_methods.experts.int4 import KEEP_EXPERTS, Int4Experts
 from quant_methods.experts.padding import MARLIN_BACKENDS, num_padded_weights
 from quant_methods.experts.triton_kernel import TritonInt4Experts, obstacle_to_triton, shape_of
-from quant_methods.kernel_choice import takes_snugs_kernel
+from quant_methods.kernel_choice import OwnKernel, takes_snugs_kernel
 from quant_methods.kernels.int4 import Int4
 from quant_methods.options import Options
 
 # These keep each expert as one slice of every tensor, which is all that expert load balancing (EPLB) moves.
 _EPLB_BACKENDS = (WNA16MoEBackend.TRITON, *MARLIN_BACKENDS)
+
+_BACKEND_NAMES = ("marlin", "humming", "triton")  # As --moe-backend has them, in the order to fall back on.
 
 _FLASHINFER_REFUSAL = (
     "FlashInfer's INT4 kernel would leave out this model's routed_scaling_factor or a part of its activation; "
@@ -40,16 +45,24 @@ class _Kernel(NamedTuple):
     experts_cls: type
 
 
+class _NoKernelLeft(Exception):
+    """Each of vLLM's kernels for the layer is to be avoided."""
+
+
 def int4_on_cuda(moe: FusedMoEConfig, options: Options, group_size: int) -> Int4Experts:
     """The method for one layer: on snug's Triton kernels, or on one of vLLM's."""
+    avoided = options.avoid_kernels
 
-    def stock_kernel_name() -> str:
-        return CudaInt4Experts(moe, group_size).kernel_name
+    def stock_kernel_name() -> str | None:
+        try:
+            return CudaInt4Experts(moe, group_size, avoided).kernel_name
+        except _NoKernelLeft:
+            return None
 
-    shape = shape_of(moe, group_size)
-    if takes_snugs_kernel("expert_kernels", options.expert_kernels, shape, obstacle_to_triton(moe), stock_kernel_name):
+    ours = OwnKernel(TritonInt4Experts.kernel_name, shape_of(moe, group_size), obstacle_to_triton(moe))
+    if takes_snugs_kernel("expert_kernels", options.expert_kernels, avoided, ours, stock_kernel_name):
         return TritonInt4Experts(moe, group_size)
-    return CudaInt4Experts(moe, group_size)
+    return CudaInt4Experts(moe, group_size, avoided)
 
 
 class CudaInt4Experts(Int4Experts, Int4PerGroup32OnlineMoEMethod):
@@ -59,15 +72,17 @@ class CudaInt4Experts(Int4Experts, Int4PerGroup32OnlineMoEMethod):
     size. It also reads `wna16_backend` and `experts_cls`.
     """
 
-    def __init__(self, moe: FusedMoEConfig, group_size: int) -> None:
+    def __init__(self, moe: FusedMoEConfig, group_size: int, avoided: Sequence[str] = ()) -> None:
         super().__init__(moe, group_size)
         if moe.is_lora_enabled and moe.moe_parallel_config.enable_eplb:
             raise ValueError("vLLM moves experts without their LoRA weights; remove --enable-eplb or --enable-lora.")
         self.weight_format = WNA16WeightFormat(num_bits=4, group_size=group_size)
         self._weight_key = kInt4Static32 if group_size == 32 else kInt4Static
 
-        self._stock_kernel = self._select_stock_kernel()
+        self._stock_kernel = self._select_stock_kernel(moe)
         kernel = self._select_better_kernel() or self._stock_kernel
+        if kernel.experts_cls.__name__ in avoided:
+            kernel = self._select_next_kernel(avoided)
         self.wna16_backend = kernel.backend
         self.experts_cls = kernel.experts_cls
         self.kernel_name = kernel.experts_cls.__name__
@@ -80,10 +95,10 @@ class CudaInt4Experts(Int4Experts, Int4PerGroup32OnlineMoEMethod):
         if kernel.backend == WNA16MoEBackend.FLASHINFER_TRTLLM and not is_plain_swiglu(moe):
             raise ValueError(_FLASHINFER_REFUSAL)
 
-    def _select_stock_kernel(self) -> _Kernel:
-        """The kernel that vLLM ranks first."""
+    def _select_stock_kernel(self, moe: FusedMoEConfig) -> _Kernel:
+        """The kernel that vLLM ranks first, or the one that `moe` names."""
         backend, experts_cls = select_wna16_moe_backend(
-            config=self.moe,
+            config=moe,
             weight_key=self._weight_key,
             quant_config=self.weight_format,
             may_have_zp=False,
@@ -101,6 +116,18 @@ class CudaInt4Experts(Int4Experts, Int4PerGroup32OnlineMoEMethod):
             if experts_cls is not None and (fits_marlin or backend not in MARLIN_BACKENDS):
                 return _Kernel(backend, experts_cls)
         return None
+
+    def _select_next_kernel(self, avoided: Sequence[str]) -> _Kernel:
+        """vLLM gives only the first of its ranking, so this asks for each backend by name."""
+        names = _BACKEND_NAMES if self.moe.moe_backend == "auto" else ()
+        for name in names:
+            moe = copy.copy(self.moe)
+            moe.moe_backend = name
+            with contextlib.suppress(ValueError):  # That backend cannot run the layer.
+                kernel = self._select_stock_kernel(moe)
+                if kernel.experts_cls.__name__ not in avoided:
+                    return kernel
+        raise _NoKernelLeft
 
     @property
     def supports_eplb(self) -> bool:

@@ -6,6 +6,10 @@ from typing import Any
 import torch
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
+from vllm.model_executor.layers.fused_moe.fused_moe_modular_method import FusedMoEModularMethod
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
+    compressed_tensors_moe_wna16 as wna16,
+)
 from vllm.model_executor.layers.quantization.online.moe_base import OnlineMoEMethodBase
 from vllm.model_executor.utils import replace_parameter
 
@@ -61,11 +65,7 @@ class Int4Experts(OnlineMoEMethodBase):
         # vLLM calls this again when the whole model has loaded. It deletes this mark to reload, so it may be absent.
         if getattr(layer, "_already_called_process_weights_after_loading", False):
             return
-        if self.packed_source is not None:
-            w13 = _take_packed(layer, "w13")
-            w2 = _take_packed(layer, "w2")
-        else:
-            w13, w2 = self._round_weights(layer)
+        w13, w2 = self.take_weights(layer)
         if not (w13.scales.isfinite().all() and w2.scales.isfinite().all()):
             raise ValueError(
                 f"The expert weights of {layer.layer_name} hold NaN or infinity as {w2.scales.dtype}; download or "
@@ -74,6 +74,12 @@ class Int4Experts(OnlineMoEMethodBase):
         self.install(layer, w13, w2)
         self.held_bytes = _held_bytes(layer)
         layer._already_called_process_weights_after_loading = True
+
+    def take_weights(self, layer: RoutedExperts) -> tuple[Int4, Int4]:
+        """w13 and w2 in INT4. The layer no longer has what it loaded."""
+        if self.packed_source is not None:
+            return _take_packed(layer, "w13"), _take_packed(layer, "w2")
+        return self._round_weights(layer)
 
     def _round_weights(self, layer: RoutedExperts) -> tuple[Int4, Int4]:
         """vLLM widens the experts a few at a time, calls `round_experts` on them, and joins the results."""
@@ -100,13 +106,32 @@ class Int4Experts(OnlineMoEMethodBase):
             replace_parameter(layer, f"{name}_weight_scale", scales)
 
 
+def own_method(layer: RoutedExperts) -> Any:
+    """The layer's quantization method, without the wrapper that LoRA puts around it."""
+    method = layer.quant_method
+    return method.old_quant_method if isinstance(method, FusedMoEModularMethod) else method
+
+
+def int4_kernel_name(layer: RoutedExperts) -> str | None:
+    """Whether under snug's method or an INT4 checkpoint's own. It is None for experts in any other format."""
+    method = own_method(layer)
+    if isinstance(method, Int4Experts):
+        return method.kernel_name
+    is_integer = isinstance(method, wna16.CompressedTensorsWNA16MoEMethod)
+    if is_integer and method.num_bits == 4 and method.symmetric and method.strategy == "group":
+        return method.experts_cls.__name__
+    return None
+
+
+def packed_weights(layer: RoutedExperts, name: str) -> Int4:
+    """What an INT4 checkpoint has loaded for `w13` or `w2`."""
+    return Int4(getattr(layer, f"{name}_weight_packed").data, getattr(layer, f"{name}_weight_scale").data)
+
+
 def _take_packed(layer: RoutedExperts, name: str) -> Int4:
-    """Remove from the layer what an INT4 checkpoint has loaded for `w13` or `w2`."""
-    packed_name = f"{name}_weight_packed"
-    scales_name = f"{name}_weight_scale"
-    weights = Int4(getattr(layer, packed_name).data, getattr(layer, scales_name).data)
-    delattr(layer, packed_name)
-    delattr(layer, scales_name)
+    weights = packed_weights(layer, name)
+    delattr(layer, f"{name}_weight_packed")
+    delattr(layer, f"{name}_weight_scale")
     return weights
 
 

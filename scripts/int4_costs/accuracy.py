@@ -16,6 +16,7 @@ from rig.engines import generate, greedy, start
 _NUM_TOP_TOKENS = 256
 _NUM_ANSWERS = 7  # At each context. They are its last tokens.
 _ANSWER_TOKENS = 64
+_LIMITS = {"max_num_batched_tokens": 1024}
 
 # The --kv-cache-dtype and the option "calibration" of each engine.
 _CACHES = {"reference": ("bfloat16", "off"), "stock FP8": ("fp8", "off"), "snug_int4": ("snug_int4", "auto")}
@@ -48,18 +49,21 @@ def _decode_after_hits(llm: Any, tokens: list[int], context: int) -> list[Predic
     return predictions
 
 
+def _predictions_in(cache: str, model: str, tokens: list[int], contexts: list[int]) -> dict[int, list[Predictions]]:
+    print(cache, file=sys.stderr)
+    cache_dtype, calibration = _CACHES[cache]
+    arguments = {"enable_trace_replay": True, "max_logprobs": _NUM_TOP_TOKENS, "prefix_cache_retention_interval": None}
+    options = {"experts": "keep", "calibration": calibration}
+    with start(model, options, _LIMITS, kv_cache_dtype=cache_dtype, **arguments) as llm:
+        generate(llm, tokens[: max(contexts)], greedy(1))
+        return {context: _decode_after_hits(llm, tokens, context) for context in contexts}
+
+
 def in_decode(model: str, text: Path, contexts: list[int]) -> dict[str, Any]:
     if any(context % _ANSWER_TOKENS or context <= _NUM_ANSWERS * _ANSWER_TOKENS for context in contexts):
         sys.exit(f"Each context must be a multiple of {_ANSWER_TOKENS}, from {(_NUM_ANSWERS + 1) * _ANSWER_TOKENS}.")
     tokens = _tokens_of(model, text, max(contexts) + 1)
-    arguments = {"enable_trace_replay": True, "max_logprobs": _NUM_TOP_TOKENS, "prefix_cache_retention_interval": None}
-    predictions = {}
-    for name, (cache_dtype, calibration) in _CACHES.items():
-        print(name, file=sys.stderr)
-        options = {"experts": "keep", "calibration": calibration}
-        with start(model, options, defaults={}, kv_cache_dtype=cache_dtype, **arguments) as llm:
-            generate(llm, tokens[: max(contexts)], greedy(1))
-            predictions[name] = {context: _decode_after_hits(llm, tokens, context) for context in contexts}
+    predictions = {cache: _predictions_in(cache, model, tokens, contexts) for cache in _CACHES}
 
     results = {}
     for context in contexts:

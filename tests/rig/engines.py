@@ -54,6 +54,8 @@ def start(checkpoint, options=None, defaults=TINY, **arguments):
     arguments = {"quantization": "snug", **defaults, **arguments}
     if os.environ.get("TRITON_INTERPRET") and current_platform.is_cpu():
         arguments["enforce_eager"] = True  # Skips the warm-up that compiles Triton kernels.
+    if os.environ.get("TRITON_INTERPRET") and arguments["quantization"] == "snug":
+        options = {"self_check": False} | (options or {})  # The interpreter takes up to a minute over it.
     if options is not None:
         arguments["additional_config"] = {"snug": options}
     with contextlib.ExitStack() as stack:

@@ -1,6 +1,7 @@
 """The Triton kernels' tile sizes, from the files in tables/. Nothing is tuned while serving.
 
-A GPU takes the table of its architecture, and over that its own, which scripts/gpu_check.py writes. A table has:
+A GPU takes the table of its architecture, over that its own if snug has one, and over that what `snug tune` has found
+on this machine. A table has:
 
 - `tiles`: for each kernel or shape, a list of tiers. A tier has a tile's fields, and `up_to`, the largest load that the
   tile is for. The last tier has no limit. Each kernel says what its load is.
@@ -19,6 +20,9 @@ import torch
 
 TABLES = Path(__file__).with_name("tables")
 T = TypeVar("T")
+
+Table = dict[str, dict[str, Any]]
+_tuned: Table = {"tiles": {}, "beats": {}}  # See `adopt`.
 
 
 class Gpu(NamedTuple):
@@ -71,14 +75,26 @@ def read_table(name: str) -> dict[str, Any]:
     return table
 
 
+def adopt(tuned: Table) -> None:
+    """Puts a tuned table over the GPU's own, for the engine that this process is starting."""
+    _tuned.update(tuned)
+
+
+def table_of(gpu_name: str) -> Table:
+    shipped = read_table(gpu_name)
+    return {part: shipped[part] | _tuned[part] for part in _tuned}
+
+
 def tiers_for(gpu: Gpu, make: Callable[..., T], shape: str, kernel: str) -> Tiers[T]:
     """The tiers of the shape if it has been tuned, and otherwise the kernel's. `make` builds a tile from its fields."""
     entries: dict[str, Any] = {}
     # sm_80's tiles fit the smallest shared memory, so they serve any architecture that has no table.
-    for name in ("sm_80", f"sm_{gpu.architecture // 10}0", gpu.name):
+    for name in ("sm_80", f"sm_{gpu.architecture // 10}0"):
         entries |= read_table(name)["tiles"]
+    entries |= table_of(gpu.name)["tiles"]
     tiers: Tiers[T] = Tiers(limits=[], tiles=[])
-    for fields in entries.get(shape, entries[kernel]):
+    for entry in entries.get(shape, entries[kernel]):
+        fields = dict(entry)
         tiers.limits.append(fields.pop("up_to", math.inf))
         tiers.tiles.append(make(**fields))
     return tiers

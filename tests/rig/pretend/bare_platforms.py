@@ -26,6 +26,11 @@ class BarePlatform(NonNvmlCudaPlatform):
         return super().get_attn_backend_cls(backend, attn_selector_config, num_heads)
 
     @classmethod
+    def get_valid_backends(cls, *args, **kwargs):
+        candidates, refusals = super().get_valid_backends(*args, **kwargs)
+        return [candidate for candidate in candidates if candidate.backend.name.startswith("TRITON")], refusals
+
+    @classmethod
     def get_default_ir_op_priority(cls, config):
         from vllm.config.kernel import IrOpPriorityConfig
 
