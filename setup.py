@@ -3,6 +3,7 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 TESTS = ["pytest>=9", "hypothesis", "flashinfer-python", "httpx", "pillow", "pyyaml", "tokenizers"]
+OBJECT_STORE = ["boto3", "flask", "flask-cors", "moto[s3]", "runai-model-streamer[s3]"]
 
 setup(
     name="vllm-snug",
@@ -41,7 +42,7 @@ setup(
     extras_require={
         "pools": ["nixl>=1.5", "vllm-router>=0.1.17"],
         "test": TESTS,
-        "slow-test": [*TESTS, "boto3", "flask", "flask-cors", "moto[s3]", "ray", "runai-model-streamer[s3]", "uv"],
+        "slow-test": [*TESTS, *OBJECT_STORE, "kubernetes-validate", "ray", "uv"],
         "benchmark": [*TESTS, "gguf", "llama-cpp-python", "matplotlib"],  # For scripts/.
     },
     entry_points={

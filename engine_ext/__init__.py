@@ -3,6 +3,7 @@
 A folder imports only from those below it:
 
     cli/             the `snug` command
+    tuning/          checks, times and tunes the Triton kernels, for `snug tune`
     configuration/   hooks vLLM in every process, and applies the flag and the options to its configuration
     cpu/             the platform for a machine without a GPU
     cuda/            snug's mixins over vLLM's CUDA worker and runner

@@ -17,6 +17,7 @@ from vllm.v1.metrics.loggers import StatLoggerManager
 
 from attention_backends.selection import choose_backend
 from engine_ext.cache_format.int4 import refuse_int4_without_the_flag
+from engine_ext.configuration import info_metric
 from engine_ext.configuration.class_choice import choose_classes, choose_executor
 from engine_ext.configuration.configure import choose_formats
 from engine_ext.configuration.method_names import under_vllms_names
@@ -79,6 +80,7 @@ def _get_executor_class(stock: Stock, vllm_config: VllmConfig) -> type:
 
 
 def _join_front_ends(options: Options) -> None:
+    info_metric.install()
     if can_stop_requests(options):
         from engine_ext.guard.front_end.install import install as wrap_front_ends
 

@@ -14,11 +14,13 @@ from engine_ext.cpu import nixl
 from engine_ext.cpu.graphs import DecodeGraphs, can_replay
 from engine_ext.cpu.layers.install import install_layers_for, require_cpu_layers
 from engine_ext.cpu.operations.register import define_operations
+from quant_methods.kernels.simd.amx import USABLE as HAS_AMX
 from quant_methods.options import read_options
 
 define_operations()
 
 _NUM_WARM_UP_REQUESTS = 4
+_LONG_PROMPT_TOKENS = 512
 
 
 class SnugCpuWorker(CPUWorker):
@@ -53,6 +55,8 @@ class SnugCpuWorker(CPUWorker):
             compilation_times = super().compile_or_warm_up_model()
         finally:
             self.scheduler_config.max_num_seqs = max_num_seqs
+        if HAS_AMX:  # Only a long prompt gives the experts enough rows for the matrix units.
+            self.model_runner._dummy_run(min(_LONG_PROMPT_TOKENS, self.scheduler_config.max_num_batched_tokens))
 
         if can_replay(self.vllm_config, self.options):
             model = self.get_model()

@@ -10,6 +10,9 @@ _LOADER = "vllm.model_executor.model_loader:BaseModelLoader"
 _RESPONSES = "vllm.entrypoints.openai.responses.serving:OpenAIServingResponses"
 _PROCESSOR = "vllm.v1.engine.output_processor:OutputProcessor"
 _CORE = "vllm.v1.engine.core:EngineCore"
+_MOE = "vllm.model_executor.layers.fused_moe"
+_COMPRESSED_MOE = "vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe"
+_WNA16 = f"{_COMPRESSED_MOE}.compressed_tensors_moe_wna16"
 _MAMBA = "vllm.model_executor.layers.mamba"
 _NIXL = "vllm.distributed.kv_transfer.kv_connector.v1.nixl"
 _NIXL_CONNECTOR = f"{_NIXL}.connector:NixlPullConnector"
@@ -28,6 +31,7 @@ CALLABLES: dict[str, str] = {
     ),
     f"{_LOADER}.load_model": "self vllm_config model_config prefix",
     f"{_LOADER}.reload_model": "self vllm_config model_config model is_checkpoint_format",
+    f"{_CORE}.__init__": "self vllm_config executor_class collect_stats executor_fail_callback include_finished_set",
     f"{_CORE}._initialize_kv_caches": "self vllm_config",
     f"{_CORE}.preprocess_add_request": "self request",
     f"{_CORE}.add_lora": "self lora_request",
@@ -48,6 +52,13 @@ CALLABLES: dict[str, str] = {
     "vllm.v1.worker.lora_model_runner_mixin:LoRAModelRunnerMixin.maybe_dummy_run_with_lora": (
         "self lora_config num_scheduled_tokens num_sampled_tokens remove_lora num_active_loras mapping_type"
     ),
+    # The self-check.
+    "vllm.v1.executor.abstract:Executor.compile_or_warm_up_model": "self",
+    "vllm.v1.worker.gpu_worker:Worker.shutdown": "self",
+    f"{_MOE}:RoutedExperts._ensure_moe_quant_config_init": "self",
+    f"{_MOE}.runner.moe_runner:MoERunner._sequence_parallel_context": "self",
+    f"{_MOE}.runner.moe_runner:MoERunner._maybe_apply_routed_scale_to_output": "self shared_output fused_output",
+    f"{_WNA16}:CompressedTensorsWNA16MoEMethod.process_weights_after_loading": "self layer",
     # INT4 experts.
     "vllm.model_executor.layers.quantization.online.moe_base:OnlineMoEMethodBase.quantize_weights": (
         "self layer quantize"
@@ -354,7 +365,7 @@ ATTRIBUTES: dict[str, str] = {
     "vllm.forward_context:ForwardContext": "is_padding attn_metadata",
     "vllm.config:ParallelConfig": "assigned_physical_gpu_ids",
     "vllm.model_executor.layers.layernorm:RMSNorm": "variance_size_override",
-    "vllm.v1.worker.cpu.standalone_model_runner": "jit_warmup_registry",
+    "vllm.v1.worker.cpu.standalone_model_runner": "jit_warmup_registry _dummy_run",
     "vllm.v1.worker.gpu.block_table:BlockTables": "input_block_tables",
     "vllm.v1.worker.gpu.states:RequestState": "req_id_to_index all_token_ids",
     "vllm.v1.worker.gpu.input_batch:InputBatch": "req_ids idx_mapping query_start_loc seq_lens input_ids",

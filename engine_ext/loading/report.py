@@ -1,5 +1,6 @@
 """The start-up message, which says what is on."""
 
+from importlib.metadata import version
 from typing import Any
 
 import torch
@@ -7,13 +8,13 @@ from vllm.distributed import get_pp_group
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.logger import init_logger
 from vllm.model_executor.layers.attention import MLAAttention
-from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.platforms import current_platform
 
 from engine_ext.cache_format.capacity import tokens_held
 from engine_ext.cache_format.choice import obstacle_to_fp8
 from engine_ext.loading.calibration import digest_of
+from engine_ext.loading.kernels_in_use import kernels_of
 from engine_ext.loading.self_check.worker import CheckingWorker
 from quant_methods.experts.int4 import Int4Experts, int4_kernel_name, own_method
 from quant_methods.formats import DS_MLA_ROW_BYTES
@@ -56,6 +57,29 @@ class ReportingWorker(CheckingWorker):
             lines.append(f"  pool:    {self.options.role}, {connector_worker.describe()}")
         logger.info("%s", "\n".join(lines))
 
+    def snug_facts(self) -> dict[str, str]:
+        """The labels of the info metric. A server's front end asks for them."""
+        model = self.get_model()
+        kernels = kernels_of(model).row()
+        layers = [layer for layer in model.modules() if isinstance(layer, RoutedExperts)]
+        int4_layer = next(filter(int4_kernel_name, layers), None)
+        experts = "checkpoint" if layers else "none"
+        if int4_layer is not None:
+            experts = f"int4_g{own_method(int4_layer).group_size}"
+        digest = digest_of(self.vllm_config)
+        return {
+            "version": version("vllm-snug"),
+            "guard": self.options.guard,
+            "role": self.options.role,
+            "experts": experts,
+            "cache": self._cache_dtype(),
+            "expert_kernel": kernels["experts"],
+            "attention_kernel": kernels["attention"],
+            "calibration": "file" if digest else "fit" if self.fit.digest else "none",
+            "calibration_digest": (digest or self.fit.digest)[:8],
+            "self_check": self.check_status(),
+        }
+
     def describe_guard(self) -> str:
         """A guarded worker overrides this."""
         return "off"
@@ -66,7 +90,9 @@ class ReportingWorker(CheckingWorker):
             return "none"
         model = self.get_model()
         num_tokens = tokens_held(self.vllm_config, kv_cache_config)
-        description = f"{self._describe_cache_format()}, {num_tokens:,} tokens, on {_describe_backends(model)}"
+        description = (
+            f"{self._describe_cache_format()}, {num_tokens:,} tokens, on {kernels_of(model).row()['attention']}"
+        )
         obstacle = obstacle_to_fp8(self.vllm_config)
         if obstacle:
             return f"{description}; not FP8, because {obstacle}"
@@ -75,10 +101,12 @@ class ReportingWorker(CheckingWorker):
             return f"{description}; not fitted, because {self.fit.obstacle}"
         return description
 
-    def _describe_cache_format(self) -> str:
+    def _cache_dtype(self) -> str:
         cache_dtype = self.cache_config.cache_dtype
-        if cache_dtype == "auto":
-            cache_dtype = str(self.model_config.dtype).removeprefix("torch.")
+        return str(self.model_config.dtype).removeprefix("torch.") if cache_dtype == "auto" else cache_dtype
+
+    def _describe_cache_format(self) -> str:
+        cache_dtype = self._cache_dtype()
         digest = digest_of(self.vllm_config)
         if digest:
             return f"{cache_dtype}, calibrated ({digest[:8]})"
@@ -116,12 +144,6 @@ def _indexer_bytes_per_token(model: torch.nn.Module) -> int:
     return sum(cache.head_dim for cache in caches)
 
 
-def _describe_backends(model: torch.nn.Module) -> str:
-    layers = [layer for layer in model.modules() if isinstance(layer, AttentionLayerBase)]
-    names = {layer.get_attn_backend().__name__ for layer in layers}
-    return " and ".join(sorted(names))
-
-
 def _layers_not_in_int4(model: torch.nn.Module) -> list[int]:
     """Of those that have experts, in all pipeline stages. Every rank must call it."""
     own_indices = []
@@ -136,13 +158,12 @@ def _layers_not_in_int4(model: torch.nn.Module) -> list[int]:
 
 
 def _describe_experts(model: torch.nn.Module, wide_layers: list[int]) -> str:
-    layers = [layer for layer in model.modules() if isinstance(layer, RoutedExperts)]
-    methods = [own_method(layer) for layer in layers]
+    methods = [own_method(layer) for layer in model.modules() if isinstance(layer, RoutedExperts)]
     if not methods:
         return "none"
     int4_methods = [method for method in methods if isinstance(method, Int4Experts)]
     if not int4_methods:
-        return f"as in the checkpoint, on {_expert_kernel_name(layers[0])}"
+        return f"as in the checkpoint, on {kernels_of(model).row()['experts']}"
 
     first = int4_methods[0]
     held_bytes = sum(method.held_bytes for method in int4_methods)
@@ -155,10 +176,6 @@ def _describe_experts(model: torch.nn.Module, wide_layers: list[int]) -> str:
     if wide_layers:
         return f"{description}; {describe_kept(wide_layers)}"
     return description
-
-
-def _expert_kernel_name(layer: RoutedExperts) -> str:
-    return int4_kernel_name(layer) or type(own_method(layer)).__name__
 
 
 def _describe_size(num_bytes: int) -> str:

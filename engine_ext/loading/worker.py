@@ -17,6 +17,7 @@ from engine_ext.loading.calibration import own_calibration
 from engine_ext.loading.fit.choice import require_fit_for_int4
 from engine_ext.loading.fit.start_up import NO_FIT, fit_cache
 from engine_ext.loading.latents import folding_latent_scales
+from engine_ext.loading.tuned import adopt_tuning
 from quant_methods.formats import INT4_CACHE
 from quant_methods.options import NAME, read_options
 
@@ -34,6 +35,7 @@ class LoadingWorker(WorkerBase):
 
     def load_model(self, **kwargs: Any) -> None:
         config = self.vllm_config
+        adopt_tuning(config, self.device)
         calibration = own_calibration(config, self.options)
         with folding_latent_scales(config, self.options, calibration):
             super().load_model(**kwargs)

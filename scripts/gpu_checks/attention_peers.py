@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from rig.kernels.attention_cases import FP8
+from engine_ext.tuning.cases.attention import FP8
 
 Launch = Callable[[], torch.Tensor]
 

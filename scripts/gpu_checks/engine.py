@@ -13,11 +13,11 @@ from vllm.v1.metrics.reader import Counter
 
 from engine_ext.cli.drill.faults import FAULTS, NEW_TOKENS, add
 from engine_ext.plugin import register
+from engine_ext.tuning.probe import probing
 from gpu_checks import features
 from gpu_checks.features import INT4_CACHE, SNUG_KERNELS
-from gpu_checks.plan import Model, Plan
-from gpu_checks.probe import probing
-from gpu_checks.report import Report
+from gpu_checks.plan import Model, Suite
+from gpu_checks.report import GpuReport
 
 from rig.engines import TINY, Traffic, fits_of, rounding_of, scheduler_of, score, start
 from rig.logs import listening
@@ -69,7 +69,7 @@ def _wait_for_the_device() -> None:
 class Checks:
     """The checks of one model. Each public method starts an engine of its own."""
 
-    def __init__(self, report: Report, plan: Plan, name: str, checkpoint: str) -> None:
+    def __init__(self, report: GpuReport, plan: Suite, name: str, checkpoint: str) -> None:
         self.report = report
         self.name = name
         self.checkpoint = checkpoint
@@ -179,7 +179,7 @@ class Checks:
                 assert_caught(llm, log, fault.scenario, fault.rule, fault.also_stopped, fault.needs_audit, noise=noise)
 
 
-def check(report: Report, plan: Plan) -> None:
+def check(report: GpuReport, plan: Suite) -> None:
     register()  # A clone need not be installed, so vLLM may not find the plugin itself.
     for name, model in plan.models.items():
         with tempfile.TemporaryDirectory() as folder:

@@ -10,9 +10,9 @@ from attention_backends.guard.findings import CLEAN, CODE, FINDING_COLUMNS
 from attention_backends.guard.geometry import Geometry
 from attention_backends.guard.records import CHECK_TILE, GroupInputs, Records, stamp_of
 from attention_backends.guard.tags import cuda
-from gpu_checks.plan import Plan
-from gpu_checks.report import Report
-from gpu_checks.timing import copies_past_l2, microseconds
+from engine_ext.tuning.timing import copies_past_l2, microseconds
+from gpu_checks.plan import Suite
+from gpu_checks.report import GpuReport
 
 _GEOMETRY = Geometry(16)
 _TARGET_MICROSECONDS = 30
@@ -82,7 +82,7 @@ def _byte_checks(cache: torch.Tensor) -> tuple[Callable[[], None], Callable[[], 
     )
 
 
-def measure(report: Report, plan: Plan) -> None:
+def measure(report: GpuReport, plan: Suite) -> None:
     batch, context = plan.typical
     with report.attempt("guard, at full size"):
         findings = torch.zeros(batch, FINDING_COLUMNS, dtype=torch.int64, device="cuda")

@@ -8,17 +8,17 @@ import contextlib
 import functools
 from typing import Any
 
+from engine_ext.tuning.benches.attention import AttentionBench
+from engine_ext.tuning.benches.bench import COPY, TOLERANCE, Bench, Launcher, Work, measure
+from engine_ext.tuning.benches.int4 import FP8, Int4Bench
 from gpu_checks import attention_peers, expert_peers
-from gpu_checks.attention import AttentionBench
-from gpu_checks.bench import COPY, TOLERANCE, Bench, Launcher, Work, measure
-from gpu_checks.int4_attention import FP8, Int4Bench
-from gpu_checks.report import Report
+from gpu_checks.report import GpuReport
 from quant_methods.kernels.tuning.tiles import Tiers
 
 _PEER_TOLERANCE = 0.25  # Some peers round the query to FP8. A peer that is called wrongly is off by 1 or more.
 
 
-def _start_peers(report: Report, bench: Bench, has_vllm: bool, stack: contextlib.ExitStack) -> dict[str, Launcher]:
+def _start_peers(report: GpuReport, bench: Bench, has_vllm: bool, stack: contextlib.ExitStack) -> dict[str, Launcher]:
     if isinstance(bench, Int4Bench):  # No other kernel reads its cache.
         return {}
     module: Any = attention_peers if isinstance(bench, AttentionBench) else expert_peers
@@ -50,7 +50,7 @@ def _describe_targets(work: Work, our_time: float, peer_times: dict[str, float],
     return "; ".join(outcomes)
 
 
-def compare(report: Report, model: str, bench: Bench, tiers: Tiers[Any], has_vllm: bool) -> None:
+def compare(report: GpuReport, model: str, bench: Bench, tiers: Tiers[Any], has_vllm: bool) -> None:
     """Adds a row to the report for each size of work. Times are in microseconds."""
     our_launcher = functools.partial(bench.launcher, tiers=tiers)
     with contextlib.ExitStack() as stack:

@@ -1,13 +1,15 @@
 """The sizes of a run: FULL on a GPU, and REHEARSAL in Triton's interpreter."""
 
 import sys
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from attention_backends.kernels.int4.layout import RowShape
+from engine_ext.tuning.cases.attention import AttentionShape
+from engine_ext.tuning.cases.experts import ExpertShape
+from engine_ext.tuning.cases.int4 import Int4Shape
+from engine_ext.tuning.plan import Load, Plan
 
-from rig.kernels.attention_cases import AttentionShape
-from rig.kernels.expert_cases import ExpertShape
-from rig.kernels.int4_cases import Int4Shape
 from rig.kernels.shapes import ATTENTION, EXPERTS, INT4_ATTENTION
 
 
@@ -20,25 +22,16 @@ class Model(NamedTuple):
     sizes: dict[str, Any]  # The rest of its configuration.
 
 
-class Load(NamedTuple):
-    batch: int
-    context: int
-
-
-class Plan(NamedTuple):
+@dataclass(frozen=True)
+class Suite(Plan):
     rehearsal: bool
     experts: dict[str, ExpertShape]  # By the names of the models that have the shape.
     attention: dict[str, AttentionShape]  # Likewise.
     int4_attention: dict[str, Int4Shape]  # Likewise.
     models: dict[str, Model]
-    batches: tuple[int, ...]  # In ascending order.
-    contexts: tuple[int, ...]  # Likewise.
-    typical: Load
-    cache_bytes: int  # The size of the KV cache.
     repeats: int  # How many random cases check each tile.
-    steps: int  # How many steps one measurement of an engine takes.
 
-    def narrowed(self, only: str, for_engines: bool) -> "Plan":
+    def narrowed(self, only: str, for_engines: bool) -> "Suite":
         """Keeps the shapes and the models whose names contain `only`, and exits if that leaves no work."""
         experts = _matching(only, self.experts, "experts")
         attention = _matching(only, self.attention, "attention")
@@ -52,7 +45,7 @@ class Plan(NamedTuple):
             choices = [*self.models, "experts", "attention", "4-bit"]
         if not has_work:
             sys.exit(f"--only {only} matches nothing; use part of one of these: {', '.join(choices)}.")
-        return self._replace(experts=experts, attention=attention, int4_attention=int4_attention, models=models)
+        return replace(self, experts=experts, attention=attention, int4_attention=int4_attention, models=models)
 
 
 def _matching(only: str, by_name: dict[str, Any], kernel: str = "") -> dict[str, Any]:
@@ -63,7 +56,7 @@ _MLA = ATTENTION["GLM-5.2 and Kimi K2.5"]
 _GQA = ATTENTION["Qwen3-30B-A3B"]
 _FULL_WIDTH = {"initializer_range": 0.02, "max_position_embeddings": 16384}
 _FULL_WIDTH_MLA = _FULL_WIDTH | {"q_lora_rank": 1536}
-FULL = Plan(
+FULL = Suite(
     rehearsal=False,
     experts=EXPERTS,
     attention=ATTENTION,
@@ -85,7 +78,7 @@ _SMALL_EXPERTS = ExpertShape(128, 32, 4, 2)
 _SMALL_MLA = AttentionShape(8)
 _SMALL_GQA = AttentionShape(4, 1, 64)
 _ONE_LAYER = {"num_hidden_layers": 1}
-REHEARSAL = Plan(
+REHEARSAL = Suite(
     rehearsal=True,
     experts={"small GQA, small MLA": _SMALL_EXPERTS},
     attention={"small MLA": _SMALL_MLA, "small GQA": _SMALL_GQA},

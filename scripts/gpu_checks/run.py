@@ -10,15 +10,16 @@ from typing import Any
 
 import torch
 
-from gpu_checks import correctness, guard, peers, search
-from gpu_checks.attention import AttentionBench
-from gpu_checks.bench import Bench
-from gpu_checks.builds import Compiler
-from gpu_checks.experts import ExpertsBench
-from gpu_checks.int4_attention import Int4Bench
-from gpu_checks.plan import FULL, REHEARSAL, Plan
-from gpu_checks.report import Mode, Report
-from gpu_checks.timing import copy_bandwidth
+from engine_ext.tuning.benches.attention import AttentionBench
+from engine_ext.tuning.benches.bench import Bench
+from engine_ext.tuning.benches.experts import ExpertsBench
+from engine_ext.tuning.benches.int4 import Int4Bench
+from engine_ext.tuning.builds import Compiler
+from engine_ext.tuning.search import Effort, best_tiers, table_entries
+from engine_ext.tuning.timing import copy_bandwidth
+from gpu_checks import correctness, guard, peers
+from gpu_checks.plan import FULL, REHEARSAL, Suite
+from gpu_checks.report import GpuReport, Mode
 from quant_methods.kernels.tuning.tiles import gpu_of
 
 from rig.pretend import bare
@@ -57,7 +58,7 @@ def run(mode: Mode, rehearsal: bool, only: str, minutes: float | None, folder: P
         sys.exit("--engine needs vLLM; run: pip install .")
     whole_plan = REHEARSAL if rehearsal else FULL
     plan = whole_plan.narrowed(only, for_engines=mode == "engine")
-    report = Report(mode, gpu_of(torch.device("cuda", 0)), rehearsal, folder)
+    report = GpuReport(mode, gpu_of(torch.device("cuda", 0)), rehearsal, folder)
     try:
         with _time_limit(minutes), report.attempt("the run"):
             _work(report, plan, has_vllm)
@@ -68,7 +69,7 @@ def run(mode: Mode, rehearsal: bool, only: str, minutes: float | None, folder: P
     return 1 if report.failures else 0
 
 
-def _work(report: Report, plan: Plan, has_vllm: bool) -> None:
+def _work(report: GpuReport, plan: Suite, has_vllm: bool) -> None:
     if has_vllm:
         with report.attempt("importing vLLM", required=report.mode == "engine"):
             report.has_stand_ins = bare.install(pretend=plan.rehearsal)
@@ -80,9 +81,9 @@ def _work(report: Report, plan: Plan, has_vllm: bool) -> None:
         _work_on_kernels(report, plan, has_vllm)
 
 
-def _work_on_kernels(report: Report, plan: Plan, has_vllm: bool) -> None:
+def _work_on_kernels(report: GpuReport, plan: Suite, has_vllm: bool) -> None:
     report.bandwidth = copy_bandwidth(plan.cache_bytes)
-    with Compiler(report.gpu, plan) as compiler:
+    with Compiler(report.gpu) as compiler:
         if report.mode == "check":
             correctness.check(report, plan, compiler)
             guard.measure(report, plan)
@@ -94,7 +95,13 @@ def _work_on_kernels(report: Report, plan: Plan, has_vllm: bool) -> None:
                 torch.cuda.empty_cache()  # The bench is gone by now, and the next one needs its memory.
 
 
-def _time_kernel(report: Report, model: str, bench: Bench, compiler: Compiler, has_vllm: bool) -> None:
-    tiers = search.best_tiers(report, bench, compiler)
+def _time_kernel(report: GpuReport, model: str, bench: Bench, compiler: Compiler, has_vllm: bool) -> None:
+    effort = Effort(rounds=0)
+    if report.mode == "tune":
+        effort = Effort(rounds=1, max_neighbours=1) if report.rehearsal else Effort()
+    tiers = best_tiers(report, bench, compiler, effort)
+    if tiers != bench.tiers(report.gpu):
+        report.table["beats"].pop(bench.shape.name, None)  # Those wins belonged to other tiles.
+    report.table["tiles"][bench.shape.name] = table_entries(tiers)
     if report.mode == "check":
         peers.compare(report, model, bench, tiers, has_vllm)

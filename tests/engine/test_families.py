@@ -12,6 +12,7 @@ from engine_ext.cli.drill.faults import FAULTS, NotStaged
 from quant_methods.offline.calibration.file import read_calibration
 
 from rig.commands import snug
+from rig.compilations import compiling_nothing
 from rig.engines import TINY, chosen_logprobs, fits_of, on_the_cpu, rounding_of, score, start
 from rig.models.checkpoints import Reference, random_tokens
 from rig.models.families import read, write
@@ -56,7 +57,9 @@ def test_table_has_every_family_and_only_cells_that_a_test_reads():
 def test_family_agrees_with_a_reference_that_rounds_alike(family, name, ranks):
     model = family(name)
     with start(model.path, tensor_parallel_size=ranks, **sharpest(name)) as llm:
-        assert_two_turns_agree(llm, model._replace(cache_scales=rounding_of(llm)), model.group_size)
+        assert {facts["self_check"] for facts in llm.collective_rpc("snug_facts")} == {"passed"}
+        with compiling_nothing():
+            assert_two_turns_agree(llm, model._replace(cache_scales=rounding_of(llm)), model.group_size)
         if ranks == 1:
             experts = torch.uint8 if TABLE[name]["Experts"] == "MXFP4, kept" else torch.int32
             assert llm.apply_model(formats) == [({experts}, {1})]

@@ -1,4 +1,4 @@
-"""scripts/serve_pools.py: two servers behind the real vllm-router, through an OpenAI client."""
+"""`snug pools`: two servers behind the real vllm-router, through an OpenAI client."""
 
 import contextlib
 import json
@@ -6,7 +6,6 @@ import math
 import random
 import re
 import subprocess
-import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +19,7 @@ import rig
 from rig.engines import on_the_cpu
 from rig.faults import FAULTY_SEED, FAULTY_TOKEN
 from rig.models.checkpoints import GRANITE, SMOL
-from rig.servers import POOLS_SCRIPT, free_port, route, samples_of, serve, serve_pools
+from rig.servers import PROGRAMS, free_port, route, samples_of, serve, serve_pools
 
 pytestmark = [pytest.mark.slow, on_the_cpu]  # The two pools would need a GPU each.
 
@@ -136,7 +135,7 @@ def test_router_drops_a_clients_parameters_and_the_pool_refuses_another_prompts(
 
 
 def test_script_stops_when_a_pool_does(tiny):
-    command = [sys.executable, POOLS_SCRIPT, tiny(), "--port", free_port(5), "--decode", "--block-size 8", *SMALL]
+    command = [PROGRAMS / "snug", "pools", tiny(), "--port", free_port(5), "--decode", "--block-size 8", *SMALL]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 1
     assert "A decode pool does not support --block-size 8" in result.stdout + result.stderr

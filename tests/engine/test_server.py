@@ -4,6 +4,7 @@ import json
 import math
 import re
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 
 import openai
 import psutil
@@ -11,6 +12,7 @@ import pytest
 import yaml
 
 import rig
+from rig.dashboard import queries
 from rig.faults import FAULTY_SEED, FLIPPED_SEED, LASTING_SEED
 from rig.models.checkpoints import GRANITE, SMOL
 from rig.servers import samples_of, serve
@@ -48,6 +50,16 @@ class TestGranite:
         pieces = [chunk.choices[0].delta.content or "" for chunk in chat(client, question, stream=True)]
         assert len(pieces) > 3
         assert "Paris" in "".join(pieces)
+
+    def test_metrics_say_what_runs_and_have_all_that_the_dashboard_shows(self, client):
+        samples = samples_of(client.base_url)
+        (info,) = (sample for sample in samples if sample.name == "vllm:snug_info")
+        expected = {"version": version("vllm-snug"), "guard": "recompute", "experts": "int4_g32", "cache": "fp8_e4m3"}
+        expected |= {"model_name": GRANITE, "calibration": "fit", "self_check": "passed"}
+        assert info.value == 1
+        assert expected.items() <= info.labels.items()
+        assert len(info.labels["calibration_digest"]) == 8
+        assert set(re.findall(r"vllm:\w+", " ".join(queries()))) <= {sample.name for sample in samples}
 
     def test_seed_repeats_a_sample(self, client):
         options = {"temperature": 1.2, "top_p": 0.95, "extra_body": {"top_k": 50, "min_p": 0.01}}
@@ -90,7 +102,7 @@ SECRET, LONG = "My password is swordfish. Count to twenty.", {"model": SMOL, "ex
 
 def metrics_of(client):
     """Each of the guard's series, by its name and its rule."""
-    samples = [sample for sample in samples_of(client.base_url) if "snug" in sample.name]
+    samples = [sample for sample in samples_of(client.base_url) if re.match("vllm:snug_(?!info)", sample.name)]
     assert {(sample.labels["model_name"], sample.labels["engine"]) for sample in samples} == {(SMOL, "0")}
     return {" ".join(filter(None, [sample.name, sample.labels.get("rule")])): sample.value for sample in samples}
 

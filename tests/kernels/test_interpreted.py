@@ -10,11 +10,11 @@ import triton.language as tl
 from attention_backends.kernels import e4m3_triton
 from attention_backends.kernels.triton_attention import launch
 from attention_backends.kernels.triton_attention.write import write
+from engine_ext.tuning.cases.attention import FP8, AttentionCase, AttentionShape, empty_cache
+from engine_ext.tuning.cases.experts import ExpertsCase, ExpertShape, Weights
 from quant_methods.kernels.experts import cuda as experts
 from quant_methods.kernels.tuning.tiles import Gpu
 
-from rig.kernels.attention_cases import FP8, AttentionCase, AttentionShape, empty_cache
-from rig.kernels.expert_cases import ExpertsCase, ExpertShape, Weights
 from rig.kernels.interpreter import repair
 from rig.kernels.kernel_cases import random_attention_cases, random_expert_cases, random_int4_cases, verify
 

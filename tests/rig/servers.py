@@ -18,7 +18,6 @@ from prometheus_client.parser import text_string_to_metric_families
 import rig
 
 PROGRAMS = Path(sys.executable).parent
-POOLS_SCRIPT = rig.CLONE / "scripts" / "serve_pools.py"
 
 _HOST = "127.0.0.1"
 _START_SECONDS = 900
@@ -39,7 +38,7 @@ def serve(folder, model, *flags, programs=PROGRAMS, **variables):
 def serve_pools(folder, model, *flags):
     """Yields a client of the router, and the addresses of the prefill pool and the decode pool."""
     port = free_port(5)
-    command = [sys.executable, POOLS_SCRIPT, model, "--port", port, *flags]
+    command = [PROGRAMS / "snug", "pools", model, "--port", port, *flags]
     client = _client(port)
     log = folder / "pools.log"
     with _running(command, log, lambda: _answers(client)):
@@ -60,6 +59,18 @@ def route(folder, prefill, decode, *flags):
     client = _client(port)
     with _running(command, folder / "router.log", lambda: _answers(client)):
         yield client
+
+
+@contextlib.contextmanager
+def answering(command, port, health_path, log, **variables):
+    """Yields a client of any server, once that path gives 200."""
+
+    def is_healthy():
+        with contextlib.suppress(httpx.TransportError):
+            return httpx.get(f"http://{_HOST}:{port}{health_path}").status_code == 200
+
+    with _running(command, log, is_healthy, **variables):
+        yield _client(port)
 
 
 @contextlib.contextmanager

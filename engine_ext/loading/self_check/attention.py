@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 from vllm.config import VllmConfig
-from vllm.model_executor.layers.attention import Attention, ChunkedLocalAttention, MLAAttention
+from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.platforms import current_platform
 
 from attention_backends.calibrated import CALIBRATED_CLASSES, is_bypassed
 from attention_backends.latent_scales import is_mla
+from engine_ext.loading.kernels_in_use import backend_name
 from engine_ext.loading.self_check.inputs import gqa_inputs, mla_inputs
 from engine_ext.loading.self_check.outcomes import Outcome, Part, Unchecked, relative_error
 from engine_ext.loading.self_check.pages import Pages
@@ -24,11 +25,6 @@ _TOLERANCES = {
     **dict.fromkeys(("fp8_e5m2", INT4_CACHE), 0.3),
 }
 _KNOWN_CLASSES = (MLAAttention, *CALIBRATED_CLASSES, *CALIBRATED_CLASSES.values())
-
-
-def backend_name(layer: Any) -> str:
-    backend = layer.get_attn_backend()
-    return (backend.__base__ if isinstance(layer, ChunkedLocalAttention) else backend).__name__
 
 
 def one_of_each_kind(model: torch.nn.Module) -> list[Any]:

@@ -12,7 +12,8 @@ from vllm.logger import init_logger
 from vllm.model_executor.model_loader import DefaultModelLoader, RunaiModelStreamerLoader, get_model_loader
 
 from engine_ext.extend.requested import has_flag
-from engine_ext.loading.self_check.attention import backend_name, check_attention, one_of_each_kind
+from engine_ext.loading.kernels_in_use import backend_name
+from engine_ext.loading.self_check.attention import check_attention, one_of_each_kind
 from engine_ext.loading.self_check.experts import Sample, check_experts, refuse_zeros, sampling
 from engine_ext.loading.self_check.outcomes import Outcome, Unchecked
 from engine_ext.loading.worker import LoadingWorker
@@ -76,6 +77,11 @@ class CheckingWorker(LoadingWorker):
         except Exception as error:
             self.unchecked[name] = f"the check raised {type(error).__name__}"
             logger.warning("snug could not check %s, and serves with it unchecked.", name, exc_info=True)
+
+    def check_status(self) -> str:
+        if not self._checks_itself():
+            return "off"
+        return "partial" if self.unchecked else "passed"
 
     def describe_check(self) -> str:
         """Its line of the start-up message."""

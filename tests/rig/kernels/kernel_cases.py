@@ -6,21 +6,16 @@ import torch
 
 from attention_backends.kernels.int4.layout import RowShape
 from attention_backends.kernels.mla import cuda as mla
+from engine_ext.tuning.builds import build_case
+from engine_ext.tuning.cases.attention import AttentionCase, AttentionShape, WriteCase, empty_cache
+from engine_ext.tuning.cases.int4 import Int4Shape, int4_case
 from quant_methods.kernels.experts import cuda as experts
-from quant_methods.kernels.tuning.tiles import Tiers
 
-from rig.kernels.attention_cases import (
-    AttentionCase,
-    AttentionShape,
-    WriteCase,
-    empty_cache,
-    random_attention,
-    random_write,
-)
+from rig.kernels.attention_cases import random_attention, random_write
 from rig.kernels.checksum_cases import ChecksumsCase
-from rig.kernels.expert_cases import FORMS, ExpertsCase, Weights, random_experts
+from rig.kernels.expert_cases import FORMS, random_experts
 from rig.kernels.handoff_cases import CONVERSIONS, ConversionCase, HeadChecksumsCase
-from rig.kernels.int4_cases import Int4Shape, int4_case, random_int4
+from rig.kernels.int4_cases import random_int4
 from rig.kernels.shapes import ATTENTION, EXPERTS, INT4_ATTENTION, OTHER_EXPERTS, WITH_SINKS
 from rig.kernels.tag_cases import FAULTS, GEOMETRIES, TagsCase
 
@@ -102,17 +97,6 @@ def random_guard_cases(device, every=1):
     yield "head checksums", HeadChecksumsCase(0, device)
 
 
-def build_case(shape, tile, dtype=torch.bfloat16, form=()):
-    """A full-size case on the meta device, which serves to compile."""
-    if isinstance(shape, AttentionShape):
-        return AttentionCase(shape, empty_cache(shape, 64, "meta"), [1] * 4, 256, Tiers.only(tile), dtype)
-    if isinstance(shape, Int4Shape):
-        return int4_case(shape, [1] * 4, 256, Tiers.only(tile), "meta", dtype)
-    weights = Weights(shape, dtype, "meta", 1, *form)  # Laying out each would take seconds.
-    weights.panels = [part._make(tensor.expand(shape.experts, -1, -1) for tensor in part) for part in weights.panels]
-    return ExpertsCase(weights, 16, tile)
-
-
 def build_cases(gpu):
     """A named case on the meta device for every kernel, with each tile in the GPU's tables."""
     for shape in EXPERTS.values():
@@ -120,8 +104,10 @@ def build_cases(gpu):
             yield f"{shape.name}, {tiling}", build_case(shape, tiling)
     for name in ("gpt-oss", "gemma", "nemotron"):
         tilings = experts.tilings(gpu, OTHER_EXPERTS.name).tiles
+        activation, has_biases = FORMS[name]
+        shape = OTHER_EXPERTS._replace(activation=activation, has_biases=has_biases)
         for tiling in (tilings[0], tilings[-1]):
-            yield f"{name} experts, {tiling}", build_case(OTHER_EXPERTS, tiling, form=FORMS[name])
+            yield f"{name} experts, {tiling}", build_case(shape, tiling)
     for tile in WITH_SINKS.tiles(gpu).tiles:
         case = build_case(WITH_SINKS, tile)
         case.sinks = torch.empty(WITH_SINKS.heads, dtype=torch.bfloat16, device="meta")

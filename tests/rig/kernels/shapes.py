@@ -1,10 +1,9 @@
 """One rank of GLM-5.2 and of Kimi K2.5 at tensor parallel 8, and the whole of Qwen3-30B-A3B."""
 
 from attention_backends.kernels.int4.layout import RowShape
-
-from rig.kernels.attention_cases import AttentionShape
-from rig.kernels.expert_cases import ExpertShape
-from rig.kernels.int4_cases import Int4Shape
+from engine_ext.tuning.cases.attention import AttentionShape
+from engine_ext.tuning.cases.experts import ExpertShape
+from engine_ext.tuning.cases.int4 import Int4Shape
 
 EXPERTS = {
     "GLM-5.2": ExpertShape(6144, 256, 256, 8),

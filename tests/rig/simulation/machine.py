@@ -28,7 +28,7 @@ def random_setting(rng, **fixed):
         "offload": rng.choice(OFFLOADS)
         if caching and "full" in layout and "ring" not in layout and rng.random() < 0.5
         else "",
-        "blocks": rng.choice((22, 22, 32)),
+        "blocks": rng.choice((22, 22, 32)) + 6 * ("recent" in layout),  # Its blocks are half as long.
         "memory": rng.choice(("LBHNC", "BLHNC")),
         "checkpoints": caching and "state" in layout and rng.random() < 0.5,
     }

@@ -7,8 +7,7 @@ import torch
 
 from attention_backends.kernels.batch import Batch
 from attention_backends.kernels.gqa import cpu, reference
-
-from rig.tolerances import assert_close
+from engine_ext.tuning.cases.tolerances import assert_close
 
 FP8 = torch.float8_e4m3fn
 FORMATS = [(torch.bfloat16, FP8), (torch.bfloat16, torch.bfloat16), (torch.float16, FP8)]

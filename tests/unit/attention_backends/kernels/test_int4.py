@@ -9,10 +9,11 @@ from attention_backends.kernels.batch import Batch
 from attention_backends.kernels.e4m3 import to_fp8
 from attention_backends.kernels.int4 import cpu
 from attention_backends.kernels.int4.layout import FIRST_TOKENS, RECENT_TOKENS, RowShape
+from engine_ext.tuning.cases.int4 import NAN_BYTE, Int4Shape, blocks_for, empty_caches, int4_case
+from engine_ext.tuning.cases.tolerances import assert_close
 
-from rig.kernels.int4_cases import NAN_BYTE, Int4Shape, blocks_for, empty_caches, int4_case, slots_of
+from rig.kernels.int4_cases import slots_of
 from rig.kernels.kernel_cases import verify
-from rig.tolerances import assert_close
 
 GQA = Int4Shape(4, 2, RowShape(64))
 MLA = Int4Shape(8)

@@ -2,8 +2,7 @@ import pytest
 import torch
 
 from attention_backends.kernels.keys import cpu, reference
-
-from rig.tolerances import assert_close
+from engine_ext.tuning.cases.tolerances import assert_close
 
 KV_HEADS = 3
 

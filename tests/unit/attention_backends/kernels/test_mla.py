@@ -6,8 +6,7 @@ import torch
 from attention_backends.kernels.batch import Batch
 from attention_backends.kernels.indexer import cpu as indexer
 from attention_backends.kernels.mla import cpu, reference
-
-from rig.tolerances import assert_close
+from engine_ext.tuning.cases.tolerances import assert_close
 
 FP8 = torch.float8_e4m3fn
 LATENT = 512

@@ -5,8 +5,7 @@ from engine_ext.cpu.kernels.norm import cpu as norm
 from engine_ext.cpu.kernels.norm import reference as norm_reference
 from engine_ext.cpu.kernels.rope import cpu as rope
 from engine_ext.cpu.kernels.rope import reference as rope_reference
-
-from rig.tolerances import assert_close
+from engine_ext.tuning.cases.tolerances import assert_close
 
 pytestmark = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 

@@ -5,8 +5,7 @@ import torch
 
 from engine_ext.cpu.kernels.recurrence import cpu, reference
 from engine_ext.cpu.kernels.recurrence.sequences import Sequences
-
-from rig.tolerances import assert_close
+from engine_ext.tuning.cases.tolerances import assert_close
 
 # A prefill from nothing, a step of decode, and a later chunk that is shorter than the convolution.
 SEQUENCES = Sequences(

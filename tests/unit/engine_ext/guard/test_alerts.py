@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 import rig
+from rig.dashboard import queries
 
 RULES = rig.CLONE / "docs" / "alerts.yml"
 SERVER = {"instance": "node:8000", "model_name": "granite", "engine": "0"}
@@ -88,6 +89,13 @@ def test_only_the_right_alert_fires(case, tmp_path):
     (path := tmp_path / "test.yml").write_text(yaml.safe_dump({"rule_files": [str(RULES)], "tests": [test]}))
     result = subprocess.run(["promtool", "test", "rules", path], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_dashboards_queries_are_valid(tmp_path):
+    rules = [{"record": f"query_{index}", "expr": query} for index, query in enumerate(queries())]
+    (path := tmp_path / "rules.yml").write_text(yaml.safe_dump({"groups": [{"name": "dashboard", "rules": rules}]}))
+    result = subprocess.run(["promtool", "check", "rules", path], capture_output=True, text=True)
+    assert f"SUCCESS: {len(rules)} rules found" in result.stdout, result.stdout + result.stderr
 
 
 def test_every_alert_has_a_case_that_fires():

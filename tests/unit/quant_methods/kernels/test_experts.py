@@ -3,6 +3,7 @@ import random
 import pytest
 import torch
 
+from engine_ext.tuning.cases.tolerances import TENSOR_CORES, assert_close
 from quant_methods.kernels.experts import cpu, reference
 from quant_methods.kernels.experts.form import Biases
 from quant_methods.kernels.int4 import quantize
@@ -10,7 +11,6 @@ from quant_methods.kernels.linear.cpu_int4 import to_panels
 from quant_methods.kernels.simd import amx
 
 from rig.kernels.expert_cases import FORMS
-from rig.tolerances import TENSOR_CORES, assert_close
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

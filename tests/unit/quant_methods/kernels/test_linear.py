@@ -3,10 +3,11 @@ import math
 import pytest
 import torch
 
+from engine_ext.tuning.cases.tolerances import assert_close
 from quant_methods.kernels.linear import cpu, cpu_fp8, cpu_mxfp4, reference
 from quant_methods.offline.checkpoint.fp4 import dequantize_fp4
 
-from rig.tolerances import DTYPES, assert_close
+from rig.tolerances import DTYPES
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

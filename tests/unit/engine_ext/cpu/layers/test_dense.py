@@ -3,8 +3,7 @@ from vllm.config import DeviceConfig, VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
 
 from engine_ext.cpu.layers.dense import _rotary_forward
-
-from rig.tolerances import assert_close
+from engine_ext.tuning.cases.tolerances import assert_close
 
 
 class Backwards(RotaryEmbedding):

@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 import torch
 
+from engine_ext.tuning.cases.tolerances import assert_close
 from quant_methods.kernels.int4 import dequantize, quantize
 from quant_methods.kernels.linear import cpu_amx
 from quant_methods.kernels.linear.cpu_int4 import to_panels
 from quant_methods.kernels.simd import amx
-
-from rig.tolerances import assert_close
 
 pytestmark = pytest.mark.skipif(not amx.USABLE, reason="needs AMX")
 

@@ -5,10 +5,14 @@ import json
 import os
 import shlex
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from engine_ext.cli.engines import revision_flags
+from quant_methods.options import given_options
 
 HOST = "127.0.0.1"
 PROGRAMS = Path(sys.executable).parent
@@ -32,15 +36,32 @@ class Ports(NamedTuple):
     side_channel: int
 
 
-def _parse_arguments() -> tuple[argparse.Namespace, list[str]]:
-    """This script's own, and the flags for both pools."""
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("model")
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.allow_abbrev = False  # Or --prefill would take an argument of vLLM's that begins alike.
     parser.add_argument("--port", type=int, default=8000, help="of the router; the next four are taken too")
     parser.add_argument("--additional-config", type=json.loads, default={}, help="as JSON; the role is added to it")
     for role in ("prefill", "decode"):
         parser.add_argument(f"--{role}", type=shlex.split, default=[], metavar="'FLAGS'", help="for this pool alone")
-    return parser.parse_known_args()
+
+
+def _require_startable(arguments: argparse.Namespace, ports: Ports) -> None:
+    """Each pool would find these only after it has loaded its weights."""
+    if not (PROGRAMS / "vllm-router").exists():
+        raise ValueError("vllm-router is not installed beside this Python; install vllm-snug with its extra [pools].")
+    if not isinstance(arguments.additional_config, dict):
+        raise ValueError("--additional-config must be a JSON object.")
+    if "role" in (given_options(arguments.additional_config) or {}):
+        raise ValueError('Each pool gets its own "role"; remove it from --additional-config.')
+    flags = [*arguments.engine_flags, *arguments.prefill, *arguments.decode]
+    if any(flag.partition("=")[0] == "--host" for flag in flags):
+        raise ValueError(f"It serves only on {HOST}; remove --host, or start each pool with vllm serve.")
+    for port in ports:
+        try:
+            socket.create_server((HOST, port)).close()
+        except (OSError, OverflowError):
+            raise ValueError(
+                f"It needs the ports {ports[0]} to {ports[-1]}, and cannot have {port}; change --port."
+            ) from None
 
 
 def _additional_config_for(role: str, additional_config: dict[str, Any]) -> str:
@@ -72,11 +93,11 @@ def _router_command(ports: Ports) -> list[str]:
     return command
 
 
-def main() -> None:
-    arguments, shared_flags = _parse_arguments()
-    if not (PROGRAMS / "vllm-router").exists():
-        sys.exit("vllm-router is not installed beside this Python; run: pip install '.[pools]'")
+def serve(arguments: argparse.Namespace) -> None:
+    """Returns when it is interrupted."""
     ports = Ports._make(range(arguments.port, arguments.port + len(Ports._fields)))
+    _require_startable(arguments, ports)
+    shared_flags = arguments.engine_flags + revision_flags(arguments)
     variables = os.environ | _LOOPBACK_VARIABLES | {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(ports.side_channel)}
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # SIGTERM then stops everything, as Ctrl-C does.
@@ -91,7 +112,7 @@ def main() -> None:
 
         stopped_pid, _ = os.wait()
         names_by_pid = {process.pid: name for name, process in processes.items()}
-        sys.exit(f"{names_by_pid[stopped_pid]} has stopped; see its log above.")
+        raise ValueError(f"{names_by_pid[stopped_pid]} has stopped; see its log above.")
     except KeyboardInterrupt:
         pass
     finally:
@@ -99,7 +120,3 @@ def main() -> None:
             process.terminate()
         for process in processes.values():
             process.wait()
-
-
-if __name__ == "__main__":
-    main()

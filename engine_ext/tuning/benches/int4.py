@@ -11,14 +11,13 @@ import torch
 from attention_backends.kernels.batch import Batch
 from attention_backends.kernels.int4.layout import FIRST_SLOTS, RECENT_TOKENS, codes_and_scales, first_rows
 from attention_backends.kernels.triton_attention.launch import Tile
-from gpu_checks.attention import TILE_RANGES, AttentionBench, shuffled
-from gpu_checks.bench import COPY, TOLERANCE, Launch, Work, measure, relative_error, varied
-from gpu_checks.plan import Plan
-from gpu_checks.timing import copies_past_l2
+from engine_ext.tuning.benches.attention import EDGE_CONTEXT, EDGE_QUERY_LENS, TILE_RANGES, AttentionBench, shuffled
+from engine_ext.tuning.benches.bench import COPY, TOLERANCE, Launch, Work, measure, relative_error, varied
+from engine_ext.tuning.cases.attention import AttentionShape
+from engine_ext.tuning.cases.int4 import Int4Case, blocks_for, empty_caches, int4_case
+from engine_ext.tuning.plan import Plan
+from engine_ext.tuning.timing import copies_past_l2
 from quant_methods.kernels.tuning.tiles import Gpu, Tiers
-
-from rig.kernels.attention_cases import AttentionShape
-from rig.kernels.int4_cases import Int4Case, blocks_for, empty_caches
 
 FP8 = "snug FP8"  # The name of the peer, and so of its target.
 
@@ -82,6 +81,9 @@ class Int4Bench(AttentionBench):
 
     def neighbours(self, tile: Tile) -> list[Tile]:
         return varied(tile, **TILE_RANGES | {"positions": (32, 64)})  # A step lies within one block.
+
+    def edge_cases(self, tile: Tile) -> Iterator[Any]:
+        yield int4_case(self.shape, EDGE_QUERY_LENS, EDGE_CONTEXT, Tiers.only(tile), "cuda")
 
     def launcher(self, case: Any, tiers: Tiers[Tile]) -> Launch:
         def launch() -> torch.Tensor:

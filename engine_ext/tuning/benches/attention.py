@@ -10,12 +10,15 @@ import torch
 
 from attention_backends.kernels.batch import Batch
 from attention_backends.kernels.triton_attention.launch import Tile
-from gpu_checks.bench import BF16, COPY, Work, relative_error, varied
-from gpu_checks.plan import Plan
-from gpu_checks.timing import copies_past_l2
+from engine_ext.tuning.benches.bench import BF16, COPY, Work, relative_error, varied
+from engine_ext.tuning.cases.attention import FP8, AttentionCase, WriteCase, empty_cache
+from engine_ext.tuning.plan import Plan
+from engine_ext.tuning.timing import copies_past_l2
 from quant_methods.kernels.tuning.tiles import Gpu, Tiers
 
-from rig.kernels.attention_cases import FP8, AttentionCase, empty_cache
+_SMALL_BATCH = 8
+EDGE_QUERY_LENS = [3, 1, 0, 1]  # The third request only pads the batch.
+EDGE_CONTEXT = 200
 
 # The values that tuning may try for each field of a tile.
 TILE_RANGES = {
@@ -86,7 +89,7 @@ class AttentionBench:
         """The tiers are decode, decode with one draft and with three, and prefill. MLA's prefill is not snug's."""
         batch, context = self.plan.typical
         group = self.shape.group
-        small_batch = self._work(self.plan.batches[1], context)
+        small_batch = self._work(min(_SMALL_BATCH, batch), context)
         long_context = self._work(1, self.plan.contexts[-1])
         yield group, [self._work(batch, context), small_batch, long_context]
         yield 2 * group, [self._work(batch, context, query_len=2)]
@@ -101,6 +104,12 @@ class AttentionBench:
 
     def neighbours(self, tile: Tile) -> list[Tile]:
         return varied(tile, **TILE_RANGES)
+
+    def edge_cases(self, tile: Tile) -> Iterator[Any]:
+        shape = self.shape
+        cache = empty_cache(shape, len(EDGE_QUERY_LENS) * math.ceil(EDGE_CONTEXT / shape.block_size), "cuda")
+        yield AttentionCase(shape, cache, EDGE_QUERY_LENS, EDGE_CONTEXT, Tiers.only(tile), padding=2)
+        yield WriteCase(shape, cache, 5, torch.bfloat16)
 
     def launcher(self, case: Any, tiers: Tiers[Tile]) -> Callable[[], torch.Tensor]:
         def launch() -> torch.Tensor:

@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 
-from gpu_checks.bench import BF16, COPY, Work, relative_error, varied
-from gpu_checks.plan import Plan
-from gpu_checks.timing import copies_past_l2
+from engine_ext.tuning.benches.bench import BF16, COPY, Work, relative_error, varied
+from engine_ext.tuning.cases.experts import ExpertsCase, Weights
+from engine_ext.tuning.plan import Plan
+from engine_ext.tuning.timing import copies_past_l2
 from quant_methods.kernels.experts import cuda, reference
 from quant_methods.kernels.tuning.tiles import Gpu, Tiers
-
-from rig.kernels.expert_cases import ExpertsCase, Weights
 
 # The values that tuning may give each field of a tile, and a tiling's block.
 _TILE_RANGES = {"panels": (1, 2, 4, 8, 16), "depth": (128, 256, 512), "warps": (2, 4, 8), "stages": (2, 3, 4, 5, 6)}
@@ -67,7 +66,7 @@ class ExpertsBench:
     def samples(self) -> Iterator[tuple[float, list[Work]]]:
         """A tier for each batch size. It ends at the geometric mean of that size and the next."""
         largest = self.plan.batches[-1]
-        batch_sizes = sorted({*self.plan.batches, largest // 4})
+        batch_sizes = sorted({*self.plan.batches, max(largest // 4, 1)})
         for num_tokens, next_size in pairwise([*batch_sizes, math.inf]):
             limit = round(self._load(math.sqrt(num_tokens * next_size)), 3)
             yield limit, [self._work(int(num_tokens))]
@@ -80,6 +79,9 @@ class ExpertsBench:
         tilings += [tile._replace(gate_up=gate_up) for gate_up in varied(tile.gate_up, **_TILE_RANGES)]
         tilings += [tile._replace(down=down) for down in varied(tile.down, **_TILE_RANGES)]
         return tilings
+
+    def edge_cases(self, tile: cuda.Tiling) -> Iterator[Any]:
+        yield ExpertsCase(self.layers[0], tokens=3, tiling=tile, padding=1)
 
     def launcher(self, case: Any, tiers: Tiers[cuda.Tiling]) -> Callable[[], torch.Tensor]:
         def launch() -> torch.Tensor:
@@ -94,6 +96,6 @@ class ExpertsBench:
         if out.isnan().any():
             return math.nan
         checked = slice(-_CHECKED_TOKENS, None)
-        w13, w2 = case.weights.int4
-        expected = reference.experts(case.x[checked], case.topk_weights[checked], case.topk_ids[checked], w13, w2)
+        layer = (*case.weights.int4, None, self.shape.activation, case.weights.biases)
+        expected = reference.experts(case.x[checked], case.topk_weights[checked], case.topk_ids[checked], *layer)
         return relative_error(out[checked], expected)

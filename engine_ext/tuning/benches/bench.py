@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from gpu_checks.timing import microseconds
+from engine_ext.tuning.timing import capture, microseconds
 from quant_methods.kernels.tuning.tiles import Gpu, Tiers
 
 # Keys of `Work.targets`.
@@ -48,11 +48,24 @@ class Bench(Protocol):
     def work(self) -> Iterator[Work]:
         """The work on which the kernel is compared with its peers."""
 
+    def edge_cases(self, tile: Any) -> Iterator[Any]:
+        """Small cases at this shape, with ragged lengths and padding, whose every output is checked."""
+
     def launcher(self, case: Any, tiers: Tiers[Any]) -> Launch:
         """Prepares a launch of snug's kernel with these tiles."""
 
     def error(self, case: Any, out: torch.Tensor) -> float:
         """The output's error, relative to the float64 reference."""
+
+
+def check_case(case: Any) -> None:
+    """Against its reference: launched, and then replayed from a graph on other inputs."""
+    case.fill()
+    graph = capture([case.launch])  # This also launches it once, outside the graph.
+    case.check()
+    case.fill()  # The replay passes only if the kernel reads its lengths on the device.
+    graph.replay()
+    case.check()
 
 
 def measure(bench: Bench, work: Work, launcher: Launcher, tolerance: float) -> float:

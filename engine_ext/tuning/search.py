@@ -1,17 +1,25 @@
-"""The best tile for each tier: among those in the tables, and when tuning also among their neighbours."""
+"""The best tile for each tier: among those in the tables, and their neighbours."""
 
 import functools
 import math
 import statistics
-from typing import Any
+import time
+from typing import Any, NamedTuple
 
-from gpu_checks.bench import TOLERANCE, Bench, Work, measure
-from gpu_checks.builds import Compiler
-from gpu_checks.report import Report
+from engine_ext.tuning.benches.bench import TOLERANCE, Bench, Work, measure
+from engine_ext.tuning.builds import Compiler
+from engine_ext.tuning.report import Report
 from quant_methods.kernels.tuning.tiles import Tiers
 
 _FASTER = 0.98  # A tile must take at most this share of the best one's time. A smaller gain may be noise.
-_ROUNDS = 3
+
+
+class Effort(NamedTuple):
+    """How far a search goes beyond the tiles that the tables have."""
+
+    rounds: int = 3  # Each tries the neighbours of the best tile so far.
+    max_neighbours: int | None = None
+    deadline: float = math.inf  # On `time.monotonic`. No round starts after it.
 
 
 class _TierSearch:
@@ -25,11 +33,9 @@ class _TierSearch:
         self.works = works
         self.times: dict[Any, float] = {}  # Microseconds, by tile.
 
-    def best_tile(self) -> Any:
+    def best_tile(self, effort: Effort) -> Any:
         shape = self.bench.shape
-        best = self._fastest_after_trying(self.bench.tiers(self.report.gpu).tiles)
-        if self.report.mode == "tune":
-            best = self._climb_from(best)
+        best = self._climb_from(self._fastest_after_trying(self.bench.tiers(self.compiler.gpu).tiles), effort)
         row = {
             "shape": shape.name,
             "up to": str(self.limit),
@@ -40,14 +46,12 @@ class _TierSearch:
         self.report.add("Tiles", row)
         return best
 
-    def _climb_from(self, best: Any) -> Any:
-        """Moves to the fastest neighbour for as long as that gains. A rehearsal tries a single neighbour."""
-        num_rounds = 1 if self.report.rehearsal else _ROUNDS
-        for _ in range(num_rounds):
-            neighbours = self.bench.neighbours(best)
-            if self.report.rehearsal:
-                neighbours = neighbours[:1]
-            fastest = self._fastest_after_trying(neighbours)
+    def _climb_from(self, best: Any, effort: Effort) -> Any:
+        """Moves to the fastest neighbour for as long as that gains."""
+        for _ in range(effort.rounds):
+            if time.monotonic() > effort.deadline:
+                break
+            fastest = self._fastest_after_trying(self.bench.neighbours(best)[: effort.max_neighbours])
             if self.times[fastest] > _FASTER * self.times[best]:
                 break
             best = fastest
@@ -62,10 +66,14 @@ class _TierSearch:
             with self.report.attempt(f"{shape.name} up to {self.limit}, {tile}"):
                 times = [measure(self.bench, work, launcher, TOLERANCE) for work in self.works]
                 self.times[tile] = statistics.geometric_mean(times)
+        if not self.times:
+            raise RuntimeError(
+                f"No tile builds without spills and gives the right result, for loads up to {self.limit}."
+            )
         return min(self.times, key=lambda tile: self.times[tile])
 
 
-def _table_entries(tiers: Tiers[Any]) -> list[dict[str, Any]]:
+def table_entries(tiers: Tiers[Any]) -> list[dict[str, Any]]:
     entries = []
     for limit, tile in zip(tiers.limits, tiers.tiles, strict=True):
         entry = {} if limit == math.inf else {"up_to": limit}
@@ -73,17 +81,13 @@ def _table_entries(tiers: Tiers[Any]) -> list[dict[str, Any]]:
     return entries
 
 
-def best_tiers(report: Report, bench: Bench, compiler: Compiler) -> Tiers[Any]:
-    """Finds the shape's best tiles, and puts them in the report's table too."""
+def best_tiers(report: Report, bench: Bench, compiler: Compiler, effort: Effort) -> Tiers[Any]:
     tiers: Tiers[Any] = Tiers([], [])
     for limit, works in bench.samples():
-        tile = _TierSearch(report, bench, compiler, limit, works).best_tile()
+        tile = _TierSearch(report, bench, compiler, limit, works).best_tile(effort)
         if tiers.tiles and tiers.tiles[-1] == tile:  # Two tiers in a row with the same tile become one.
             tiers.limits[-1] = limit
         else:
             tiers.limits.append(limit)
             tiers.tiles.append(tile)
-    if tiers != bench.tiers(report.gpu):
-        report.table["beats"].pop(bench.shape.name, None)  # Those wins belonged to other tiles.
-    report.table["tiles"][bench.shape.name] = _table_entries(tiers)
     return tiers
