@@ -100,6 +100,13 @@ class Stream(contextlib.nullcontext):
         _device.wait()
 
 
+class Generator(torch.Generator):
+    """The host's, whichever device is asked for."""
+
+    def __new__(cls, device=None):
+        return super().__new__(cls)
+
+
 class Graph(TorchDispatchMode):
     """Records torch's operations and Triton's launches, as functions that do them again in the same memory."""
 
@@ -188,6 +195,7 @@ def _replace_cuda_functions():
             if hasattr(module, name):  # Each module has only some of them, and which depends on torch's release.
                 setattr(module, name, replacement)
     torch.Event = Event
+    torch.Generator = Generator
     torch.Stream = Stream
 
 
