@@ -43,5 +43,5 @@ def takes_snugs_kernel(
             )
         return True
     # "auto" takes snug's kernel only where it beat that very kernel of vLLM's, in the engine on this GPU.
-    beaten_kernels = table_of(current_platform.get_device_name())["beats"].get(ours.shape)
+    beaten_kernels = table_of(current_platform.get_device_name())["beats"].get(ours.shape, [])
     return may_take_ours and bool(beaten_kernels) and stock_name() in beaten_kernels

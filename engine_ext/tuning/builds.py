@@ -12,6 +12,7 @@ from engine_ext.tuning.cases.attention import AttentionCase, AttentionShape, emp
 from engine_ext.tuning.cases.experts import ExpertsCase, Weights
 from engine_ext.tuning.cases.int4 import Int4Shape, int4_case
 from engine_ext.tuning.compiling import builds_of, faults_of
+from quant_methods.kernels.linear.cuda_int4 import CudaPanels
 from quant_methods.kernels.tuning.tiles import Gpu, Tiers
 
 _MAX_PROCESSES = 16
@@ -24,7 +25,7 @@ def build_case(shape: Any, tile: Any) -> Any:
     if isinstance(shape, Int4Shape):
         return int4_case(shape, [1] * 4, 256, Tiers.only(tile), "meta")
     weights = Weights(shape, torch.bfloat16, "meta", local=1)  # Laying out each would take seconds.
-    weights.panels = [part._make(tensor.expand(shape.experts, -1, -1) for tensor in part) for part in weights.panels]
+    weights.panels = [CudaPanels(*(tensor.expand(shape.experts, -1, -1) for tensor in part)) for part in weights.panels]
     return ExpertsCase(weights, 16, tile)
 
 

@@ -87,7 +87,11 @@ def _work_on_kernels(report: GpuReport, plan: Suite, has_vllm: bool) -> None:
         if report.mode == "check":
             correctness.check(report, plan, compiler)
             guard.measure(report, plan)
-        kernels = [(AttentionBench, plan.attention), (Int4Bench, plan.int4_attention), (ExpertsBench, plan.experts)]
+        kernels: list[tuple[Any, dict[str, Any]]] = [
+            (AttentionBench, plan.attention),
+            (Int4Bench, plan.int4_attention),
+            (ExpertsBench, plan.experts),
+        ]
         for make_bench, shapes in kernels:
             for model, shape in shapes.items():
                 with report.attempt(f"{model}: {shape.name}"):

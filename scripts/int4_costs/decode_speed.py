@@ -47,7 +47,7 @@ def _time_in_turn(decoders: dict[str, _Decoder]) -> dict[str, Any]:
             for _ in range(_STEPS_IN_A_ROUND):
                 decoder.step()
             rates[name].append(decoder.num_requests * _STEPS_IN_A_ROUND / (perf_counter() - started))
-    results = {}
+    results: dict[str, dict[str, Any]] = {}
     for name, decoder in decoders.items():
         results[name] = {"requests": decoder.num_requests, "tokens a second": round(statistics.median(rates[name]), 1)}
         if name != "snug_int4":

@@ -12,7 +12,7 @@ from quant_methods.kernels.simd import vectors as v
 from quant_methods.kernels.simd.vectors import LANES, ONE, WIDE, Array
 
 # Hadamard's matrix for one register, row by row.
-_SIGNS = np.float32([(-1) ** (row & column).bit_count() for row in range(LANES) for column in range(LANES)])
+_SIGNS = np.array([(-1) ** (row & column).bit_count() for row in range(LANES) for column in range(LANES)], np.float32)
 
 
 class SlotShape(NamedTuple):
@@ -96,7 +96,7 @@ def _codes(recent: Array, at: int, factor: float) -> Any:
 
 
 @v.inlined
-def _best_grid(recent: Array, at: int, size: int) -> tuple[float, float]:
+def _best_grid(recent: Array, at: int, size: int) -> tuple[Any, Any]:
     """The factor that turns the vector into its codes, and their scale."""
     peak = _peak(recent, at, size)
     if peak == 0:

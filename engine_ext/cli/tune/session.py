@@ -60,7 +60,7 @@ def tune(model: str, flags: list[str], num_layers: int, minutes: float, report_p
         ours = times.get(option)
         won = ours is not None and ours.beats(stock.times)
         tiers = tiers_by_shape.get(shape.name, [])
-        tuned.store(tuned.Tuning(gpu_name, tuned.versions(), shape.name, tiers, [rival] if won else []))
+        tuned.store(tuned.Tuning(gpu_name, tuned.versions(), shape.name, tiers, [rival] if rival and won else []))
         ratio = ours and ours.decode_ratio(stock.times)
         outcomes[shape.name] = {"passed": bool(tiers), "rival": rival, "step_ratio": ratio, "won": won}
         report.add("Outcome", {"shape": shape.name, **outcomes[shape.name]})

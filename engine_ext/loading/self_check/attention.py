@@ -28,7 +28,7 @@ _KNOWN_CLASSES = (MLAAttention, *CALIBRATED_CLASSES, *CALIBRATED_CLASSES.values(
 
 
 def one_of_each_kind(model: torch.nn.Module) -> list[Any]:
-    layers = {}
+    layers: dict[tuple[Any, ...], Any] = {}
     for layer in model.modules():
         if is_mla(layer):
             layers.setdefault((type(layer), backend_name(layer), layer.kv_cache_dtype), layer)

@@ -96,6 +96,7 @@ class ExpertsBench:
         if out.isnan().any():
             return math.nan
         checked = slice(-_CHECKED_TOKENS, None)
-        layer = (*case.weights.int4, None, self.shape.activation, case.weights.biases)
-        expected = reference.experts(case.x[checked], case.topk_weights[checked], case.topk_ids[checked], *layer)
+        w13, w2 = case.weights.int4
+        inputs = (case.x[checked], case.topk_weights[checked], case.topk_ids[checked])
+        expected = reference.experts(*inputs, w13, w2, activation=self.shape.activation, biases=case.weights.biases)
         return relative_error(out[checked], expected)

@@ -49,7 +49,7 @@ class AttentionShape(NamedTuple):
 
 
 def empty_cache(
-    shape: AttentionShape, num_blocks: int, device: str, token_major: bool = False, num_layers: int = 2
+    shape: AttentionShape, num_blocks: int, device: torch.device | str, token_major: bool = False, num_layers: int = 2
 ) -> torch.Tensor:
     """Bytes in either of vLLM's block layouts. The blocks of the other layers lie in between."""
     block = (shape.block_size, shape.kv_heads) if token_major else (shape.kv_heads, shape.block_size)
@@ -58,7 +58,9 @@ def empty_cache(
     return cache.transpose(1, 2) if token_major else cache
 
 
-def _empty_query(shape: AttentionShape, num_tokens: int, dtype: torch.dtype, device: str) -> torch.Tensor:
+def _empty_query(
+    shape: AttentionShape, num_tokens: int, dtype: torch.dtype, device: torch.device | str
+) -> torch.Tensor:
     """As in vLLM, MLA's query is laid out head by head, and GQA's lies beside the keys and the values."""
     if shape.is_mla:
         return torch.empty(shape.heads, num_tokens, shape.size, dtype=dtype, device=device).transpose(0, 1)

@@ -28,7 +28,9 @@ class ExpertShape(NamedTuple):
 class Weights:
     """One layer's random experts. `int4` has w13 and w2 for the reference, and `panels` has them for the kernels."""
 
-    def __init__(self, shape: ExpertShape, dtype: torch.dtype, device: str, local: int | None = None) -> None:
+    def __init__(
+        self, shape: ExpertShape, dtype: torch.dtype, device: torch.device | str, local: int | None = None
+    ) -> None:
         """`local` is the number of experts on this rank, if that is not all of them."""
         self.shape = shape
         self.dtype = dtype
@@ -39,7 +41,7 @@ class Weights:
         w13 = self._random_int4(num_experts, w13_rows, shape.hidden)
         w2 = self._random_int4(num_experts, shape.hidden, shape.intermediate)
         self.int4 = (w13, w2)
-        row_order = cuda.w13_row_order(w13_rows, activation, device)
+        row_order = cuda.w13_row_order(w13_rows, activation, torch.device(device))
         self.panels = [to_panels(w13, row_order), to_panels(w2)]
         self.biases = self.panel_biases = None
         if shape.has_biases:
@@ -80,7 +82,7 @@ class ExpertsCase:
     def fill(self) -> None:
         shape = self.weights.shape
         scores = torch.rand(len(self.x), shape.experts, device=self.x.device)
-        idle_expert = torch.randint(shape.experts, ()).item()
+        idle_expert = int(torch.randint(shape.experts, ()))
         scores[:, idle_expert] = -1  # No token chooses it.
         chosen = scores.topk(shape.topk)
         self.topk_weights[:] = chosen.values

@@ -49,7 +49,7 @@ class Int4Shape(NamedTuple):
         return cuda.tiles(gpu, self.row, self.group)
 
 
-def empty_caches(shape: Int4Shape, num_blocks: int, device: str, num_layers: int = 2) -> Caches:
+def empty_caches(shape: Int4Shape, num_blocks: int, device: torch.device | str, num_layers: int = 2) -> Caches:
     """As in vLLM, the two overlay each other, and a block belongs to one or the other. Other layers lie in between."""
     page_bytes = shape.kv_heads * shape.block_size * shape.row.slot_bytes
     pages = torch.empty(num_blocks, num_layers, page_bytes, dtype=torch.uint8, device=device)[:, -1]
@@ -166,7 +166,7 @@ class Int4Case:
         kernels.write_recent(caches, *self.new_rows.tensor_split([self.shape.row.head_size], -1), self.recent_slots)
         kernels.pack(caches, self.recent_batch, self.slots)
 
-    def _attention_arguments(self, batch: Batch, out: torch.Tensor) -> tuple[Any, ...]:
+    def _attention_arguments(self, batch: Batch, out: torch.Tensor) -> Any:
         return self.query, self.query_rope, self.caches, batch, self.recent_batch.block_table, out, self.scale
 
     def attend(self) -> None:
@@ -242,7 +242,7 @@ def int4_case(
     query_lens: list[int],
     max_seq_len: int,
     tiers: Any,
-    device: str,
+    device: torch.device | str,
     dtype: torch.dtype = torch.bfloat16,
     num_layers: int = 2,
 ) -> Int4Case:
