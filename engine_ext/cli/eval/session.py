@@ -32,12 +32,13 @@ _FIT_CONTEXT_TO_CACHE = -1  # As --max-model-len, it means the model's context, 
 # These are the only options of snug's that the user may give.
 _EXPERT_OPTIONS = ("group_size", "expert_kernels")
 _CACHE_OPTIONS = ("attention_kernels",)
+_COMMON_OPTIONS = ("self_check", "avoid_kernels")
 
 
 def _users_options(arguments: EngineArgs, group_size: int | None) -> dict[str, Any]:
     """Refuses the flags that would change what is measured."""
     given = dict(given_options(arguments.additional_config) or {})
-    allowed = _EXPERT_OPTIONS + _CACHE_OPTIONS
+    allowed = _EXPERT_OPTIONS + _CACHE_OPTIONS + _COMMON_OPTIONS
     if arguments.quantization not in (None, NAME) or any(key not in allowed for key in given):
         raise ValueError(f"It sets --quantization and snug's options itself; give none but {', '.join(allowed)}.")
     if arguments.kv_cache_dtype not in ("auto", INT4_CACHE) and not arguments.kv_cache_dtype.startswith("fp8"):
@@ -54,7 +55,7 @@ def _users_options(arguments: EngineArgs, group_size: int | None) -> dict[str, A
 def _options_for(setting: Setting, users_options: Mapping[str, Any]) -> dict[str, Any]:
     """Of the user's options, a setting gets only those that apply to it. snug would refuse the others."""
     options = {"experts": setting.experts, "calibration": setting.calibration}
-    applicable: list[str] = []
+    applicable = list(_COMMON_OPTIONS)
     if setting.int4_experts:
         applicable += _EXPERT_OPTIONS
     if setting.rounds_cache:

@@ -166,7 +166,7 @@ class Int4Case:
         kernels.write_recent(caches, *self.new_rows.tensor_split([self.shape.row.head_size], -1), self.recent_slots)
         kernels.pack(caches, self.recent_batch, self.slots)
 
-    def _attention_arguments(self, batch: Batch, out: torch.Tensor) -> Any:
+    def _attention_arguments(self, batch: Batch, out: torch.Tensor) -> tuple[Any, Any, Caches, Batch, Any, Any, float]:
         return self.query, self.query_rope, self.caches, batch, self.recent_batch.block_table, out, self.scale
 
     def attend(self) -> None:

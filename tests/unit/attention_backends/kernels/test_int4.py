@@ -95,7 +95,7 @@ def test_zeros_huge_numbers_and_nan_leave_the_output_finite():
     assert attend_in_steps(GQA, query, rows, 120).isfinite().all()
 
 
-@pytest.mark.parametrize(("outlier", "allowed"), [(1, 0.17), (5, 0.2), (20, 0.45)])
+@pytest.mark.parametrize(("outlier", "allowed"), [(1, 0.09), (5, 0.09), (20, 0.125)])
 def test_mla_on_latents_with_outliers(outlier, allowed):
     """Four channels are larger, and the query's as much smaller. Every position is as likely to be attended to."""
     query, rows = random_request(MLA, 1024)
