@@ -1,8 +1,11 @@
 """Tokens a second in decode, from engines that take their steps in turn, since a machine's speed drifts."""
 
 import contextlib
+import functools
+import multiprocessing
 import statistics
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -56,6 +59,22 @@ def _time_in_turn(decoders: dict[str, _Decoder]) -> dict[str, Any]:
     return results
 
 
+@functools.cache
+def _llama_cpp(model: str, context: int) -> tuple[contextlib.ExitStack, Any]:
+    """An engine with one prompt in its cache. It lasts as long as the process."""
+    import llama_cpp_peer as peer
+
+    stack = contextlib.ExitStack()
+    engine = stack.enter_context(peer.start(peer.converted(model), context, True, is_cache_q4_0=True))
+    engine.timed_step([0], context)
+    return stack, engine
+
+
+def _step_llama_cpp(model: str, context: int) -> None:
+    _, engine = _llama_cpp(model, context)
+    engine.timed_step([0], 1)
+
+
 def compare(model: str, context: int, cache_bytes: int, with_llama_cpp: bool) -> dict[str, Any]:
     limits = {
         "kv_cache_memory_bytes": cache_bytes,
@@ -77,11 +96,10 @@ def compare(model: str, context: int, cache_bytes: int, with_llama_cpp: bool) ->
             traffic.step(4)
             decoders[name] = _Decoder(traffic.step, 1)
         if with_llama_cpp:
-            import llama_cpp_peer as peer
-
-            engine = stack.enter_context(peer.start(peer.converted(model), context, True, is_cache_q4_0=True))
-            engine.timed_step([0], context)
-            decoders["llama.cpp, q4_0"] = _Decoder(lambda: engine.timed_step([0], 1), 1)
+            # In one process, the two would each have a pool of threads, and OpenMP would slow both.
+            process = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
+            step = functools.partial(_step_llama_cpp, model, context)
+            decoders["llama.cpp, q4_0"] = _Decoder(lambda: process.submit(step).result(), 1)
         alone = _time_in_turn(decoders)
         assert all(traffic.scheduler.running for traffic in engines.values()), "a request has ended"
     return {"one request": alone, "a full cache": when_full}

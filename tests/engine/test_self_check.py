@@ -213,6 +213,22 @@ def test_auto_starts_again_on_the_next_kernels(tiny, log):
 
 @on_cuda
 @pytest.mark.slow
+@pytest.mark.two_ranks
+def test_mismatch_on_one_rank_moves_both_to_the_next_kernel(tiny):
+    def is_vllms_on_the_second_rank(method):
+        return "snug" not in method.kernel_name and torch.distributed.get_rank() == 1
+
+    ranks = {"tensor_parallel_size": 2, "enable_expert_parallel": True, "max_model_len": 20}
+    with (
+        laying_out_wrongly(without_signs, is_vllms_on_the_second_rank),
+        start(tiny("qwen"), AUTO, LIMITS, **ranks) as llm,
+    ):
+        facts = llm.collective_rpc("snug_facts")
+    assert [(rank["expert_kernel"], rank["self_check"]) for rank in facts] == [("snug's Triton kernel", "passed")] * 2
+
+
+@on_cuda
+@pytest.mark.slow
 def test_start_stops_when_every_kernel_has_failed(tiny):
     with (
         laying_out_wrongly(as_zeros),

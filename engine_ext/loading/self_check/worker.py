@@ -1,6 +1,5 @@
 """Runs a rank's self-check, once the cache exists and before anything is captured."""
 
-import contextlib
 import functools
 import time
 from collections.abc import Callable
@@ -33,10 +32,18 @@ class CheckingWorker(LoadingWorker):
         return self.options.self_check and has_flag(self.vllm_config)
 
     def load_model(self, **kwargs: Any) -> None:
-        with contextlib.ExitStack() as stack:
-            if self._checks_itself():
-                self._samples = stack.enter_context(sampling())
+        if not self._checks_itself():
+            return super().load_model(**kwargs)
+        with sampling() as samples:
             super().load_model(**kwargs)
+        load_config = self.vllm_config.load_config
+        for name, sample in samples.items():
+            # Other loaders may lay out random weights, and then write another engine's over them.
+            if isinstance(get_model_loader(load_config), DefaultModelLoader | RunaiModelStreamerLoader):
+                refuse_zeros(sample)  # During the check, the other ranks would wait for one that had raised.
+                self._samples[name] = sample
+            else:
+                self.unchecked[name] = f"--load-format is {load_config.load_format}"
 
     @torch.inference_mode()
     def check_kernels(self) -> list[Outcome]:
@@ -52,12 +59,7 @@ class CheckingWorker(LoadingWorker):
             for layer in one_of_each_kind(self.get_model())
         ]
         for name, sample in samples.items():
-            # Other loaders may lay out random weights, and then write another engine's over them.
-            if isinstance(get_model_loader(config.load_config), DefaultModelLoader | RunaiModelStreamerLoader):
-                refuse_zeros(sample)
-                checks.append((name, functools.partial(check_experts, config, name, sample, self.device)))
-            else:
-                self.unchecked[name] = f"--load-format is {config.load_config.load_format}"
+            checks.append((name, functools.partial(check_experts, config, name, sample, self.device)))
 
         with set_current_vllm_config(config), torch.compiler.set_stance("force_eager"):
             for name, check in checks:
