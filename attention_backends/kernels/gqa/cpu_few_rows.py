@@ -1,7 +1,7 @@
 """A task of the CPU's attention that has fewer rows than a register has lanes, as in decode.
 
-It takes one row at a time, and a register's lanes are channels. Reading the cache for two query heads at once would
-save about 5% of a step, and only in a model with two query heads for each key head.
+It takes two rows of a token at a time, and a register's lanes are channels. A task with no more rows than that widens
+the cache in registers. A larger one widens each chunk once, for all of its rows.
 """
 
 from typing import Any, NamedTuple
@@ -11,130 +11,159 @@ import numpy as np
 from attention_backends.kernels.gqa.cpu_task import (
     CHUNK,
     LOWEST_SCORE,
-    REGISTERS_FOR_64,
     Layout,
     Scales,
     Sizes,
     Task,
     aligned_zeros,
-    eight_offsets,
+    head_start,
     index_of_row,
     read_chunk,
     sink_weight,
     soft_capped,
 )
+from quant_methods.kernels.simd import runs
 from quant_methods.kernels.simd import vectors as v
+from quant_methods.kernels.simd.instructions import RUN
 from quant_methods.kernels.simd.vectors import LANES, ONE, WIDE, Array, Offsets
 
+SPAN = 64  # Positions that go from the cache into registers between two updates of the softmax.
+BOTH_ROWS = (0, SPAN)  # In `Rows.scores`.
+REGISTERS_FOR_SPAN = tuple(range(0, SPAN, WIDE))
+
 _REGISTERS_FOR_CHUNK = tuple(range(0, CHUNK, WIDE))
+_PLACES = np.arange(SPAN, dtype=np.float32)
 
 
 class Rows(NamedTuple):
     """A task's float32 state. A register may reach past a key, where the query is zero, or past a value."""
 
     slot_size: int
+    row_size: int  # The slot's size, rounded up to whole passes.
     chunk: Array  # [CHUNK, slot size]
-    scores: Array  # [CHUNK]: one row's, and then its weights.
-    queries: Array  # [rows + 1, slot size], so that rows can be read in pairs.
+    starts: Array  # int64 [2, SPAN]: where each position begins, and each of those to prefetch.
+    scores: Array  # [2, SPAN]: two rows', and then their weights.
+    queries: Array  # [rows + 1, row size], so that rows can be read in twos.
     totals: Array  # Likewise: each row's sum of weight * value.
     max_scores: Array  # [rows]
     weight_sums: Array  # [rows, WIDE]: a row's lanes are added up only at the end.
 
 
 @v.inlined
-def _score(
-    queries: Array,
-    query_at: int,
-    chunk: Array,
-    slot_size: int,
-    key_size: int,
-    scales: Scales,
-    low: int,
-    high: int,
-    scores: Array,
-) -> None:
-    """scores[j] = query . key j, scaled and capped, for low <= j < high. The others are minus infinity."""
-    eight_keys = eight_offsets(slot_size)
-    for j in range(0, high, LANES):
-        products = v.wide_zeros(ONE, eight_keys)
-        for channel in range(0, key_size, WIDE):
-            keys = v.wide_load(chunk, j * slot_size + channel, eight_keys)
-            products += keys * v.wide_load(queries, query_at + channel, ONE)
-        v.store(scores, j, ONE, soft_capped(v.fold(products) * scales.scores, scales.soft_cap))
-    for j in range(low):
-        scores[j] = -np.inf
-    for j in range(high, CHUNK):
-        scores[j] = -np.inf
+def _four_from(starts: Array, j: int) -> Offsets:
+    return v.element(starts, j), v.element(starts, j + 1), v.element(starts, j + 2), v.element(starts, j + 3)
 
 
 @v.inlined
-def to_weights(scores: Array, at: int, registers: Offsets, max_scores: Array, weight_sums: Array, row: int) -> Any:
-    """Turns the scores into weights, and updates the row's softmax. Returns the factor for its earlier values."""
-    row_scores = v.wide_load(scores, at, registers)
-    old_max = max_scores[row]
-    new_max = max(old_max, v.largest(row_scores))
-    rescale = np.exp(old_max - new_max) if new_max > old_max else np.float32(1)
-    v.store(scores, at, ONE, v.exp(row_scores - new_max))
-    max_scores[row] = new_max
-    weight_sum = v.wide_load(weight_sums, row * WIDE, ONE) * rescale
-    for j in registers:
-        weight_sum += v.wide_load(scores, at + j, ONE)
-    v.store(weight_sums, row * WIDE, ONE, weight_sum)
+def _score(rows: Rows, row: int, source: Array, key_size: int, high: int, prefetches: bool) -> None:
+    """scores[r, j] = query (row + r) . key j, for j < high. They count in the source's unit."""
+    two_queries = (row * rows.row_size, (row + 1) * rows.row_size)
+    for j in range(0, high, 4):
+        four_keys = _four_from(rows.starts, j)
+        products = v.wide_zeros(two_queries, four_keys)
+        for channel in range(0, key_size, RUN):
+            if prefetches:
+                runs.prefetch(source, channel, _four_from(rows.starts, SPAN + j))
+            queries = runs.load(rows.queries, channel, two_queries)
+            products = runs.add_products(products, queries, runs.load(source, channel, four_keys))
+        v.store(rows.scores, j, BOTH_ROWS, v.split(v.fold(products)))
+
+
+@v.inlined
+def to_weights(rows: Rows, row: int, scores: Any, registers: Offsets, low: int, high: int) -> tuple[Any, Any]:
+    """Updates a row's softmax with the scores low <= j < high. Returns their weights, and the earlier ones' factor."""
+    if high - low < len(registers) * WIDE:
+        j = v.wide_load(_PLACES, 0, registers)
+        is_seen = v.minimum(j - low, (high - 1) - j) + 0.5  # By its sign.
+        scores = v.minimum(scores, is_seen * np.inf)
+    old_max = v.wide_splat(rows.max_scores, row, ONE)
+    new_max = max(v.element(rows.max_scores, row), v.largest(scores))
+    rows.max_scores[row] = new_max
+    rescale = v.exp(old_max - new_max)
+    weights = v.exp(scores - new_max)
+    v.store(
+        rows.weight_sums, row * WIDE, ONE, v.wide_load(rows.weight_sums, row * WIDE, ONE) * rescale + v.added(weights)
+    )
+    return weights, rescale
+
+
+@v.inlined
+def add_to_totals(rows: Rows, row: int, channel: int, rescale: Any, sums: Any) -> None:
+    """For one run of channels."""
+    at = row * rows.row_size + channel
+    v.store(rows.totals, at, ONE, runs.load(rows.totals, at, ONE) * rescale + sums)
+
+
+@v.inlined
+def _weigh(rows: Rows, row: int, at: int, registers: Offsets, low: int, high: int, unit: float, scales: Scales) -> Any:
+    """Turns the row's scores, which begin at `at`, into weights. Returns the factor for its earlier values."""
+    scores = soft_capped(v.wide_load(rows.scores, at, registers) * (scales.scores * unit), scales.soft_cap)
+    weights, rescale = to_weights(rows, row, scores, registers, low, high)
+    v.store(rows.scores, at, ONE, weights)
     return rescale
 
 
 @v.inlined
-def _add_values(
-    totals: Array,
-    total_at: int,
-    rescale: float,
-    chunk: Array,
-    value_at: int,
-    slot_size: int,
-    weights: Array,
+def _add_to_two_rows(
+    rows: Rows,
+    row: int,
+    has_second: bool,
+    source: Array,
+    registers: Offsets,
     low: int,
     high: int,
-    registers: Offsets,
+    sizes: Sizes,
+    scales: Scales,
 ) -> None:
-    """total = total * rescale + the sum of weights[j] * value j, for the channels that `registers` holds."""
-    # Each addition waits for the one before it, so the even and the odd positions have a sum each.
-    even = v.wide_load(totals, total_at, registers) * rescale
-    odd = v.wide_zeros(ONE, registers)
-    for j in range(low, high - 1, 2):
-        even += v.wide_load(chunk, value_at + j * slot_size, registers) * v.wide_splat(weights, j, ONE)
-        odd += v.wide_load(chunk, value_at + (j + 1) * slot_size, registers) * v.wide_splat(weights, j + 1, ONE)
-    if (high - low) % 2:
-        last = high - 1
-        even += v.wide_load(chunk, value_at + last * slot_size, registers) * v.wide_splat(weights, last, ONE)
-    v.store(totals, total_at, registers, even + odd)
+    """Takes in the positions low <= j < high of `rows.starts`. `registers` can hold the scores of a span or a chunk."""
+    prefetches = len(registers) == len(REGISTERS_FOR_SPAN)
+    unit = runs.unit_of(source)
+    _score(rows, row, source, sizes.key, high, prefetches)
+    first_rescale = second_rescale = _weigh(rows, row, 0, registers, low, high, unit, scales)
+    if has_second:
+        second_rescale = _weigh(rows, row + 1, SPAN, registers, low, high, unit, scales)
+
+    value_at = 0 if sizes.key == rows.slot_size else sizes.key
+    for channel in range(0, sizes.value, RUN):
+        first = second = v.wide_zeros(ONE, runs.REGISTERS)
+        for j in range(low, high):
+            if prefetches:
+                runs.prefetch(source, v.element(rows.starts, SPAN + j) + value_at + channel, ONE)
+            values = runs.load(source, v.element(rows.starts, j) + value_at + channel, ONE)
+            first += values * v.wide_splat(rows.scores, j, ONE)
+            second += values * v.wide_splat(rows.scores, SPAN + j, ONE)
+        add_to_totals(rows, row, channel, first_rescale, runs.out_of_order_of(source, first) * unit)
+        if has_second:
+            add_to_totals(rows, row + 1, channel, second_rescale, runs.out_of_order_of(source, second) * unit)
 
 
 @v.serial
 def start(query: Array, layout: Layout, task: Task, sizes: Sizes) -> Rows:
-    slot_size = layout.slot_size
+    row_size = v.ceil_div(layout.slot_size, RUN) * RUN
     num_rows = task.num_tokens * sizes.group
     rows = Rows(
-        slot_size,
-        aligned_zeros(CHUNK * slot_size + WIDE),
-        aligned_zeros(CHUNK),
-        aligned_zeros((num_rows + 1) * slot_size),
-        aligned_zeros((num_rows + 1) * slot_size),
+        layout.slot_size,
+        row_size,
+        aligned_zeros(CHUNK * layout.slot_size + RUN),
+        np.empty(2 * SPAN, np.int64),
+        aligned_zeros(2 * SPAN),
+        aligned_zeros((num_rows + 1) * row_size),
+        aligned_zeros((num_rows + 1) * row_size),
         np.full(num_rows, LOWEST_SCORE),
         aligned_zeros(num_rows * WIDE),
     )
     for row in range(num_rows):
         source = index_of_row(task, layout.kv_heads, sizes.group, row) * sizes.key
         for channel in range(0, sizes.key, LANES):
-            v.store(rows.queries, row * slot_size + channel, ONE, v.load(query, source + channel, ONE))
+            v.store(rows.queries, row * row_size + channel, ONE, v.load(query, source + channel, ONE))
     return rows
 
 
-@v.inlined
+@v.uncounted
 def add_chunk(rows: Rows, first: int, num_positions: int, task: Task, sizes: Sizes, scales: Scales) -> None:
     """Takes in the positions from `first` on, which are in `rows.chunk`."""
-    slot_size, chunk, scores, queries, totals, max_scores, weight_sums = rows
-    value_at = sizes.key % slot_size
-    whole_64s = sizes.value - sizes.value % 64
+    for j in range(CHUNK):
+        rows.starts[j] = j * rows.slot_size
     for token in range(task.num_tokens):
         # The token sees the chunk's positions j with low <= j < high.
         own_end = task.first_position + token + 1 - first
@@ -142,16 +171,31 @@ def add_chunk(rows: Rows, first: int, num_positions: int, task: Task, sizes: Siz
         high = min(own_end, num_positions)
         if low >= high:
             continue
-        for row in range(token * sizes.group, (token + 1) * sizes.group):
-            at = row * slot_size
-            _score(queries, at, chunk, slot_size, sizes.key, scales, low, high, scores)
-            rescale = to_weights(scores, 0, _REGISTERS_FOR_CHUNK, max_scores, weight_sums, row)
-            for i in range(0, whole_64s, 64):
-                _add_values(
-                    totals, at + i, rescale, chunk, value_at + i, slot_size, scores, low, high, REGISTERS_FOR_64
-                )
-            for i in range(whole_64s, sizes.value, WIDE):
-                _add_values(totals, at + i, rescale, chunk, value_at + i, slot_size, scores, low, high, ONE)
+        end_row = (token + 1) * sizes.group
+        for row in range(token * sizes.group, end_row, 2):
+            _add_to_two_rows(rows, row, row + 1 < end_row, rows.chunk, _REGISTERS_FOR_CHUNK, low, high, sizes, scales)
+
+
+@v.inlined
+def _advance(starts: Array, layout: Layout, block_ids: Array, kv_head: int, first: int, end: int) -> None:
+    """Moves the second span of `starts` into the first's place, and gives it the positions from `first` on.
+
+    Past `end` it repeats a position, since no other slot is known to hold numbers.
+    """
+    for j in range(SPAN):
+        starts[j] = starts[SPAN + j]
+    end_at = SPAN + min(max(end - first, 0), SPAN)
+    block_index, slot = divmod(first, layout.block_size)
+    at = SPAN
+    while at < end_at:
+        slot_at = head_start(layout, block_ids, kv_head, block_index) + slot * layout.slot_stride
+        of_block = starts[at : min(at + layout.block_size - slot, end_at)]
+        for j in range(len(of_block)):
+            of_block[j] = slot_at + j * layout.slot_stride
+        at += len(of_block)
+        block_index += 1
+        slot = 0
+    starts[end_at:].fill(starts[SPAN])
 
 
 @v.uncounted
@@ -161,9 +205,19 @@ def add_context(
     """Takes in all that the rows see of a cache. `block_ids` begins with the request's row of the block table."""
     oldest = max(task.first_position + 1 - sizes.window, 0)
     end = task.first_position + task.num_tokens
-    for first in range(oldest, end, CHUNK):
-        read_chunk(cache, layout, block_ids, task.kv_head, first, end, rows.chunk)
-        add_chunk(rows, first, CHUNK, task, sizes, scales)
+    fills_registers = sizes.key % RUN == 0 and sizes.value % RUN == 0
+    if task.num_tokens == 1 and sizes.group <= 2 and fills_registers:
+        for at in range(0, 2 * rows.row_size, RUN):
+            v.store(rows.queries, at, ONE, runs.into_order_of(cache, runs.load(rows.queries, at, ONE)))
+        _advance(rows.starts, layout, block_ids, task.kv_head, oldest, end)
+        for first in range(oldest, end, SPAN):
+            _advance(rows.starts, layout, block_ids, task.kv_head, first + SPAN, end)
+            high = min(end - first, SPAN)
+            _add_to_two_rows(rows, 0, sizes.group == 2, cache, REGISTERS_FOR_SPAN, 0, high, sizes, scales)
+    else:
+        for first in range(oldest, end, CHUNK):
+            read_chunk(cache, layout, block_ids, task.kv_head, first, end, rows.chunk)
+            add_chunk(rows, first, CHUNK, task, sizes, scales)
 
 
 @v.serial
@@ -174,4 +228,4 @@ def finish(rows: Rows, out: Array, kv_heads: int, task: Task, sizes: Sizes, scal
         factor = scales.values / (weight_sum + sink_weight(scales, task, sizes.group, row, rows.max_scores[row]))
         target = index_of_row(task, kv_heads, sizes.group, row) * sizes.value
         for channel in range(0, sizes.value, LANES):
-            v.store(out, target + channel, ONE, v.load(rows.totals, row * rows.slot_size + channel, ONE) * factor)
+            v.store(out, target + channel, ONE, v.load(rows.totals, row * rows.row_size + channel, ONE) * factor)

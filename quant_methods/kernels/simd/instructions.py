@@ -19,12 +19,18 @@ LANES = 8  # The 32-bit lanes of an ordinary register.
 WIDE = 16 if "+avx512bw" in _FEATURES else LANES  # With 16 lanes come 32 registers, and so larger tiles.
 HAS_BF16_DOT = WIDE > LANES and "+avx512bf16" in _FEATURES
 HAS_AMX = HAS_BF16_DOT and "+amx-bf16" in _FEATURES
+RUN = 4 * WIDE  # As many elements as a wide register has bytes.
 
 # numpy lacks the narrow floats, so `vectors.flat` gives each of them an integer dtype.
 _BF16 = types.uint16
 _FP16 = types.int16
 _FP8 = types.uint8
 
+# Shifted into FP16's fields, e4m3 reads as its value over a unit, subnormals included. The shift leaves a copy of the
+# sign in the exponent's top bit, which a mask clears.
+_FP8_SHIFT = 7
+_FP8_MASK = ~0x4000
+_FP8_UNIT = 256.0
 _FP8_MAX = 448.0
 _FP8_MIN_NORMAL = 2.0**-6
 _FP8_SUBNORMAL_STEP = 2.0**-9
@@ -67,6 +73,14 @@ def store_unaligned(builder: ir.IRBuilder, pointer: ir.Value, register: ir.Value
     builder.store(register, builder.bitcast(pointer, register.type.as_pointer()), align=1)
 
 
+def prefetch(builder: ir.IRBuilder, pointer: ir.Value) -> None:
+    for_reading = ir.IntType(32)(0)
+    into_l2 = ir.IntType(32)(2)
+    as_data = ir.IntType(32)(1)
+    address = builder.bitcast(pointer, cgutils.voidptr_t)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, into_l2, as_data)
+
+
 def larger(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
     """The larger float in each lane. It is that of `b` if either is NaN."""
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
@@ -80,13 +94,18 @@ def nan_to_zero(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     return builder.select(builder.fcmp_ordered("ord", value, value), value, value.type(0.0))
 
 
+def halves(builder: ir.IRBuilder, register: ir.Value) -> list[ir.Value]:
+    lanes = register.type.count
+    return [shuffle(builder, register, register, half) for half in (range(lanes // 2), range(lanes // 2, lanes))]
+
+
+def add(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+    return builder.fadd(a, b) if a.type.element == ir.FloatType() else builder.add(a, b)
+
+
 def add_halves(builder: ir.IRBuilder, register: ir.Value) -> ir.Value:
-    """A float register as `LANES` lanes with the same sum."""
-    if register.type.count == LANES:
-        return register
-    low = shuffle(builder, register, register, range(LANES))
-    high = shuffle(builder, register, register, range(LANES, 2 * LANES))
-    return builder.fadd(low, high)
+    """A register as `LANES` lanes with the same sum."""
+    return register if register.type.count == LANES else add(builder, *halves(builder, register))
 
 
 def widen(builder: ir.IRBuilder, stored: ir.Value, dtype: types.Type) -> ir.Value:
@@ -100,13 +119,49 @@ def widen(builder: ir.IRBuilder, stored: ir.Value, dtype: types.Type) -> ir.Valu
     if dtype == _FP16:
         return builder.fpext(builder.bitcast(stored, _fp16s(lanes)), floats(lanes))
     if dtype == _FP8:
-        # Moved into FP16's fields, e4m3 reads as 2**-8 of its value, subnormals included. The shift leaves a copy of
-        # the sign in the exponent's top bit, which the mask clears.
         shorts = integers(lanes, 16)
-        shifted = builder.shl(builder.sext(stored, shorts), shorts(7))
-        as_fp16 = builder.and_(shifted, shorts(~0x4000))
-        return builder.fmul(widen(builder, as_fp16, _FP16), floats(lanes)(256.0))
+        as_fp16 = builder.and_(builder.shl(builder.sext(stored, shorts), shorts(_FP8_SHIFT)), shorts(_FP8_MASK))
+        return builder.fmul(widen(builder, as_fp16, _FP16), floats(lanes)(_FP8_UNIT))
     return stored
+
+
+def _shifted_bytes(builder: ir.IRBuilder, register: ir.Value) -> list[ir.Value]:
+    """The even ones of a register's signed bytes as int16, and the odd ones, each shifted up by _FP8_SHIFT."""
+    shorts = integers(register.type.count // 2, 16)
+    if "+avx2" not in _FEATURES:
+        words = builder.bitcast(register, shorts)
+        at_the_top = (builder.shl(words, shorts(8)), builder.and_(words, shorts(~0xFF)))
+        return [builder.ashr(side, shorts(8 - _FP8_SHIFT)) for side in at_the_top]
+    name = "llvm.x86.avx512.pmaddubs.w.512" if WIDE > LANES else "llvm.x86.avx2.pmadd.ub.sw"
+    factors = ([1 << _FP8_SHIFT, 0], [0, 1 << _FP8_SHIFT])
+    return [call(builder, name, shorts, register.type(pair * shorts.count), register) for pair in factors]
+
+
+def widen_run(builder: ir.IRBuilder, stored: ir.Value, dtype: types.Type) -> list[ir.Value]:
+    """RUN elements as four float registers, in the fewest instructions: in `order_of_run`, and in `unit_of_run`."""
+    if dtype == _BF16:
+        words = integers(WIDE)
+        pairs = [builder.bitcast(half, words) for half in halves(builder, stored)]
+        evens = [builder.shl(register, words(16)) for register in pairs]
+        odds = [builder.and_(register, words(~0xFFFF)) for register in pairs]
+        return [builder.bitcast(register, floats(WIDE)) for register in evens + odds]
+    if dtype == _FP8:
+        twos = [builder.and_(register, register.type(_FP8_MASK)) for register in _shifted_bytes(builder, stored)]
+        dtype = _FP16
+    else:
+        twos = halves(builder, stored)
+    return [widen(builder, half, dtype) for register in twos for half in halves(builder, register)]
+
+
+def order_of_run(dtype: types.Type) -> list[int]:
+    """The element that each lane of `widen_run` gets."""
+    if dtype in (_BF16, _FP8):
+        return [*range(0, RUN, 2), *range(1, RUN, 2)]
+    return list(range(RUN))
+
+
+def unit_of_run(dtype: types.Type) -> float:
+    return _FP8_UNIT if dtype == _FP8 else 1.0
 
 
 def narrow(builder: ir.IRBuilder, value: ir.Value, dtype: types.Type) -> ir.Value:
@@ -183,6 +238,26 @@ def add_int16_pairs(builder: ir.IRBuilder, total: ir.Value, a: ir.Value, b: ir.V
 
     total = builder.add(total, builder.mul(low(a), low(b)))
     return builder.add(total, builder.mul(high(a), high(b)))
+
+
+def signed_nibble(builder: ir.IRBuilder, register: ir.Value, nibble: int) -> ir.Value:
+    """Each int16 of the register becomes one of its four nibbles, in two's complement."""
+    shorts = integers(2 * register.type.count, 16)
+    at_the_top = builder.shl(builder.bitcast(register, shorts), shorts(12 - 4 * nibble))
+    return builder.bitcast(builder.ashr(at_the_top, shorts(12)), register.type)
+
+
+def zip_int16(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> list[ir.Value]:
+    """Two registers whose lanes each pair an int16 of `a` with that of `b`. As x86's `punpcklwd` and `punpckhwd` do,
+    the first takes the first four of every eight int16, and the second the others.
+    """
+    count = 2 * a.type.count
+    a_shorts, b_shorts = (builder.bitcast(register, integers(count, 16)) for register in (a, b))
+    zipped = []
+    for half in (0, 4):
+        lanes = [run + half + i + side for run in range(0, count, 8) for i in range(4) for side in (0, count)]
+        zipped.append(builder.bitcast(shuffle(builder, a_shorts, b_shorts, lanes), a.type))
+    return zipped
 
 
 class _Bfloat(ir.Type):

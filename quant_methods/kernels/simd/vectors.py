@@ -16,6 +16,7 @@ numpy lacks the narrow floats, so `flat` gives each an integer dtype, from which
 
 import itertools
 from collections.abc import Iterator
+from functools import partial, reduce
 from typing import Any
 
 import numba
@@ -59,7 +60,7 @@ def flat(tensor: torch.Tensor) -> Array:
 # Memory.
 
 
-def _pointers(context: Any, builder: Any, signature: Any, args: Any) -> list[Any]:
+def addresses(context: Any, builder: Any, signature: Any, args: Any) -> list[Any]:
     """The addresses that an intrinsic's first three arguments name: an array, a position and offsets from it."""
     array, at, offsets = args[:3]
     array_type, at_type = signature.args[:2]
@@ -78,7 +79,7 @@ def _intrinsics_of_width(lanes: int) -> tuple[Any, Any, Any]:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             stored_type = ir.VectorType(context.get_data_type(array.dtype), lanes)
             registers = []
-            for pointer in _pointers(context, builder, signature, args):
+            for pointer in addresses(context, builder, signature, args):
                 stored = builder.load(builder.bitcast(pointer, stored_type.as_pointer()), align=1)
                 registers.append(op.widen(builder, stored, array.dtype))
             return cgutils.pack_array(builder, registers)
@@ -91,7 +92,7 @@ def _intrinsics_of_width(lanes: int) -> tuple[Any, Any, Any]:
         """A register from each offset, with the one 32-bit element that is there in every lane."""
 
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            pointers = _pointers(context, builder, signature, args)
+            pointers = addresses(context, builder, signature, args)
             return cgutils.pack_array(builder, [op.fill(builder, builder.load(pointer), lanes) for pointer in pointers])
 
         return Vectors(array.dtype, offsets.count, lanes)(array, at, offsets), emit
@@ -118,7 +119,7 @@ def store(_: Any, array: Any, at: Any, offsets: Any, values: Any) -> Emitter:
     """Write an equal run of the registers to each offset. FP8 saturates at 448, and takes NaN as zero."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        pointers = _pointers(context, builder, signature, args)
+        pointers = addresses(context, builder, signature, args)
         run_length = values.count // offsets.count
         for i, register in enumerate(cgutils.unpack_tuple(builder, args[-1])):
             run, place = divmod(i, run_length)
@@ -135,7 +136,7 @@ def store_pairs(_: Any, array: Any, at: Any, offsets: Any, values: Any) -> Emitt
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         register = builder.extract_value(args[-1], 0)
         shorts = builder.trunc(register, op.integers(LANES, 16))
-        (pointer,) = _pointers(context, builder, signature, args)
+        (pointer,) = addresses(context, builder, signature, args)
         op.store_unaligned(builder, pointer, op.shuffle(builder, shorts, shorts, [0, 4, 1, 5, 2, 6, 3, 7]))
 
     return types.none(array, at, offsets, values), emit
@@ -146,14 +147,21 @@ def prefetch(_: Any, array: Any, at: Any, offsets: Any) -> Emitter:
     """Ask L2 for the cache line at each offset, which may lie outside the array."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        for_reading = ir.IntType(32)(0)
-        into_l2 = ir.IntType(32)(2)
-        as_data = ir.IntType(32)(1)
-        for pointer in _pointers(context, builder, signature, args):
-            address = builder.bitcast(pointer, cgutils.voidptr_t)
-            op.call(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, into_l2, as_data)
+        for pointer in addresses(context, builder, signature, args):
+            op.prefetch(builder, pointer)
 
     return types.none(array, at, offsets), emit
+
+
+@intrinsic
+def element(_: Any, array: Any, at: Any) -> Emitter:
+    """array[at], without numba's test for a negative index."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        data = context.make_array(array)(context, builder, args[0]).data
+        return builder.load(builder.gep(data, [args[1]]))
+
+    return array.dtype(array, types.intp), emit
 
 
 @intrinsic
@@ -274,6 +282,16 @@ def sums(_: Any, values: Any) -> Emitter:
 
 
 @intrinsic
+def added(_: Any, values: Any) -> Emitter:
+    """The sum of the registers, lane by lane."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return cgutils.pack_array(builder, [reduce(partial(op.add, builder), cgutils.unpack_tuple(builder, args[0]))])
+
+    return Vectors(values.element, 1, values.lanes)(values), emit
+
+
+@intrinsic
 def halves_added(_: Any, values: Any) -> Emitter:
     """Each float register as one of `LANES` lanes, with the same sum."""
 
@@ -283,18 +301,52 @@ def halves_added(_: Any, values: Any) -> Emitter:
     return Vectors(types.float32, values.count, LANES)(values), emit
 
 
+@intrinsic
+def split(_: Any, values: Any) -> Emitter:
+    """Each register as two of half the lanes, so that `store` can write them apart."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        registers = cgutils.unpack_tuple(builder, args[0])
+        return cgutils.pack_array(builder, [half for register in registers for half in op.halves(builder, register)])
+
+    return Vectors(values.element, 2 * values.count, values.lanes // 2)(values), emit
+
+
+@intrinsic
+def joined(_: Any, left: Any, right: Any) -> Emitter:
+    """The registers of both, as one value."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return cgutils.pack_array(
+            builder, [register for side in args for register in cgutils.unpack_tuple(builder, side)]
+        )
+
+    return Vectors(left.element, left.count + right.count, left.lanes)(left, right), emit
+
+
+@intrinsic
+def zip_int16(_: Any, left: Any, right: Any) -> Emitter:
+    """`instructions.zip_int16` of two single registers."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        a, b = (builder.extract_value(value, 0) for value in args)
+        return cgutils.pack_array(builder, op.zip_int16(builder, a, b))
+
+    return Vectors(types.int32, 2, left.lanes)(left, right), emit
+
+
 def _merge_pairs(builder: Any, registers: list[Any], lanes: list[int], gap: int) -> list[Any]:
     """Make one register of every two: the given lanes of the two, plus the lanes that lie `gap` further on."""
     further_lanes = [lane + gap for lane in lanes]
     merged = []
     for a, b in zip(registers[::2], registers[1::2], strict=True):
-        merged.append(builder.fadd(op.shuffle(builder, a, b, lanes), op.shuffle(builder, a, b, further_lanes)))
+        merged.append(op.add(builder, op.shuffle(builder, a, b, lanes), op.shuffle(builder, a, b, further_lanes)))
     return merged
 
 
 @intrinsic
 def fold(_: Any, values: Any) -> Emitter:
-    """The sums of every eight float registers, as the lanes of one. It takes a third of the time of `sums`."""
+    """The sums of every eight registers, as the lanes of one. It takes a third of the time of `sums`."""
     # In each run of four lanes, the even lanes of one register and then those of the next, as x86's `haddps` has it.
     even_lanes = []
     for run in range(0, values.lanes, 4):
@@ -309,7 +361,7 @@ def fold(_: Any, values: Any) -> Emitter:
         registers = _merge_pairs(builder, registers, [0, 1, 2, 3, 8, 9, 10, 11], gap=4)
         return cgutils.pack_array(builder, registers)
 
-    return Vectors(types.float32, values.count // 8, LANES)(values), emit
+    return Vectors(values.element, values.count // 8, LANES)(values), emit
 
 
 @intrinsic
@@ -338,6 +390,8 @@ nan_to_zero = unary(types.float32, op.nan_to_zero)
 to_integer = unary(types.int32, op.nearest_integer)
 to_float = unary(types.float32, lambda builder, value: builder.sitofp(value, op.floats(value.type.count)))
 from_bits = unary(types.float32, lambda builder, value: builder.bitcast(value, op.floats(value.type.count)))
+# The signed nibbles of each int16, from the lowest up.
+nibble_0, nibble_1, nibble_2, nibble_3 = (unary(types.int32, partial(op.signed_nibble, nibble=i)) for i in range(4))
 
 _LOG2_E = 1.4426950408889634
 _LN_2 = 0.6931471805599453
