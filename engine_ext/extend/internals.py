@@ -237,6 +237,7 @@ CALLABLES: dict[str, str] = {
         "self host port remote_tp_size expected_engine_id remote_dcp_size remote_pp_size notif_agents_only"
     ),
     # Replaced in a CPU worker, in cpu/layers/dense.py.
+    f"{_MOE}.router.cpu_router:_softmax_topk": "router_logits top_k renormalize",
     "vllm.model_executor.layers.utils:dispatch_cpu_unquantized_gemm": "layer remove_weight",
     "vllm.model_executor.layers.vocab_parallel_embedding:dispatch_cpu_unquantized_gemm": "layer remove_weight",
     "vllm.model_executor.layers.rotary_embedding.base:RotaryEmbedding.forward_cpu": "self positions query key",

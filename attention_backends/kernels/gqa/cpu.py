@@ -16,6 +16,7 @@ from attention_backends.kernels.gqa.cpu_task import (
     cut_into_runs,
     task_and_request,
 )
+from quant_methods.kernels.simd import threads
 from quant_methods.kernels.simd import vectors as v
 from quant_methods.kernels.simd.launches import launch
 from quant_methods.kernels.simd.vectors import LANES, ONE, WIDE, Array
@@ -30,6 +31,30 @@ def memory_and_layout(cache: torch.Tensor) -> tuple[torch.Tensor, Fields]:
     last_slot = (num_blocks - 1) * block_stride + (kv_heads - 1) * head_stride + (block_size - 1) * slot_stride
     memory = cache.as_strided((last_slot + slot_size,), (1,))
     return memory, (num_blocks, kv_heads, block_size, slot_size, block_stride, head_stride, slot_stride)
+
+
+@v.inlined
+def _write_token(
+    cache: Array,
+    layout: Layout,
+    key: Array,
+    value: Array,
+    key_size: int,
+    token: int,
+    slot_id: int,
+    k_scale: float,
+    v_scale: float,
+) -> None:
+    value_size = layout.slot_size - key_size
+    block_id, slot = divmod(slot_id, layout.block_size)
+    if 0 <= block_id < layout.num_blocks:
+        for head in range(layout.kv_heads):
+            source = token * layout.kv_heads + head
+            target = block_id * layout.block_stride + head * layout.head_stride + slot * layout.slot_stride
+            for i in range(0, key_size, LANES):
+                v.store(cache, target + i, ONE, v.load(key, source * key_size + i, ONE) / k_scale)
+            for i in range(0, value_size, LANES):
+                v.store(cache, target + key_size + i, ONE, v.load(value, source * value_size + i, ONE) / v_scale)
 
 
 @v.threaded
@@ -50,17 +75,12 @@ def _write(
     slots  [tokens]
     """
     layout = Layout(*layout_fields)
-    value_size = layout.slot_size - key_size
-    for token in numba.prange(len(slots)):
-        block_id, slot = divmod(slots[token], layout.block_size)
-        if 0 <= block_id < layout.num_blocks:
-            for head in range(layout.kv_heads):
-                source = token * layout.kv_heads + head
-                target = block_id * layout.block_stride + head * layout.head_stride + slot * layout.slot_stride
-                for i in range(0, key_size, LANES):
-                    v.store(cache, target + i, ONE, v.load(key, source * key_size + i, ONE) / k_scale)
-                for i in range(0, value_size, LANES):
-                    v.store(cache, target + key_size + i, ONE, v.load(value, source * value_size + i, ONE) / v_scale)
+    if len(key) < threads.MANY_ELEMENTS:
+        for token in range(len(slots)):
+            _write_token(cache, layout, key, value, key_size, np.int64(token), slots[token], k_scale, v_scale)
+    else:
+        for token in numba.prange(len(slots)):
+            _write_token(cache, layout, key, value, key_size, np.int64(token), slots[token], k_scale, v_scale)
 
 
 def write(
@@ -94,12 +114,12 @@ def _attend(
     """
     layout = Layout(*layout_fields)
     sizes = Sizes(*size_fields)
-    counter = v.new_counter()
+    counters = threads.new_counters(num_threads)
     runs = cut_into_runs(query_start_loc, seq_lens)
     score_scale, value_scale, soft_cap = scale_fields
-    for _ in numba.prange(num_threads):
+    for thread in numba.prange(num_threads):
         scales = Scales(score_scale, value_scale, soft_cap, sinks)  # numba cannot pass an array to its threads in one.
-        for task_id in v.claimed(counter, len(runs) * layout.kv_heads):
+        for task_id in threads.claimed(counters, thread, len(runs) * layout.kv_heads):
             task, request = task_and_request(runs, task_id, layout.kv_heads)
             block_ids = block_table[request * table_width :]
             if task.num_tokens * sizes.group < WIDE:

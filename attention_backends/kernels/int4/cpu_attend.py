@@ -4,7 +4,6 @@ A task has one softmax for each row, to which it adds the first tokens, the pack
 see the first two as queries RECENT_TOKENS earlier would, so for those the task is moved back by that much.
 """
 
-
 import numba
 import numpy as np
 
@@ -30,6 +29,7 @@ from attention_backends.kernels.int4.layout import (
     LAG,
     RECENT_TOKENS,
 )
+from quant_methods.kernels.simd import threads
 from quant_methods.kernels.simd import vectors as v
 from quant_methods.kernels.simd.vectors import WIDE, Array
 
@@ -83,11 +83,11 @@ def attend(
     shape = SlotShape(*shape_fields)
     recent_sizes = Sizes(group, shape.head_size + shape.rope_size, shape.head_size, RECENT_TOKENS)
     older_sizes = Sizes(group, recent_sizes.key, recent_sizes.value, NO_WINDOW)
-    counter = v.new_counter()
+    counters = threads.new_counters(num_threads)
     runs = cut_into_runs(query_start_loc, seq_lens)
-    for _ in numba.prange(num_threads):
+    for thread in numba.prange(num_threads):
         scales = Scales(score_scale, 1.0, 0.0, np.empty(0, np.float32))
-        for task_id in v.claimed(counter, len(runs) * layout.kv_heads):
+        for task_id in threads.claimed(counters, thread, len(runs) * layout.kv_heads):
             task, request = task_and_request(runs, task_id, layout.kv_heads)
             older_task = Task(task.kv_head, task.first_token, task.num_tokens, task.first_position - RECENT_TOKENS)
             block_ids = block_table[request * table_width :]

@@ -1,15 +1,17 @@
-"""Puts snug's CPU kernels under vLLM's unquantized layers: norms, rotary embeddings, linear layers and experts."""
+"""Puts snug's CPU kernels under vLLM's unquantized layers: norms, rotary embeddings, linear layers and MoE."""
 
 from typing import Any
 
 import torch
 from vllm.model_executor.custom_op import CustomOp
 from vllm.model_executor.layers import utils, vocab_parallel_embedding
+from vllm.model_executor.layers.fused_moe.router import cpu_router
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
 
 from engine_ext.cpu.kernels.norm.cpu import rms_norm
 from engine_ext.cpu.kernels.rope.cpu import rotate
+from engine_ext.cpu.kernels.routing.cpu import softmax_topk
 from engine_ext.cpu.layers.experts import CpuKeptExperts
 from quant_methods.kernels.linear.cpu import linear
 from quant_methods.kernels.simd.vectors import LANES
@@ -47,5 +49,6 @@ def install() -> None:
     CustomOp.register_oot(CpuRMSNorm, name="RMSNorm")
     CustomOp.register_oot(CpuKeptExperts, name="UnquantizedFusedMoEMethod")
     RotaryEmbedding.forward_cpu = _rotary_forward  # On the class, so that every scaled variant inherits it.
+    cpu_router._softmax_topk = softmax_topk
     utils.dispatch_cpu_unquantized_gemm = _choose_gemm
     vocab_parallel_embedding.dispatch_cpu_unquantized_gemm = _choose_gemm  # That module has imported it by name.

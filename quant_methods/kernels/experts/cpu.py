@@ -17,6 +17,7 @@ from quant_methods.kernels.linear import cpu, cpu_bf16, cpu_fp8, cpu_int4, cpu_m
 from quant_methods.kernels.linear.cpu_fp8 import Fp8
 from quant_methods.kernels.linear.cpu_int4 import CpuPanels
 from quant_methods.kernels.linear.cpu_mxfp4 import Mxfp4
+from quant_methods.kernels.simd import threads
 from quant_methods.kernels.simd import vectors as v
 from quant_methods.kernels.simd.launches import launch, scratch
 from quant_methods.kernels.simd.vectors import LANES, ONE, Array
@@ -65,6 +66,19 @@ def _add_biases(rows: Array, row_starts: Array, biases: Array, width: int) -> No
                 v.store(rows, row * width + i, ONE, total)
 
 
+@v.inlined
+def _sum_token(
+    expert_outputs: Array, assignment_rows: Array, topk_weights: Array, token: int, topk: int, width: int, out: Array
+) -> None:
+    for i in range(0, width, LANES):
+        total = v.zeros(ONE, ONE)
+        for assignment in range(token * topk, (token + 1) * topk):
+            row = v.element(assignment_rows, assignment)
+            if row >= 0:
+                total += v.load(expert_outputs, row * width + i, ONE) * v.splat(topk_weights, assignment, ONE)
+        v.store(out, token * width + i, ONE, total)
+
+
 @v.threaded
 def _weighted_sum(
     expert_outputs: Array, assignment_rows: Array, topk_weights: Array, topk: int, width: int, out: Array
@@ -73,14 +87,12 @@ def _weighted_sum(
 
     `expert_outputs` is [rows, width], and `out` is [tokens, width].
     """
-    for token in numba.prange(len(assignment_rows) // topk):
-        for i in range(0, width, LANES):
-            total = v.zeros(ONE, ONE)
-            for assignment in range(token * topk, (token + 1) * topk):
-                row = assignment_rows[assignment]
-                if row >= 0:
-                    total += v.load(expert_outputs, row * width + i, ONE) * topk_weights[assignment]
-            v.store(out, token * width + i, ONE, total)
+    if len(expert_outputs) < threads.MANY_ELEMENTS:
+        for token in range(len(assignment_rows) // topk):
+            _sum_token(expert_outputs, assignment_rows, topk_weights, np.int64(token), topk, width, out)
+    else:
+        for token in numba.prange(len(assignment_rows) // topk):
+            _sum_token(expert_outputs, assignment_rows, topk_weights, np.int64(token), topk, width, out)
 
 
 def _grouped_linear(x: torch.Tensor, x_rows: Array, row_starts: Array, weight: Weights, out: torch.Tensor) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from quant_methods.kernels.linear import cpu_amx, cpu_bf16
+from quant_methods.kernels.simd import threads
 from quant_methods.kernels.simd import vectors as v
 from quant_methods.kernels.simd.launches import launch
 from quant_methods.kernels.simd.vectors import LANES, WIDE, Array, Offsets
@@ -89,12 +90,12 @@ def _products(
     x: Array, x_rows: Array, row_starts: Array, weight: Array, width: int, depth: int, out: Array, num_threads: int
 ) -> None:
     """out[i] = weight[m] @ x[x_rows[i]]. x is float32 [any, depth], and weight is [matrices, width, depth]."""
-    num_matrices = len(row_starts) - 1
     tasks_per_matrix = v.ceil_div(width, TASK_COLUMNS)
-    counter = v.new_counter()
-    for _ in numba.prange(num_threads):
-        for task in v.claimed(counter, num_matrices * tasks_per_matrix):
-            matrix = task // tasks_per_matrix
+    matrices = threads.matrices_in_use(row_starts)
+    counters = threads.new_counters(num_threads)
+    for thread in numba.prange(num_threads):
+        for task in threads.claimed(counters, thread, len(matrices) * tasks_per_matrix):
+            matrix = matrices[task // tasks_per_matrix]
             first_column = task % tasks_per_matrix * TASK_COLUMNS
             first_row = row_starts[matrix]
             end_row = row_starts[matrix + 1]

@@ -13,7 +13,7 @@ import numba
 import torch
 
 from quant_methods.kernels.int4 import CODE_BIAS, CODES_PER_WORD
-from quant_methods.kernels.simd import amx
+from quant_methods.kernels.simd import amx, threads
 from quant_methods.kernels.simd import vectors as v
 from quant_methods.kernels.simd.amx import SIDE
 from quant_methods.kernels.simd.launches import launch, scratch
@@ -86,15 +86,16 @@ def _bf16_products(
 
     `workspace` is float32 [threads, 2, SIDE, SIDE]: a square of sums as AMX gives it, and the same transposed.
     """
-    num_matrices = len(row_starts) - 1
     tasks_per_matrix = v.ceil_div(width, _TASK_COLUMNS)
-    counter = v.new_counter()
-    for thread in numba.prange(len(workspace) // (2 * _SQUARE)):
+    matrices = threads.matrices_in_use(row_starts)
+    num_threads = len(workspace) // (2 * _SQUARE)
+    counters = threads.new_counters(num_threads)
+    for thread in numba.prange(num_threads):
         sums = workspace[2 * thread * _SQUARE :]
         transposed = workspace[(2 * thread + 1) * _SQUARE :]
         amx.acquire(tile_config)
-        for task in v.claimed(counter, num_matrices * tasks_per_matrix):
-            matrix = task // tasks_per_matrix
+        for task in threads.claimed(counters, thread, len(matrices) * tasks_per_matrix):
+            matrix = matrices[task // tasks_per_matrix]
             first_column = task % tasks_per_matrix * _TASK_COLUMNS
             end_column = min(first_column + _TASK_COLUMNS, width)
             for row in range(row_starts[matrix], row_starts[matrix + 1], SIDE):
@@ -175,22 +176,21 @@ def _int4_products(
 
     A panel has `SIDE` columns. For each thread, `workspace` has a square of float32 sums and then a strip.
     """
-    num_matrices = len(row_starts) - 1
-    counter = v.new_counter()
+    matrices = threads.matrices_in_use(row_starts)
     width = num_panels * SIDE
     depth = num_groups * group_words * CODES_PER_WORD
     x_stride = depth + SIDE
     thread_words = _SQUARE + depth * SIDE // 2
     tasks_per_matrix = v.ceil_div(width, _TASK_COLUMNS)
-    for thread in numba.prange(len(workspace) // thread_words):
+    num_threads = len(workspace) // thread_words
+    counters = threads.new_counters(num_threads)
+    for thread in numba.prange(num_threads):
         sums = workspace[thread * thread_words :]
         strip = workspace[thread * thread_words + _SQUARE :]
         amx.acquire(tile_config)
-        for task in v.claimed(counter, num_matrices * tasks_per_matrix):
-            matrix = task // tasks_per_matrix
+        for task in threads.claimed(counters, thread, len(matrices) * tasks_per_matrix):
+            matrix = matrices[task // tasks_per_matrix]
             first_column = task % tasks_per_matrix * _TASK_COLUMNS
-            if row_starts[matrix] == row_starts[matrix + 1]:
-                continue
             for column in range(first_column, min(first_column + _TASK_COLUMNS, width), SIDE):
                 _unpack(packed, scales, matrix * num_panels + column // SIDE, num_groups, group_words, strip)
                 for row in range(row_starts[matrix], row_starts[matrix + 1], SIDE):

@@ -6,6 +6,7 @@ The kernel sees both as words, each of which holds two neighbours in a row.
 import numba
 import torch
 
+from quant_methods.kernels.simd import threads
 from quant_methods.kernels.simd import vectors as v
 from quant_methods.kernels.simd.instructions import HAS_BF16_DOT
 from quant_methods.kernels.simd.launches import launch
@@ -93,12 +94,12 @@ def _products(
     x: Array, x_rows: Array, row_starts: Array, weight: Array, width: int, row_words: int, out: Array, num_threads: int
 ) -> None:
     """out[i] = weight[m] @ x[x_rows[i]]. x is [any, row_words], and weight is [matrices, width, row_words]."""
-    num_matrices = len(row_starts) - 1
     tasks_per_matrix = v.ceil_div(width, _TASK_COLUMNS)
-    counter = v.new_counter()
-    for _ in numba.prange(num_threads):
-        for task in v.claimed(counter, num_matrices * tasks_per_matrix):
-            matrix = task // tasks_per_matrix
+    matrices = threads.matrices_in_use(row_starts)
+    counters = threads.new_counters(num_threads)
+    for thread in numba.prange(num_threads):
+        for task in threads.claimed(counters, thread, len(matrices) * tasks_per_matrix):
+            matrix = matrices[task // tasks_per_matrix]
             first_column = task % tasks_per_matrix * _TASK_COLUMNS
             first_row = row_starts[matrix]
             end_row = row_starts[matrix + 1]

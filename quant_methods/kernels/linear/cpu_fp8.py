@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from quant_methods.kernels.linear.cpu import TASK_COLUMNS, linear_by, multiply_task
+from quant_methods.kernels.simd import threads
 from quant_methods.kernels.simd import vectors as v
 from quant_methods.kernels.simd.launches import launch
 from quant_methods.kernels.simd.vectors import LANES, ONE, Array
@@ -35,20 +36,18 @@ def _products(
     num_threads: int,
 ) -> None:
     """out[i] = (codes * scales)[m] @ x[x_rows[i]]. x is float32 [any, depth], and the weights are as in `Fp8`."""
-    num_matrices = len(row_starts) - 1
     tasks_per_matrix = v.ceil_div(width, TASK_COLUMNS)
     scales_along_width = v.ceil_div(width, scale_width)
     scales_along_depth = v.ceil_div(depth, scale_depth)
-    counter = v.new_counter()
-    for _ in numba.prange(num_threads):
+    matrices = threads.matrices_in_use(row_starts)
+    counters = threads.new_counters(num_threads)
+    for thread in numba.prange(num_threads):
         widened = np.empty(TASK_COLUMNS * depth, np.float32)
-        for task in v.claimed(counter, num_matrices * tasks_per_matrix):
-            matrix = task // tasks_per_matrix
+        for task in threads.claimed(counters, thread, len(matrices) * tasks_per_matrix):
+            matrix = matrices[task // tasks_per_matrix]
             first_column = task % tasks_per_matrix * TASK_COLUMNS
             first_row = row_starts[matrix]
             end_row = row_starts[matrix + 1]
-            if first_row == end_row:
-                continue
             for column in range(first_column, min(first_column + TASK_COLUMNS, width)):
                 codes_at = (matrix * width + column) * depth
                 widened_at = (column - first_column) * depth

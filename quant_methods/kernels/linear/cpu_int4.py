@@ -20,6 +20,7 @@ import torch
 
 from quant_methods.kernels.int4 import CODE_BIAS, CODES_PER_WORD, Int4
 from quant_methods.kernels.linear import cpu_amx
+from quant_methods.kernels.simd import threads
 from quant_methods.kernels.simd import vectors as v
 from quant_methods.kernels.simd.launches import launch, scratch
 from quant_methods.kernels.simd.vectors import LANES, ONE, WIDE, Array, Offsets
@@ -27,8 +28,7 @@ from quant_methods.kernels.simd.vectors import LANES, ONE, WIDE, Array, Offsets
 _PANEL = 2 * WIDE  # The columns of a panel, which fill two registers.
 _PANEL_REGISTERS = (0, WIDE)
 _TASK_PANELS = 128 // _PANEL
-# A tile has 1, 2, 4 or 6 rows. Adding one of 3 gains under 2% on Skylake. With AVX2 the tile of 4 spills a few
-# registers, and spilling fewer gains nothing that can be measured.
+# A tile has 1 to 4 rows, or 6. With AVX2 the tile of 4 spills a few registers, and spilling fewer gains nothing.
 _TILE_ROWS = 6 if WIDE > LANES else 4
 _PREFETCH_DISTANCE = 2048  # In words.
 _CACHE_LINES = tuple(range(0, _PANEL, 16))  # Those that hold one word of each of a panel's columns.
@@ -56,32 +56,41 @@ def to_panels(weights: Int4) -> CpuPanels:
     return CpuPanels(side_by_side(weights.packed), side_by_side(weights.scales))
 
 
+@v.inlined
+def _round_group(x: Array, group: int, group_size: int, records: Array, float_records: Array) -> None:
+    num_pairs = group_size // 2
+    x_at = group * group_size
+    record_at = group * (num_pairs + _TRAILER_WORDS)
+
+    magnitudes = v.zeros(ONE, ONE)
+    nans = v.zeros(ONE, ONE)  # Zero, unless a value is not finite. The x_scale then carries NaN into the result.
+    for k in range(x_at, x_at + group_size, LANES):
+        values = v.load(x, k, ONE)
+        magnitudes = v.maximum(magnitudes, v.maximum(values, 0.0 - values))
+        nans += values * 0.0
+    x_scale = max(v.largest(magnitudes), np.float32(1e-30)) / np.float32(_LARGEST_INTEGER)
+
+    total = v.to_integer(v.zeros(ONE, ONE))
+    for k in range(0, group_size, LANES):
+        integers = v.to_integer(v.load(x, x_at + k, ONE) * (np.float32(1) / x_scale))
+        v.store_pairs(records, record_at + k // 2, ONE, integers)
+        total += integers
+    records[record_at + num_pairs + _CORRECTION] = -CODE_BIAS * v.sums(total)[0]
+    float_records[record_at + num_pairs + _X_SCALE] = x_scale + v.sums(nans)[0]
+
+
 @v.threaded
 def _round_groups(x: Array, group_size: int, records: Array, float_records: Array) -> None:
     """A record for each group of x, with x_scale = max(|x|) / 32767 and integer = round(x / x_scale).
 
     x is [groups, group_size], and `records` is [groups, group_size / 2 + 2]. `float_records` is the same memory.
     """
-    num_pairs = group_size // 2
-    for group in numba.prange(len(x) // group_size):
-        x_at = group * group_size
-        record_at = group * (num_pairs + _TRAILER_WORDS)
-
-        magnitudes = v.zeros(ONE, ONE)
-        nans = v.zeros(ONE, ONE)  # Zero, unless a value is not finite. The x_scale then carries NaN into the result.
-        for k in range(x_at, x_at + group_size, LANES):
-            values = v.load(x, k, ONE)
-            magnitudes = v.maximum(magnitudes, v.maximum(values, 0.0 - values))
-            nans += values * 0.0
-        x_scale = max(v.largest(magnitudes), np.float32(1e-30)) / np.float32(_LARGEST_INTEGER)
-
-        total = v.to_integer(v.zeros(ONE, ONE))
-        for k in range(0, group_size, LANES):
-            integers = v.to_integer(v.load(x, x_at + k, ONE) * (np.float32(1) / x_scale))
-            v.store_pairs(records, record_at + k // 2, ONE, integers)
-            total += integers
-        records[record_at + num_pairs + _CORRECTION] = -CODE_BIAS * v.sums(total)[0]
-        float_records[record_at + num_pairs + _X_SCALE] = x_scale + v.sums(nans)[0]
+    if len(x) < threads.MANY_ELEMENTS:
+        for group in range(len(x) // group_size):
+            _round_group(x, np.int64(group), group_size, records, float_records)
+    else:
+        for group in numba.prange(len(x) // group_size):
+            _round_group(x, np.int64(group), group_size, records, float_records)
 
 
 @v.inlined
@@ -114,6 +123,7 @@ def _tile(
             packed_at += _PANEL
         x_scales = v.spread(v.from_bits(v.wide_splat(records, record_at + _X_SCALE, sources)), _PANEL_REGISTERS)
         scales_at = (panel * num_groups + group) * _PANEL
+        v.prefetch(scales, scales_at + _PREFETCH_DISTANCE // group_words, ONE)
         total += v.to_float(dots) * x_scales * v.wide_load(scales, scales_at, _PANEL_REGISTERS)
         record_at += _TRAILER_WORDS
     v.store(out, column, targets, total)
@@ -136,14 +146,14 @@ def _products(
 
     A matrix has `num_panels` panels, and a group of its weights takes `group_words` packed words.
     """
-    num_matrices = len(row_starts) - 1
     tasks_per_matrix = v.ceil_div(num_panels, _TASK_PANELS)
     width = num_panels * _PANEL
     row_words = num_groups * (_PAIRS_PER_WORD * group_words + _TRAILER_WORDS)  # The records of one row of x.
-    counter = v.new_counter()
-    for _ in numba.prange(num_threads):
-        for task in v.claimed(counter, num_matrices * tasks_per_matrix):
-            matrix = task // tasks_per_matrix
+    matrices = threads.matrices_in_use(row_starts)
+    counters = threads.new_counters(num_threads)
+    for thread in numba.prange(num_threads):
+        for task in threads.claimed(counters, thread, len(matrices) * tasks_per_matrix):
+            matrix = matrices[task // tasks_per_matrix]
             first_panel = task % tasks_per_matrix * _TASK_PANELS
             groups = (num_groups, group_words)
             last_row = row_starts[matrix + 1] - 1
@@ -180,6 +190,8 @@ def _products(
                         _tile(records, sources[:1], packed, scales, panel, groups, out, column, targets[:1])
                     elif rows[1] == last_row:
                         _tile(records, sources[:2], packed, scales, panel, groups, out, column, targets[:2])
+                    elif rows[2] == last_row:
+                        _tile(records, sources[:3], packed, scales, panel, groups, out, column, targets[:3])
                     elif rows[3] == last_row or _TILE_ROWS == 4:
                         _tile(records, sources[:4], packed, scales, panel, groups, out, column, targets[:4])
                     else:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from quant_methods.kernels.linear.cpu import TASK_COLUMNS, multiply_task
+from quant_methods.kernels.simd import threads
 from quant_methods.kernels.simd import vectors as v
 from quant_methods.kernels.simd.launches import launch
 from quant_methods.kernels.simd.vectors import Array
@@ -45,16 +46,15 @@ def _products(
     """out[i] = (codes * scales)[m] @ x[x_rows[i]]. x is float32 [any, depth]."""
     tasks_per_matrix = v.ceil_div(width, TASK_COLUMNS)
     groups_per_column = depth // GROUP_SIZE
-    counter = v.new_counter()
-    for _ in numba.prange(num_threads):
+    matrices = threads.matrices_in_use(row_starts)
+    counters = threads.new_counters(num_threads)
+    for thread in numba.prange(num_threads):
         widened = np.empty(TASK_COLUMNS * depth, np.float32)
-        for task in v.claimed(counter, (len(row_starts) - 1) * tasks_per_matrix):
-            matrix = task // tasks_per_matrix
+        for task in threads.claimed(counters, thread, len(matrices) * tasks_per_matrix):
+            matrix = matrices[task // tasks_per_matrix]
             first_column = task % tasks_per_matrix * TASK_COLUMNS
             first_row = row_starts[matrix]
             end_row = row_starts[matrix + 1]
-            if first_row == end_row:
-                continue
             first_group = (matrix * width + first_column) * groups_per_column
             for group in range(min(TASK_COLUMNS, width - first_column) * groups_per_column):
                 scale = _SCALES[scales[first_group + group]]

@@ -15,7 +15,6 @@ numpy lacks the narrow floats, so `flat` gives each an integer dtype, from which
 """
 
 import itertools
-from collections.abc import Iterator
 from functools import partial, reduce
 from typing import Any
 
@@ -174,38 +173,9 @@ def pointer_to(_: Any, address: Any) -> Emitter:
     return types.voidptr(address), emit
 
 
-# Sharing tasks among threads.
-
-
 @inlined
 def ceil_div(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
-
-
-@inlined
-def new_counter() -> Array:
-    """A counter for `claimed`. Make it before the threads start."""
-    return np.zeros(1, np.int64)
-
-
-@intrinsic
-def _claim(_: Any, counter: Any) -> Emitter:
-    """Add 1 to the counter atomically, and return what it held before."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        data = context.make_array(counter)(context, builder, args[0]).data
-        return builder.atomic_rmw("add", data, ir.IntType(64)(1), "monotonic")
-
-    return types.int64(counter), emit
-
-
-@inlined
-def claimed(counter: Array, num_tasks: int) -> Iterator[int]:
-    """The tasks that this thread wins. Threads share the counter, so that a slow one takes fewer."""
-    task = _claim(counter)
-    while task < num_tasks:
-        yield task
-        task = _claim(counter)
 
 
 # Outer products, with a register for each row and column, row by row.

@@ -1,0 +1,1 @@
+"""A router's choice of experts, by a softmax."""
