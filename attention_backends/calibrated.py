@@ -13,7 +13,7 @@ from vllm.model_executor.models.utils import extract_layer_index
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from attention_backends.kernels.int4.codec import rotate
-from attention_backends.kernels.keys import reference
+from attention_backends.key_transform import Transform, transform_for
 from attention_backends.latent_scales import is_mla
 from quant_methods.formats import FP8_CACHES
 from quant_methods.offline.calibration.file import Calibration, LayerCalibration
@@ -27,7 +27,7 @@ class CalibratedAttention(Attention):
     calibration: Calibration  # That of the whole model, with every rank's heads.
     key_mean: torch.Tensor  # [key heads, head size]
     key_matrices: torch.Tensor  # [2, key heads, head size, head size]: for the queries, and then for the keys.
-    transform = staticmethod(reference.transform)
+    transform: Transform
 
     def forward(self, query: torch.Tensor, key: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         query, key = self.transform(query, key, self.key_mean, self.key_matrices)
@@ -168,7 +168,4 @@ def _set_transform(layer: Attention, entry: LayerCalibration) -> None:
     for name, tensor in buffers.items():
         layer.register_buffer(name, tensor.to(layer._k_scale.device, layer.dtype).contiguous(), persistent=False)
     layer.__class__ = CALIBRATED_CLASSES[type(layer)]
-    if layer.key_mean.is_cpu:
-        from attention_backends.kernels.keys import cpu  # A GPU's worker never imports numba.
-
-        layer.transform = cpu.transform
+    layer.transform = transform_for(layer.key_mean.is_cpu)

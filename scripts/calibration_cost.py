@@ -5,6 +5,7 @@ import json
 import os
 
 os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # An engine in a process of its own gets huge pages by default.
 
 
 def main() -> None:

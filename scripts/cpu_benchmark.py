@@ -2,6 +2,7 @@
 
     python scripts/cpu_benchmark.py                      # the installed snug alone
     python scripts/cpu_benchmark.py --llama-cpp          # this clone beside llama.cpp; see llama_cpp_peer.py
+    python scripts/cpu_benchmark.py --llama-cpp --avx2   # the same, with both held to AVX2
     python scripts/cpu_benchmark.py --against ../before  # this clone beside another clone of snug
     python scripts/cpu_benchmark.py --peer '{"prefill": 150, "decode_8": 70, "decode_1": 45}'
 
@@ -23,10 +24,13 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import avx2
+
 SCRIPTS = Path(__file__).resolve().parent
 CLONE = SCRIPTS.parent
 
 # The method, which llama_cpp_peer.py shares.
+MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 NUM_PROMPTS = 8
 DECODE_STEPS = 32
 FIGURES = ("prefill", "decode_8", "decode_1")
@@ -38,7 +42,7 @@ _DEFAULT_RUNS = 3
 
 def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
     """Those that llama_cpp_peer.py takes too."""
-    parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--context", type=positive, default=512, help="tokens in each prompt")
     parser.add_argument("--gguf", type=Path, help="llama.cpp's copy of the model (default: under build/llama_cpp)")
     parser.add_argument("--save", type=Path, metavar="FILE", help="write the rates to this file, as JSON")
@@ -148,19 +152,22 @@ def time_in_own_process(side: Side, flags: list[str]) -> Rates:
         return json.loads(file.read_bytes())
 
 
-def compare(peer: Side, flags: list[str], num_runs: int) -> None:
+def compare(peer: Side, flags: list[str], num_runs: int) -> list[dict[str, Rates]]:
     """In each run, the peer goes just before this clone."""
+    runs = []
     ratios: dict[str, list[float]] = {name: [] for name in FIGURES}
     for run in range(1, num_runs + 1):
         theirs = time_in_own_process(peer, flags)
         ours = time_in_own_process(snug_in(CLONE), flags)
         print(f"Run {run} of {num_runs}, beside {peer.name}")
         print_rates(ours, theirs)
+        runs.append({"snug": ours, "peer": theirs})
         for name in FIGURES:
             ratios[name].append(ours[name] / theirs[name])
     print("The median of the runs")
     for name, values in ratios.items():
         print(f"{name:9} ratio {statistics.median(values):.2f}   from {min(values):.2f} to {max(values):.2f}")
+    return runs
 
 
 # The command.
@@ -192,12 +199,11 @@ def parse_arguments() -> argparse.Namespace:
     peers.add_argument("--llama-cpp", action="store_true", help="take turns with llama.cpp")
     peers.add_argument("--against", type=other_clone, metavar="OTHER_CLONE", help="take turns with that clone of snug")
     parser.add_argument("--runs", type=positive, help=f"how many turns each side takes (default: {_DEFAULT_RUNS})")
+    parser.add_argument("--avx2", action="store_true", help="hold both sides to AVX2")
     args = parser.parse_args()
     takes_turns = args.llama_cpp or args.against
     if args.runs and not takes_turns:
         parser.error("--runs needs --llama-cpp or --against")
-    if args.save and takes_turns:
-        parser.error("--save is for a single run; leave out --llama-cpp and --against")
     if args.gguf and not args.llama_cpp:
         parser.error("--gguf needs --llama-cpp")
     return args
@@ -207,15 +213,18 @@ def main() -> None:
     args = parse_arguments()
     flags = ["--model", args.model, "--context", str(args.context)]
     num_runs = args.runs or _DEFAULT_RUNS
+    if args.avx2:
+        os.environ.update(avx2.FOR_SNUG | (avx2.for_llama_cpp() if args.llama_cpp else {}))
+    results: Any
     if args.llama_cpp:
-        compare(llama_cpp(args.gguf), flags, num_runs)
+        results = compare(llama_cpp(args.gguf), flags, num_runs)
     elif args.against:
-        compare(snug_in(args.against), flags, num_runs)
+        results = compare(snug_in(args.against), flags, num_runs)
     else:
-        rates = time_snug(args.model, args.context)
-        print_rates(rates, args.peer)
-        if args.save:
-            args.save.write_text(json.dumps(rates))
+        results = time_snug(args.model, args.context)
+        print_rates(results, args.peer)
+    if args.save:
+        args.save.write_text(json.dumps(results))
 
 
 if __name__ == "__main__":

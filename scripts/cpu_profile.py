@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+import json
 import os
 import statistics
 import sys
@@ -11,24 +12,28 @@ from time import perf_counter
 from typing import Any, NamedTuple
 from unittest import mock
 
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # An engine in a process of its own gets huge pages by default.
+
 import numba
 import numpy as np
 import torch
 from vllm import LLM, SamplingParams
 
 from attention_backends.kernels.gqa import cpu as gqa
-from cpu_benchmark import random_prompt
+from cpu_benchmark import MODEL, random_prompt
 from quant_methods.kernels.linear import cpu as linear
 from quant_methods.kernels.linear import cpu_amx, cpu_bf16, cpu_fp8, cpu_int4
 from quant_methods.kernels.simd import launches
 from quant_methods.kernels.simd import vectors as v
 
 _PROMPT_LENGTH = 512
-_NUM_PROMPTS = 4
-_DECODE_STEPS = 24
+_NUM_RUNS = 3
+_NUM_PROMPTS = 2  # In a run.
+_DECODE_STEPS = 24  # Likewise.
 _PROBE_FLOATS = 1 << 26  # That is 256 MiB, which no processor's cache holds.
 _PREFETCH_FLOATS = 2048
 
+Figures = dict[str, float]
 Arguments = dict[str, Any]  # Those of one launch, by the names of the kernel's parameters.
 
 
@@ -113,8 +118,8 @@ class Meter:
         """In bytes a second."""
         return self.probe.nbytes / _seconds_of(_sum_parts, self.probe, np.empty(torch.get_num_threads()))
 
-    def report(self, title: str, step: Callable[[], object], num_steps: int) -> None:
-        """Takes the steps, and prints the mean of one. The memory's speed drifts, so it is measured after each."""
+    def _run(self, step: Callable[[], object], num_steps: int) -> Figures:
+        """The mean of one step. The memory's speed drifts, so it is measured after each."""
         self.seconds.clear()
         self.bytes.clear()
         self.own_seconds = 0.0
@@ -126,39 +131,46 @@ class Meter:
         total_seconds -= self.own_seconds
         memory_speed = statistics.median(memory_speeds)
 
-        step_ms = 1e3 * total_seconds / num_steps
-        step_mb = sum(self.bytes.values()) / num_steps / 1e6
-        print(f"{title}: {step_ms:.1f} ms and {step_mb:.0f} MB; memory gives {memory_speed / 1e9:.1f} GB/s")
-        rows = {kind: self.seconds[kind] for kind in sorted(self.seconds, key=lambda kind: -self.seconds[kind])}
-        rows["the rest"] = total_seconds - sum(self.seconds.values())
-        for kind, seconds in rows.items():
-            line = f"  {kind:14}{1e3 * seconds / num_steps:7.1f} ms"
+        figures = {
+            "step, ms": 1e3 * total_seconds / num_steps,
+            "read, MB": sum(self.bytes.values()) / num_steps / 1e6,
+            "memory, GB/s": memory_speed / 1e9,
+            "the rest, ms": 1e3 * (total_seconds - sum(self.seconds.values())) / num_steps,
+        }
+        for kind, seconds in self.seconds.items():
+            figures[f"{kind}, ms"] = 1e3 * seconds / num_steps
             if kind in self.bytes:
-                line += f", at {self.bytes[kind] / seconds / memory_speed:.0%} of that"
-            print(line)
+                figures[f"{kind}, share of memory"] = self.bytes[kind] / seconds / memory_speed
+        return figures
+
+    def measure(self, step: Callable[[], object], num_steps: int) -> Figures:
+        """The median of each figure, over a few runs of so many steps."""
+        runs = [self._run(step, num_steps) for _ in range(_NUM_RUNS)]
+        return {name: round(statistics.median(run[name] for run in runs), 2) for name in runs[0]}
 
 
-def profile_prefill(llm: LLM, meter: Meter) -> None:
+def profile_prefill(llm: LLM, meter: Meter) -> Figures:
     params = SamplingParams(temperature=0, max_tokens=1)
 
     def prefill() -> None:
         llm.generate(random_prompt(llm, _PROMPT_LENGTH), params, use_tqdm=False)
 
-    meter.report(f"Prefill of {_PROMPT_LENGTH}", prefill, _NUM_PROMPTS)
+    return meter.measure(prefill, _NUM_PROMPTS)
 
 
-def profile_decode(llm: LLM, meter: Meter, num_requests: int, context: int) -> None:
+def profile_decode(llm: LLM, meter: Meter, num_requests: int, context: int) -> Figures:
     engine = llm.llm_engine
     # The first request already decodes while the others prefill, and it must not end before the last step.
-    params = SamplingParams(temperature=0, max_tokens=_DECODE_STEPS + 8 + num_requests, ignore_eos=True)
+    params = SamplingParams(temperature=0, max_tokens=_NUM_RUNS * _DECODE_STEPS + 8 + num_requests, ignore_eos=True)
     request_ids = [engine.add_request(str(name), random_prompt(llm, context), params) for name in range(num_requests)]
     while len(engine.step()) < num_requests:
         if engine.get_num_unfinished_requests() < num_requests:
             sys.exit(f"The engine cannot run {num_requests} requests of {context} tokens at once; ask for fewer.")
     for _ in range(2):  # The first steps of a batch size record its graph.
         engine.step()
-    meter.report(f"Decode of {num_requests} at {context}", engine.step, _DECODE_STEPS)
+    figures = meter.measure(engine.step, _DECODE_STEPS)
     engine.abort_request(request_ids, internal=True)
+    return figures
 
 
 def decode_shape(text: str) -> tuple[int, int]:
@@ -168,7 +180,7 @@ def decode_shape(text: str) -> tuple[int, int]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
+    parser.add_argument("--model", default=MODEL)
     default_shapes = [(1, 512), (1, 5120), (8, 512), (80, 512)]
     parser.add_argument("--decode", type=decode_shape, nargs="*", default=default_shapes, help="REQUESTSxCONTEXT")
     args = parser.parse_args()
@@ -176,9 +188,10 @@ def main() -> None:
     llm = LLM(args.model, quantization="snug")
     meter = Meter()
     with mock.patch.object(launches, "partial", meter.metered_call):
-        profile_prefill(llm, meter)
+        results = {f"Prefill of {_PROMPT_LENGTH}": profile_prefill(llm, meter)}
         for num_requests, context in args.decode:
-            profile_decode(llm, meter, num_requests, context)
+            results[f"{num_requests}x{context}"] = profile_decode(llm, meter, num_requests, context)
+    print(json.dumps(results, indent=2))
 
 
 if __name__ == "__main__":

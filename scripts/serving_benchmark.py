@@ -1,4 +1,4 @@
-"""What each of snug's three features buys, through real servers and `vllm bench serve`, on any model and device.
+"""What each of snug's features buys, through real servers and `vllm bench serve`, on any model and device.
 
 Each baseline is the same server with that one feature off. Other arguments go to every server:
 
@@ -44,6 +44,7 @@ _SERVERS = {
         flags=("--kv-cache-dtype", "bfloat16"),
     ),
     "snug": Server(loads=("sweep", "alone", "held"), options={}),
+    "int4_cache": Server(loads=("sweep",), options={}, flags=("--kv-cache-dtype", "snug_int4")),
     "guard_off": Server(loads=("held",), options={"guard": "off"}, refused_options=("checksums", "scrub_seconds")),
     "own_experts": Server(
         loads=("alone",), options={"experts": "keep"}, refused_options=("group_size", "expert_kernels")
@@ -51,17 +52,22 @@ _SERVERS = {
 }
 
 
+_CURVES = {"int4_cache": "4-bit cache", "snug": "FP8 cache", "bf16_cache": "BF16 cache"}  # In the plot.
+
+
 class Comparison(NamedTuple):
-    """A row of the summary: the highest value of a figure under a load, with snug and on the baseline server."""
+    """A row of the summary: the highest value of a figure under a load, on a server and on its baseline."""
 
     title: str
     baseline: str
     load: str
     figure: str
+    server: str = "snug"
 
 
 _COMPARISONS = (
     Comparison("FP8 cache: peak tokens/s", "bf16_cache", "sweep", "throughput"),
+    Comparison("4-bit cache: peak tokens/s", "bf16_cache", "sweep", "throughput", server="int4_cache"),
     Comparison("INT4 experts: one request's tokens/s", "own_experts", "alone", "decode"),
     Comparison("INT4 experts: prefill tokens/s", "own_experts", "alone", "prefill"),
     Comparison("Guard: tokens/s", "guard_off", "held", "throughput"),
@@ -159,17 +165,17 @@ def plot(sweeps: dict[str, list[Point]], path: Path) -> None:
     figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
-def print_summary(results: dict[str, dict[str, Any]]) -> None:
-    def print_row(title: str, with_feature: float, without: float) -> None:
-        print(f"{title:38}{with_feature:10,.1f}{without:10,.1f}{with_feature / without:8.3f}")
+def summary_of(results: dict[str, dict[str, Any]]) -> dict[str, tuple[float, float]]:
+    """Each figure with its feature and without, as far as the servers that ran give it."""
 
     def highest(server: str, comparison: Comparison) -> float:
         return max(point[comparison.figure] for point in results[server][comparison.load])
 
-    print(f"{'':38}{'with':>10}{'without':>10}   ratio")
-    print_row("FP8 cache: tokens", results["snug"]["tokens"], results["bf16_cache"]["tokens"])
+    summary = {"FP8 cache: tokens": (results["snug"]["tokens"], results["bf16_cache"]["tokens"])}
     for comparison in _COMPARISONS:
-        print_row(comparison.title, highest("snug", comparison), highest(comparison.baseline, comparison))
+        if comparison.server in results and comparison.baseline in results:
+            summary[comparison.title] = highest(comparison.server, comparison), highest(comparison.baseline, comparison)
+    return summary
 
 
 def main() -> None:
@@ -181,16 +187,27 @@ def main() -> None:
     parser.add_argument("--additional-config", type=json.loads, default={}, help="as JSON")
     parser.add_argument("--input", type=int, default=256, help="tokens in a prompt")
     parser.add_argument("--output", type=int, default=256, help="tokens in an answer")
+    parser.add_argument(
+        "--also",
+        nargs="*",
+        choices=("int4_cache", "guard_off", "own_experts"),
+        default=["guard_off", "own_experts"],
+        help="the servers beside those with a BF16 and an FP8 cache (default: guard_off own_experts)",
+    )
     args, flags = parser.parse_known_args()
     args.flags = flags
     resume(args.folder, "*/results.json", vars(args) | {"folder": None})  # The folder may have been moved.
 
     results = {"bf16_cache": measure("bf16_cache", args, None)}
-    for name in ("snug", "guard_off", "own_experts"):
+    for name in ("snug", *args.also):
         results[name] = measure(name, args, results["bf16_cache"]["tokens"])
-    sweeps = {"FP8 cache": results["snug"]["sweep"], "BF16 cache": results["bf16_cache"]["sweep"]}
+    sweeps = {label: results[name]["sweep"] for name, label in _CURVES.items() if name in results}
     plot(sweeps, args.folder / "throughput.svg")
-    print_summary(results)
+    summary = summary_of(results)
+    (args.folder / "summary.json").write_text(json.dumps(summary, indent=2))
+    print(f"{'':38}{'with':>10}{'without':>10}   ratio")
+    for title, (with_feature, without) in summary.items():
+        print(f"{title:38}{with_feature:10,.1f}{without:10,.1f}{with_feature / without:8.3f}")
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ worker.py            the worker; extended_workers.py and extended_runner.py put 
 layers/              the layers of a model, on the kernels in kernels/ and in the other two packages
 operations/          the runner's and the sampler's operations, which vLLM's own CPU build would compile
 graphs.py            replays small steps of decode, from a recording that recording.py takes
+elementwise.py       quicker sums and products, for those replays
 communicator.py      collectives between ranks
 nixl.py              keeps NIXL from spinning
 """

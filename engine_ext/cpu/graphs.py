@@ -8,6 +8,7 @@ from vllm.config import VllmConfig
 from vllm.forward_context import get_forward_context
 
 from attention_backends.gqa import GqaMetadata
+from engine_ext.cpu import elementwise
 from engine_ext.cpu.recording import Recording
 from quant_methods.options import Options
 
@@ -34,8 +35,10 @@ def can_replay(config: VllmConfig, options: Options) -> bool:
 class DecodeGraphs:
     """Stands in for a model's `forward`."""
 
-    def __init__(self, forward: Callable[..., torch.Tensor]) -> None:
+    def __init__(self, forward: Callable[..., torch.Tensor], dtype: torch.dtype) -> None:
         self.forward = forward
+        self.dtype = dtype
+        elementwise.warm_up(dtype)
         self.recorded: dict[int, _Graph | None] = {}  # By batch size. None marks a step that cannot be replayed.
 
     def __call__(self, **inputs: Any) -> torch.Tensor:
@@ -56,7 +59,7 @@ class DecodeGraphs:
         return graph.output.clone()
 
     def _record(self, batch_size: int, layouts: list[_Layout], inputs: dict[str, Any]) -> torch.Tensor:
-        recording = Recording()
+        recording = Recording(self.dtype)
         with recording.capture():
             output = self.forward(**inputs)
         self.recorded[batch_size] = _Graph(layouts, recording, output) if recording.is_complete else None

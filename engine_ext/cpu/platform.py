@@ -86,6 +86,9 @@ class SnugCpuPlatform(CpuPlatform):
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"  # OpenMP does not survive a fork.
         os.environ["VLLM_DISABLE_SHARED_EXPERTS_STREAM"] = "1"
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")  # The worker takes its own share of the cores.
+        # Decode streams the weights, and in a virtual machine each small page costs a slow walk of the page tables.
+        # torch reads this at its first allocation, so it reaches the engine's own process.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
         if vllm_config.model_config is None:
             return
         logger.warning_once("No GPU was found, so snug is running vLLM on the CPU. Expect a fraction of a GPU's speed.")

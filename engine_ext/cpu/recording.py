@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from engine_ext.cpu import elementwise
 from quant_methods.kernels.simd import launches
 
 Call = Callable[[], object]
@@ -24,7 +25,8 @@ _COPIES = {"clone", "contiguous", "to", "_to_copy"}
 class Recording:
     """The calls that write memory, in order, each bound to the tensors that it had when it was recorded."""
 
-    def __init__(self) -> None:
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype  # The model's.
         self.calls: list[Call] = []
         # It is not complete if Python read a value, which may have steered it, or ran an operation that is not torch's.
         self.is_complete = True
@@ -51,7 +53,8 @@ class Recording:
         elif operation._schema.is_mutable:  # It writes to its arguments, so the same call does so again.
             self.calls.append(partial(operation, *args, **kwargs))
         elif _fills_new_memory(operation, tree_leaves((args, kwargs)), outputs):
-            self.calls.append(_call_that_refills(result, operation, args, kwargs))
+            kernel = None if kwargs else elementwise.kernel_for(operation, args, result, self.dtype)
+            self.calls.append(kernel or _call_that_refills(result, operation, args, kwargs))
 
 
 class _NoticeReads(TorchFunctionMode):

@@ -60,7 +60,7 @@ class SnugCpuWorker(CPUWorker):
 
         if can_replay(self.vllm_config, self.options):
             model = self.get_model()
-            self.graphs = DecodeGraphs(model.forward)
+            self.graphs = DecodeGraphs(model.forward, self.model_config.dtype)
             # It must be a bound method. vLLM would keep any other callable in a cache, and the model with it.
             model.forward = self.graphs.__call__
         return compilation_times

@@ -19,6 +19,7 @@ _LEAST_SHARED_MEMORY = 99 << 10  # sm_80's table serves every other GPU, and som
 
 class Build(NamedTuple):
     name: str
+    warps: int
     shared: int  # Bytes of shared memory for each program.
     registers: int
     spilled: int  # Bytes of stack for each thread.
@@ -33,7 +34,7 @@ def inspect(kernel: Any) -> Build:
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name]
         dump = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     ((registers, stack),) = re.findall(r"REG:(\d+) STACK:(\d+)", dump)
-    return Build(kernel.name, kernel.metadata.shared, int(registers), int(stack), dump)
+    return Build(kernel.name, kernel.metadata.num_warps, kernel.metadata.shared, int(registers), int(stack), dump)
 
 
 @contextlib.contextmanager

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from transformers import AutoTokenizer
 from vllm import SamplingParams, TokensPrompt
 
@@ -75,14 +74,10 @@ def in_decode(model: str, text: Path, contexts: list[int]) -> dict[str, Any]:
     return results
 
 
-def _predictions_of(logits: np.ndarray, sample: list[int]) -> Predictions:
-    logprobs = torch.from_numpy(logits[:-1]).log_softmax(-1)
-    listed = torch.cat([torch.tensor(sample[1:])[:, None], logprobs.topk(_NUM_TOP_TOKENS).indices], 1)
-    return Predictions(listed.numpy(), logprobs.gather(1, listed).numpy())
-
-
 def of_llama_cpp(model: str, text: Path, context: int, num_samples: int) -> dict[str, Any]:
     """Its reference is llama.cpp itself with an FP16 cache. The perplexity shows that the model was converted right."""
+    from llama_cpp_kl import predictions_of
+
     import llama_cpp_peer as peer
 
     tokens = _tokens_of(model, text, num_samples * context)
@@ -90,5 +85,5 @@ def of_llama_cpp(model: str, text: Path, context: int, num_samples: int) -> dict
     predictions = {}
     for is_q4_0 in (False, True):
         with peer.start(peer.converted(model), context, flash_attention=True, is_cache_q4_0=is_q4_0) as engine:
-            predictions[is_q4_0] = [_predictions_of(engine.logits_of(sample), sample) for sample in samples]
+            predictions[is_q4_0] = [predictions_of(engine.logits_of(sample), sample) for sample in samples]
     return {name: _rounded(estimates) for name, estimates in compare(predictions[False], predictions[True]).items()}

@@ -18,6 +18,7 @@ OTHERS = {
     "sum_kernel",
     "merge_kernel",
     "write_kernel",
+    "transform_kernel",
     "write_recent_kernel",
     "pack_kernel",
     "rotate_kernel",

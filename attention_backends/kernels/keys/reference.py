@@ -1,4 +1,4 @@
-"""A calibration's change of basis. A GPU runs this too, where torch.compile traces it with the rest of the layer."""
+"""A calibration's change of basis, in plain torch."""
 
 import torch
 

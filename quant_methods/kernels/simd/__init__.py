@@ -7,6 +7,4 @@
 - `amx`: Intel's matrix units.
 - `vector_type`: how numba comes to know a value that is a few registers, and its arithmetic operators.
 - `instructions`: the LLVM code for one register, on this processor.
-
-The kernels work on torch's ordinary memory, because huge pages make them no faster.
 """

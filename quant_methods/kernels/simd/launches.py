@@ -15,11 +15,15 @@ _scratch: dict[tuple[str, torch.dtype], torch.Tensor] = {}
 recorders: list[Callable[[Callable[[], object]], None]] = []
 
 
-def launch(kernel: Any, *arguments: Any) -> None:
-    """Call a kernel. It gets each tensor, which must be contiguous, as a flat array of the same memory."""
+def bind(kernel: Any, *arguments: Any) -> Callable[[], object]:
+    """A call of a kernel. It gets each tensor, which must be contiguous, as a flat array of the same memory."""
     with torch._C.DisableTorchFunction():  # Otherwise a recording would take this for Python reading a tensor's values.
         flattened = [flat(argument) if isinstance(argument, torch.Tensor) else argument for argument in arguments]
-    call = partial(kernel, *flattened)
+    return partial(kernel, *flattened)
+
+
+def launch(kernel: Any, *arguments: Any) -> None:
+    call = bind(kernel, *arguments)
     call()
     for record in recorders:
         record(call)

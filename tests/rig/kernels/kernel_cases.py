@@ -16,6 +16,7 @@ from rig.kernels.checksum_cases import ChecksumsCase
 from rig.kernels.expert_cases import FORMS, random_experts
 from rig.kernels.handoff_cases import CONVERSIONS, ConversionCase, HeadChecksumsCase
 from rig.kernels.int4_cases import random_int4
+from rig.kernels.key_cases import KEY_SHAPES, KeysCase
 from rig.kernels.shapes import ATTENTION, EXPERTS, INT4_ATTENTION, OTHER_EXPERTS, WITH_SINKS
 from rig.kernels.tag_cases import FAULTS, GEOMETRIES, TagsCase
 
@@ -70,6 +71,8 @@ def random_attention_cases(gpu, device, repeats):
     yield "cache write past 2^31", WriteCase(shape, far_cache, 30, torch.bfloat16)
     for seed, head_size in enumerate((64, 80, 128, mla.LATENT_SIZE)):
         yield f"cache write of size {head_size}", random_write(seed, device, head_size)
+    for key_shape in KEY_SHAPES:
+        yield f"key transform, {key_shape}", KeysCase(device, *key_shape)
 
 
 def random_int4_cases(gpu, device, repeats):
@@ -119,6 +122,8 @@ def build_cases(gpu):
     for shape in _INT4_SHAPES:
         for tile in shape.tiles(gpu).tiles:
             yield f"{shape.name}, {tile}", build_case(shape, tile)
+    for key_shape in KEY_SHAPES:
+        yield f"key transform, {key_shape}", KeysCase("meta", *key_shape)
     for geometry in GEOMETRIES:
         yield f"guard, {geometry}", TagsCase(0, "meta", geometry, "none")
     yield "checksums", ChecksumsCase(0, "meta")
