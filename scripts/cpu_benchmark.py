@@ -24,8 +24,6 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import avx2
-
 SCRIPTS = Path(__file__).resolve().parent
 CLONE = SCRIPTS.parent
 
@@ -214,6 +212,8 @@ def main() -> None:
     flags = ["--model", args.model, "--context", str(args.context)]
     num_runs = args.runs or _DEFAULT_RUNS
     if args.avx2:
+        import avx2
+
         os.environ.update(avx2.FOR_SNUG | (avx2.for_llama_cpp() if args.llama_cpp else {}))
     results: Any
     if args.llama_cpp:

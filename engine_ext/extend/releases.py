@@ -3,6 +3,8 @@
 Every vLLM process imports this module, so it imports nothing of vLLM's.
 """
 
+from collections.abc import Callable
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
@@ -80,6 +82,7 @@ def require_supported_vllm() -> None:
 
 _IS_0_35 = installed_release() == "0.35"
 HAS_KV_CHECKSUMS = not _IS_0_35  # vLLM's own, of the blocks that one engine sends to another.
+NIXL_MOVES_PADDING = _IS_0_35  # That of a block, where later releases move only what its layer uses.
 
 
 def has_kv_checksum(transfer_config: Any) -> bool:
@@ -102,3 +105,18 @@ def shares_its_weights(config: Any) -> bool:
     if config.load_config.load_format in ("ipc_cache", "model_share"):
         return True
     return not _IS_0_35 and config.model_share_config is not None
+
+
+def with_twin_layers(cache: Any, regroup: Callable[[Any], list[Any]], suffix: str) -> Any:
+    """A `KVCacheConfig` with other groups, in which each layer has a twin whose name has this suffix.
+
+    Since 0.36, it also lists the groups of the whole model, and the layers of each pipeline stage.
+    """
+    fields: dict[str, Any] = {"kv_cache_groups": regroup(cache.kv_cache_groups)}
+    if not _IS_0_35:
+        fields["global_kv_cache_groups"] = tuple(regroup(cache.global_kv_cache_groups))
+        fields["pipeline_stages"] = tuple(
+            replace(stage, layers=stage.layers | {name + suffix for name in stage.layers})
+            for stage in cache.pipeline_stages
+        )
+    return replace(cache, **fields)

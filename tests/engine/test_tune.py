@@ -42,7 +42,7 @@ def expert_tiles(model):
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=[pytest.mark.slow, pytest.mark.two_ranks])])
 def test_auto_takes_the_stored_winner_with_its_tiles_on_every_rank(tiny, ranks):
-    arguments = {"load_format": "dummy", "tensor_parallel_size": ranks}
+    arguments = {"load_format": "dummy", "tensor_parallel_size": ranks, "enable_expert_parallel": ranks > 1}
     with start(tiny("qwen"), {}, LIMITS, **arguments) as llm:
         shapes = llm.apply_model(own_shape)[0]
     gpu = tiles.gpu_of(torch.device("cuda", 0)).name

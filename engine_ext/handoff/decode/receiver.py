@@ -1,5 +1,6 @@
 """A decode rank's half of vLLM's NIXL connector. It reports a load as finished only together with its checksums."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from attention_backends.calibrated import is_calibrated
 from attention_backends.int4.specs import RECENT_SUFFIX
+from engine_ext.extend.releases import NIXL_MOVES_PADDING
 from engine_ext.handoff.checksums import ChecksumReport, LaneChecksums, PendingChecksums, PromptBlocks
 from engine_ext.handoff.decode.rebasing import Rebasing, rebase, rebasings
 from engine_ext.handoff.layers import count_prompt_blocks, describe_layers, own_cache_format, typed_views
@@ -44,6 +46,10 @@ class Receiver(PeerWorker):
         cache_format = own_cache_format(config)
         layers = describe_layers(config, kv_cache_config, cache_format)
         super().__init__(config, engine_id, kv_cache_config, layers, cache_format)
+        if NIXL_MOVES_PADDING:  # The staging buffer has none.
+            for name, spec in self._layer_specs.items():
+                if name.endswith(RECENT_SUFFIX):
+                    self._layer_specs[name] = replace(spec, page_size_padded=None)
         self._unverified: dict[str, _UnverifiedLoad] = {}  # By request id.
         self._unreported_checksums: list[LaneChecksums] = []
         # Each value has a rebasing for each layer, or is empty if that prefill engine caches as this pool does.

@@ -17,6 +17,7 @@ from attention_backends.kernels import int4
 from attention_backends.kernels.batch import Batch
 from attention_backends.kernels.devices import kernels_of
 from attention_backends.kernels.int4.layout import Caches
+from engine_ext.extend.releases import with_twin_layers
 from engine_ext.handoff.checksums import PromptBlocks
 
 _TOKENS_AT_ONCE = 4096  # The cache has taken nearly all the memory, so the copies must be small.
@@ -31,15 +32,7 @@ def _int4_groups(groups: Sequence[KVCacheGroup]) -> list[KVCacheGroup]:
 
 def as_int4(cache: KVCacheConfig) -> KVCacheConfig:
     """The groups and layers that the decode pool has."""
-    stages = []
-    for stage in cache.pipeline_stages:
-        stages.append(replace(stage, layers=stage.layers | {name + RECENT_SUFFIX for name in stage.layers}))
-    return replace(
-        cache,
-        kv_cache_groups=_int4_groups(cache.kv_cache_groups),
-        global_kv_cache_groups=tuple(_int4_groups(cache.global_kv_cache_groups)),
-        pipeline_stages=tuple(stages),
-    )
+    return with_twin_layers(cache, _int4_groups, RECENT_SUFFIX)
 
 
 class Packer:

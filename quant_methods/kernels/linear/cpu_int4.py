@@ -34,7 +34,7 @@ _PREFETCH_DISTANCE = 2048  # In words.
 _CACHE_LINES = tuple(range(0, _PANEL, 16))  # Those that hold one word of each of a panel's columns.
 
 _PAIRS_PER_WORD = CODES_PER_WORD // 2
-_LARGEST_INTEGER = 32767  # Activations in 8 bits, as llama.cpp has them, would lower accuracy.
+_LARGEST_INTEGER = 32767
 
 # The words of a record that follow its pairs.
 _CORRECTION = 0

@@ -22,13 +22,15 @@ class KeysCase:
         mean = self.fused.new_empty(kv_heads, size)
         matrices = self.fused.new_empty(2, kv_heads, size, size)
         self.operands = (query, key.unflatten(1, (kv_heads, size)), mean, matrices)
+        self.results = cuda.empty_results(*self.operands)
 
     def fill(self):
         for tensor in (self.fused, *self.operands[2:]):
             tensor.normal_()
 
     def launch(self):
-        self.results = cuda.transform(*self.operands)
+        for kept, result in zip(self.results, cuda.transform(*self.operands), strict=True):
+            kept.copy_(result)  # A graph's own results are not written until it is replayed.
 
     def check(self):
         expected = reference.transform(*(tensor.double() for tensor in self.operands))

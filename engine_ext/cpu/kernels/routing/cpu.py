@@ -37,9 +37,10 @@ def _softmax_topk(logits: Array, num_experts: int, top_k: int, renormalize: bool
             weights[token * top_k + i] = np.exp(own_logits[own_ids[i]] - largest) / total
 
 
-def softmax_topk(logits: torch.Tensor, top_k: int, renormalize: bool) -> tuple[torch.Tensor, torch.Tensor]:
+def softmax_topk(router_logits: torch.Tensor, top_k: int, renormalize: bool) -> tuple[torch.Tensor, torch.Tensor]:
     """As the reference."""
-    weights = logits.new_empty(len(logits), top_k, dtype=torch.float32)
-    ids = logits.new_empty(len(logits), top_k, dtype=torch.int32)
-    launch(_softmax_topk, logits.float().contiguous(), logits.shape[1], top_k, renormalize, weights, ids)
+    num_tokens, num_experts = router_logits.shape
+    weights = router_logits.new_empty(num_tokens, top_k, dtype=torch.float32)
+    ids = router_logits.new_empty(num_tokens, top_k, dtype=torch.int32)
+    launch(_softmax_topk, router_logits.float().contiguous(), num_experts, top_k, renormalize, weights, ids)
     return weights, ids

@@ -10,7 +10,7 @@ INT4 = """
 import numpy as np, torch
 from quant_methods.kernels.int4 import dequantize, quantize
 from quant_methods.kernels.linear.cpu_int4 import grouped_linear, to_panels
-from rig.tolerances import assert_close
+from engine_ext.tuning.cases.tolerances import assert_close
 
 torch.manual_seed(0)
 x = torch.randn(5, 64)
