@@ -74,7 +74,7 @@ def _decode_cases(gpu: Gpu) -> Iterator[tuple[Any, dict[str, int]]]:
         tile = shape.tiles(gpu).tiles[0]
         kind = "MLA" if shape.is_mla else "GQA"
         yield build_case(shape, tile), {f"{kind} in 4 bits": tile.positions * shape.row.slot_bytes}
-    shape = EXPERTS["Kimi K2.5"]
+    shape = EXPERTS["Qwen3-30B-A3B"]
     tiling = experts.tilings(gpu, shape.name).tiles[0]
     tiles = {"Experts, gate and up": tiling.gate_up, "Experts, down": tiling.down}
     num_bytes = {name: tile.panels * tile.depth * _BYTES_IN_A_PANELS_COLUMN for name, tile in tiles.items()}
