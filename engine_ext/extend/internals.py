@@ -358,7 +358,9 @@ ATTRIBUTES: dict[str, str] = {
     f"{_NIXL}.base_scheduler": (
         "_handshake_data _heartbeat_interval _kv_lease_duration _kv_cache_manager side_channel_host side_channel_port"
     ),
-    f"{_NIXL}.base_worker": "_recving_metadata _reqs_to_send _logical_num_blocks compat_hash enforce_compat_hash",
+    f"{_NIXL}.base_worker": (
+        "_recving_metadata _reqs_to_send _logical_num_blocks _layer_specs compat_hash enforce_compat_hash"
+    ),
     f"{_NIXL_SCHEDULER}._nixl_handshake_listener": "encoded_data target_pp_rank target_tp_rank",
     "vllm.v1.attention.backends.flash_attn:FlashAttentionImpl": "scale sinks logits_soft_cap",
     "vllm.v1.attention.backends.triton_attn:TritonAttentionImpl": "scale sinks logits_soft_cap",

@@ -1,7 +1,7 @@
 """How a kernel shares its tasks among threads.
 
 Each thread begins with an equal run of the tasks, in order. So what a task prefetches past its own end reaches the core
-that will read it. A thread that is done then helps the next few with theirs.
+that will read it. A thread that is done then helps the others with theirs.
 """
 
 from collections.abc import Iterator
@@ -20,7 +20,6 @@ from quant_methods.kernels.simd.vectors import Array
 MANY_ELEMENTS = 1 << 14
 
 _COUNTER_STRIDE = 16  # It keeps two threads' counters out of one cache line.
-_NUM_HELPED = 3
 
 
 @v.serial
@@ -44,14 +43,15 @@ def _claim(_: Any, counters: Any, at: Any) -> Emitter:
 def claimed(counters: Array, thread: int, num_tasks: int) -> Iterator[int]:
     """The tasks that this thread wins."""
     num_threads = len(counters) // _COUNTER_STRIDE
-    for turn in range(min(1 + _NUM_HELPED, num_threads)):
+    for turn in range(num_threads):
         owner = (np.int64(thread) + turn) % num_threads
         first = num_tasks * owner // num_threads
         end = num_tasks * (owner + 1) // num_threads
-        task = first + _claim(counters, owner * _COUNTER_STRIDE)
-        while task < end:
-            yield task
-            task = first + _claim(counters, owner * _COUNTER_STRIDE)
+        at = owner * _COUNTER_STRIDE
+        while first + counters[at] < end:  # A plain read spares a run that is done the atomic one.
+            task = first + _claim(counters, at)
+            if task < end:
+                yield task
 
 
 @v.serial
