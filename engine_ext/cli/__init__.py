@@ -1,4 +1,5 @@
 """The `snug` command. Start at main.py.
 
-A subcommand is a file, or a folder with a command.py. configs.py, engines.py, flags.py and sampling.py are shared.
+A subcommand is a file, or a folder with a command.py. configs.py, engines.py, flags.py, sampling.py and traffic.py
+are shared.
 """

@@ -133,7 +133,7 @@ def test_calibration_that_cannot_apply_is_refused(skewed, tiny):
     refusals = {
         "made for another model, 'model'": (tiny(), option, {}),
         "Cannot read the calibration absent": (model, {"calibration": "absent"}, {}),
-        "for an FP8 e4m3 cache, and this one is bfloat16": (model, option, {"kv_cache_dtype": "bfloat16"}),
+        "for an FP8 e4m3 or a 4-bit cache, and this one is bfloat16": (model, option, {"kv_cache_dtype": "bfloat16"}),
         "only the guard is on": (model, option, {"quantization": "snug_guard"}),
         "remove --load-format": (model, option, {"load_format": "dummy"}),
     }

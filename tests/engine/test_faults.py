@@ -122,7 +122,7 @@ class TestRecompute:
 
 def test_without_checksums_changed_bytes_pass_and_start_up_says_so(tiny, log):
     with start(tiny(), {"checksums": False}) as llm:
-        assert log.text.endswith("it does not check the bytes in a block")
+        assert "it does not check the bytes in a block\n" in log.text
         assert_changes_the_victim(llm, FAULTS["cached_page_is_zeroed"].scenario)
 
 

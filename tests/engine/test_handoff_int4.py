@@ -12,20 +12,15 @@ from attention_backends.kernels.int4.layout import (
     codes_and_scales,
     first_rows,
 )
-from engine_ext.handoff.prefill import packing
 
 from rig.engines import chosen_logprobs, slow
 from rig.models.checkpoints import Reference, random_tokens
-from rig.pools import answer, cached_blocks, change_a_byte, decode, is_empty, pair, received_blocks
+from rig.pools import answer, cached_blocks, change_a_byte, decode, is_empty, pack_in_short_runs, pair, received_blocks
 from rig.tolerances import distance
 
 INT4 = {"kv_cache_dtype": "snug_int4", "block_size": None}
 ABORT = {"experts": "keep", "guard": "abort"}
 SHAPES = {"moe": RowShape(64), "mla": RowShape(512, 64)}
-
-
-def pack_in_short_runs(traffic):
-    packing._TOKENS_AT_ONCE = 128
 
 
 def by_position(blocks):

@@ -103,9 +103,7 @@ def test_in_float32_sparse_attention_differs_only_by_the_rounding_of_the_indexer
 
 def test_guard_covers_sparse_attention_and_its_indexer(published, log):
     with start(published(**MODELS["GLM-5.2"], scaled=True).path) as llm:
-        assert log.text.endswith(
-            "it does not check the slots that sparse attention derives for itself in cache group 0"
-        )
+        assert "it does not check the slots that sparse attention derives for itself in cache group 0\n" in log.text
         groups = llm.collective_rpc(lambda worker: worker.model_runner.kv_cache_config.kv_cache_groups)[0]
         assert [sum("indexer" in name for name in group.layer_names) for group in groups] == [2]
         for name in (

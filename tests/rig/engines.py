@@ -12,7 +12,7 @@ from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.platforms import current_platform
 
 from attention_backends.calibrated import applied_calibration
-from engine_ext.cli.drill import traffic
+from engine_ext.cli import traffic
 
 on_the_cpu = pytest.mark.skipif(not current_platform.is_cpu(), reason="about the CPU platform")
 

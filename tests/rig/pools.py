@@ -18,6 +18,8 @@ from vllm import SamplingParams
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.sampling_params import RequestOutputKind
 
+from engine_ext.handoff.prefill import packing
+
 from rig.engines import Traffic, greedy, start
 from rig.servers import free_port
 
@@ -206,6 +208,10 @@ def staging_usage(traffic):
 
 def abort_prompts(traffic, names):
     traffic.engine.abort_request(names)
+
+
+def pack_in_short_runs(traffic):
+    packing._TOKENS_AT_ONCE = 128
 
 
 def cached_blocks(traffic, parameters):

@@ -51,7 +51,7 @@ def _to_pairs(low: Any, high: Any, scale: float) -> Any:
 
 
 @v.inlined
-def _scale_for(values: Any) -> float:
+def _scale_for(values: Any) -> Any:
     return max(v.largest(v.maximum(values, 0.0 - values)), _TINY) / _LARGEST_INTEGER
 
 

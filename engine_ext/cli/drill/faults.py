@@ -13,7 +13,7 @@ from vllm import SamplingParams
 from vllm.v1.request import Request
 
 from engine_ext.cli.drill.damage import Change, change_bytes, redirect_next_write, set_table_entry
-from engine_ext.cli.drill.traffic import Traffic
+from engine_ext.cli.traffic import Traffic
 
 NAMES = ("victim", "neighbour", "bystander", "newcomer")
 NEW_TOKENS = 8

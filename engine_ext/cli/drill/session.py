@@ -10,8 +10,8 @@ from vllm.v1.engine.llm_engine import LLMEngine
 
 from engine_ext.cli.drill import trial
 from engine_ext.cli.drill.faults import FAULTS, NAMES, Fault, NotStaged
-from engine_ext.cli.drill.traffic import Traffic
 from engine_ext.cli.flags import parse_flags
+from engine_ext.cli.traffic import Traffic
 from engine_ext.handoff.configure import BLOCK_SIZE
 from quant_methods.formats import INT4_CACHE
 from quant_methods.options import NAME, Options, given_options, read_options

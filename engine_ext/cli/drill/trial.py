@@ -7,7 +7,7 @@ from vllm.v1.engine.llm_engine import LLMEngine
 
 from engine_ext.cli.drill.damage import restore_writes
 from engine_ext.cli.drill.faults import Scenario
-from engine_ext.cli.drill.traffic import Traffic
+from engine_ext.cli.traffic import Traffic
 from engine_ext.guard.scheduler.scheduler import GuardedScheduler
 
 

@@ -9,7 +9,7 @@ import torch
 from vllm import SamplingParams
 from vllm.v1.engine.llm_engine import LLMEngine
 
-from engine_ext.cli.drill.traffic import Traffic
+from engine_ext.cli.traffic import Traffic
 from engine_ext.tuning.plan import Plan
 from engine_ext.tuning.probe import probing
 

@@ -23,7 +23,7 @@ logger = init_logger("vllm.snug")
 class CheckingWorker(LoadingWorker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._samples: dict[str, Sample] = {}
+        self._expert_samples: dict[str, Sample] = {}
         self.check_outcomes: list[Outcome] = []
         self.unchecked: dict[str, str] = {}  # For each kernel that was not checked, why not.
         self._check_seconds = 0.0
@@ -41,7 +41,7 @@ class CheckingWorker(LoadingWorker):
             # Other loaders may lay out random weights, and then write another engine's over them.
             if isinstance(get_model_loader(load_config), DefaultModelLoader | RunaiModelStreamerLoader):
                 refuse_zeros(sample)  # During the check, the other ranks would wait for one that had raised.
-                self._samples[name] = sample
+                self._expert_samples[name] = sample
             else:
                 self.unchecked[name] = f"--load-format is {load_config.load_format}"
 
@@ -53,7 +53,7 @@ class CheckingWorker(LoadingWorker):
         started = time.perf_counter()
         config = self.vllm_config
         runner = self.model_runner
-        samples, self._samples = self._samples, {}
+        samples, self._expert_samples = self._expert_samples, {}
         checks = [
             (backend_name(layer), functools.partial(check_attention, runner, layer))
             for layer in one_of_each_kind(self.get_model())
@@ -63,11 +63,11 @@ class CheckingWorker(LoadingWorker):
 
         with set_current_vllm_config(config), torch.compiler.set_stance("force_eager"):
             for name, check in checks:
-                self._run(name, check)
+                self._run_check(name, check)
         self._check_seconds = time.perf_counter() - started
         return [outcome for outcome in self.check_outcomes if outcome.is_mismatch]
 
-    def _run(self, name: str, check: Callable[[], list[Outcome]]) -> None:
+    def _run_check(self, name: str, check: Callable[[], list[Outcome]]) -> None:
         """A check calls a layer outside the model, which a backend may not allow. That says nothing of its sums."""
         if self.vllm_config.offload_config.prefetch.offload_group_size:
             self.unchecked[name] = "offloaded weights are in place only during a step"
