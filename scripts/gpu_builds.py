@@ -13,14 +13,16 @@ from typing import Any, NamedTuple
 
 from attention_backends.kernels.mla.cuda import ROPE_SIZE
 from engine_ext.tuning.builds import build_case
+from engine_ext.tuning.cases.experts import ExpertShape
 from engine_ext.tuning.compiling import Build, builds_of
 from quant_methods.kernels.experts import cuda as experts
 from quant_methods.kernels.tuning.tiles import Gpu
 
-from rig.kernels.shapes import ATTENTION, EXPERTS, INT4_ATTENTION
+from rig.kernels.shapes import ATTENTION, INT4_ATTENTION
 
 _SCHEDULERS = 4  # Of a multiprocessor. Each issues one warp's instruction in a cycle.
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@!?U?P\w+ )?([A-Z][\w.]*)([^;]*);")
+_WHOLE_EXPERTS = ExpertShape(7168, 2048, 48, 8)  # Kimi's, on one of eight ranks. Narrower ones may have no loop left.
 _PRODUCTS = ("HMMA", "HGMMA", "UTCHMMA")
 _BYTES_IN_A_PANELS_COLUMN = 9  # Sixteen weights of 4.5 bits.
 
@@ -74,7 +76,7 @@ def _decode_cases(gpu: Gpu) -> Iterator[tuple[Any, dict[str, int]]]:
         tile = shape.tiles(gpu).tiles[0]
         kind = "MLA" if shape.is_mla else "GQA"
         yield build_case(shape, tile), {f"{kind} in 4 bits": tile.positions * shape.row.slot_bytes}
-    shape = EXPERTS["Qwen3-30B-A3B"]
+    shape = _WHOLE_EXPERTS
     tiling = experts.tilings(gpu, shape.name).tiles[0]
     tiles = {"Experts, gate and up": tiling.gate_up, "Experts, down": tiling.down}
     num_bytes = {name: tile.panels * tile.depth * _BYTES_IN_A_PANELS_COLUMN for name, tile in tiles.items()}

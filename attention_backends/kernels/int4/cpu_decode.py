@@ -27,6 +27,7 @@ _LARGEST_INTEGER = np.float32(32767)
 _TINY = np.float32(1e-30)
 _BYTES_IN_WORD = 4
 _HALF_SPAN = SPAN // 2
+_PREFETCH_SLOTS = 2 * SPAN  # How far ahead.
 _REGISTERS_FOR_HALF_SPAN = tuple(range(0, _HALF_SPAN, WIDE))
 _REGISTERS_FOR_SCALES = tuple(range(0, 2 * SPAN, WIDE))
 _LINES_OF_SCALES = tuple(range(0, 2 * SPAN, 32))
@@ -71,14 +72,14 @@ def _round_queries(rows: few.Rows, num_rows: int, size: int) -> _Integers:
 
 
 @v.inlined
-def _score(queries: Array, row: int, codes: Array, codes_at: int, next_at: int, slot_words: int, scores: Array) -> None:
-    """scores[r, j] = integer query (row + r) . the key codes of slot j. It prefetches half of the next span."""
+def _score(queries: Array, row: int, codes: Array, codes_at: int, later_at: int, slot_words: int, scores: Array) -> None:
+    """scores[r, j] = integer query (row + r) . the key codes of slot j. It prefetches half of a later span."""
     two_queries = (2 * row * slot_words, 2 * (row + 1) * slot_words)
     four_slots = (0, slot_words, 2 * slot_words, 3 * slot_words)
     for j in range(0, SPAN, 4):
         products = v.to_integer(v.wide_zeros(two_queries, four_slots))
         for word in range(0, slot_words, WIDE):
-            v.prefetch(codes, next_at + j // 2 * slot_words + word, four_slots[:2])
+            v.prefetch(codes, later_at + j // 2 * slot_words + word, four_slots[:2])
             slots = v.wide_load(codes, codes_at + j * slot_words + word, four_slots)
             products = v.add_pairs(products, v.wide_load(queries, word, two_queries), v.nibble_0(slots))
             products = v.add_pairs(products, v.wide_load(queries, slot_words + word, two_queries), v.nibble_2(slots))
@@ -105,11 +106,11 @@ def _weigh(
 
 
 @v.inlined
-def _sum_values(weights: Array, codes: Array, codes_at: int, next_at: int, slot_words: int) -> tuple[Any, Any]:
-    """Each row's sum of weight * value code, for the run at `codes_at`. It prefetches the next span's other half."""
+def _sum_values(weights: Array, codes: Array, codes_at: int, later_at: int, slot_words: int) -> tuple[Any, Any]:
+    """Each row's sum of weight * value code, for the run at `codes_at`. It prefetches that later span's other half."""
     first = second = v.to_integer(v.wide_zeros(ONE, runs.REGISTERS))
     for j in range(_HALF_SPAN):
-        v.prefetch(codes, next_at + (_HALF_SPAN + j) * slot_words, ONE)
+        v.prefetch(codes, later_at + (_HALF_SPAN + j) * slot_words, ONE)
         slot = v.wide_load(codes, codes_at + j * slot_words, ONE)
         later_slot = v.wide_load(codes, codes_at + (_HALF_SPAN + j) * slot_words, ONE)
         both = v.zip_int16(slot, later_slot)
@@ -119,7 +120,7 @@ def _sum_values(weights: Array, codes: Array, codes_at: int, next_at: int, slot_
     return v.to_float(first), v.to_float(second)
 
 
-@v.uncounted
+@v.inlined
 def _add_span(
     rows: few.Rows,
     integers: _Integers,
@@ -135,11 +136,12 @@ def _add_span(
     low = max(FIRST_SLOTS - first_slot, 0)
     high = min(end - first_slot, SPAN)
     codes_at, scales_at = locate(cache, first_slot)
-    next_at, next_scales_at = locate(cache, first_slot + SPAN if first_slot + SPAN < end else first_slot)
+    later_slot = first_slot + _PREFETCH_SLOTS
+    later_at, later_scales_at = locate(cache, later_slot if later_slot < end else first_slot)
     codes_at //= _BYTES_IN_WORD
-    next_at //= _BYTES_IN_WORD
-    v.prefetch(cache.fp16, next_scales_at, _LINES_OF_SCALES)
-    _score(integers.queries, row, cache.words, codes_at, next_at, slot_words, rows.scores)
+    later_at //= _BYTES_IN_WORD
+    v.prefetch(cache.fp16, later_scales_at, _LINES_OF_SCALES)
+    _score(integers.queries, row, cache.words, codes_at, later_at, slot_words, rows.scores)
 
     key_scales, value_scales = v.unzip(v.wide_load(cache.fp16, scales_at, _REGISTERS_FOR_SCALES))
     row_scales = key_scales * (score_scale * integers.query_scales[row])
@@ -152,17 +154,16 @@ def _add_span(
         )
 
     for word in range(0, slot_words, WIDE):
-        first, second = _sum_values(integers.weights, cache.words, codes_at + word, next_at + word, slot_words)
+        first, second = _sum_values(integers.weights, cache.words, codes_at + word, later_at + word, slot_words)
         few.add_to_totals(rows, row, word * _BYTES_IN_WORD, first_rescale, first * first_scale)
         if has_second:
             few.add_to_totals(rows, row + 1, word * _BYTES_IN_WORD, second_rescale, second * second_scale)
 
 
-@v.inlined
-def add_packed(rows: few.Rows, cache: Packed, task: Task, sizes: Sizes, score_scale: float) -> None:
-    """Takes in the packed slots. The rows must take these first, since their totals are out of order meanwhile."""
-    num_rows = task.num_tokens * sizes.group
-    integers = _round_queries(rows, num_rows, sizes.key)
+@v.uncounted
+def _add_spans(
+    rows: few.Rows, integers: _Integers, cache: Packed, task: Task, sizes: Sizes, score_scale: float
+) -> None:
     for first_slot in range(0, task.first_position + task.num_tokens + LAG, SPAN):
         for token in range(task.num_tokens):
             own_end = task.first_position + token + 1 + LAG
@@ -172,6 +173,12 @@ def add_packed(rows: few.Rows, cache: Packed, task: Task, sizes: Sizes, score_sc
             for row in range(token * sizes.group, end_row, 2):
                 _add_span(rows, integers, row, row + 1 < end_row, cache, first_slot, own_end, score_scale)
 
+
+@v.inlined
+def add_packed(rows: few.Rows, cache: Packed, task: Task, sizes: Sizes, score_scale: float) -> None:
+    """Takes in the packed slots. The rows must take these first, since their totals are out of order meanwhile."""
+    num_rows = task.num_tokens * sizes.group
+    _add_spans(rows, _round_queries(rows, num_rows, sizes.key), cache, task, sizes, score_scale)
     for row in range(num_rows):
         for at in range(row * rows.row_size, row * rows.row_size + sizes.value, RUN):
             v.store(rows.scores, 0, ONE, runs.load(rows.totals, at, ONE))

@@ -8,6 +8,7 @@ import numpy as np
 from attention_backends.kernels.e4m3 import FP8_MAX
 from attention_backends.kernels.gqa.cpu_task import Fields, Layout, head_start
 from attention_backends.kernels.int4.layout import FIRST_SLOTS, LAG, LARGEST, PEAK_STEPS, SLOTS_PER_FP16_ROW
+from quant_methods.kernels.simd import threads
 from quant_methods.kernels.simd import vectors as v
 from quant_methods.kernels.simd.vectors import LANES, ONE, WIDE, Array
 
@@ -48,12 +49,40 @@ def _rotate_in_place(vector: Array, at: int, size: int) -> None:
         gap *= 2
 
 
+@v.uncounted
+def _rotate_vector(vectors: Array, at: int, size: int, out: Array) -> None:
+    _rotate_in_place(vectors, at, size)
+    _copy(vectors, at, out, at, size)
+
+
 @v.threaded
 def rotate(vectors: Array, out: Array, size: int, stride: int) -> None:
     """A vector begins every `stride` numbers, in both arrays. `vectors` is float32, and is overwritten."""
-    for index in numba.prange(len(vectors) // stride):
-        _rotate_in_place(vectors, index * stride, size)
-        _copy(vectors, index * stride, out, index * stride, size)
+    if len(vectors) < threads.MANY_ELEMENTS:
+        for index in range(len(vectors) // stride):
+            _rotate_vector(vectors, index * stride, size, out)
+    else:
+        for index in numba.prange(len(vectors) // stride):
+            _rotate_vector(vectors, np.int64(index) * stride, size, out)
+
+
+@v.serial
+def _write_token(
+    recent: Array, layout: Layout, first: Array, second: Array, shape: SlotShape, token: int, slot_id: int
+) -> None:
+    block_id, slot = divmod(slot_id, layout.block_size)
+    if not 0 <= block_id < layout.num_blocks:
+        return
+    second_size = layout.slot_size - shape.head_size
+    row = np.empty(layout.slot_size, np.float32)
+    for head in range(layout.kv_heads):
+        source = token * layout.kv_heads + head
+        _copy(first, source * shape.head_size, row, 0, shape.head_size)
+        _copy(second, source * second_size, row, shape.head_size, second_size)
+        _rotate_in_place(row, 0 if shape.rope_size else shape.head_size, shape.head_size)
+        target = block_id * layout.block_stride + head * layout.head_stride + slot * layout.slot_stride
+        for i in range(0, layout.slot_size, LANES):
+            v.store(recent, target + i, ONE, v.clamp(v.nan_to_zero(v.load(row, i, ONE)), -LARGEST, LARGEST))
 
 
 @v.threaded
@@ -63,19 +92,12 @@ def write_recent(
     """A slot outside the cache is skipped."""
     layout = Layout(*layout_fields)
     shape = SlotShape(*shape_fields)
-    second_size = layout.slot_size - shape.head_size
-    for token in numba.prange(len(slots)):
-        block_id, slot = divmod(slots[token], layout.block_size)
-        if 0 <= block_id < layout.num_blocks:
-            row = np.empty(layout.slot_size, np.float32)
-            for head in range(layout.kv_heads):
-                source = token * layout.kv_heads + head
-                _copy(first, source * shape.head_size, row, 0, shape.head_size)
-                _copy(second, source * second_size, row, shape.head_size, second_size)
-                _rotate_in_place(row, 0 if shape.rope_size else shape.head_size, shape.head_size)
-                target = block_id * layout.block_stride + head * layout.head_stride + slot * layout.slot_stride
-                for i in range(0, layout.slot_size, LANES):
-                    v.store(recent, target + i, ONE, v.clamp(v.nan_to_zero(v.load(row, i, ONE)), -LARGEST, LARGEST))
+    if len(first) < threads.MANY_ELEMENTS:
+        for token in range(len(slots)):
+            _write_token(recent, layout, first, second, shape, token, slots[token])
+    else:
+        for token in numba.prange(len(slots)):
+            _write_token(recent, layout, first, second, shape, np.int64(token), slots[token])
 
 
 @v.inlined
@@ -143,6 +165,49 @@ def _encode(recent: Array, at: int, shape: SlotShape, packed: Array, codes_at: i
         v.store(packed, codes_at + shape.nibble_bytes + i, ONE, v.load(recent, second_at + i, ONE) / exact_scales[1])
 
 
+@v.serial
+def _pack_row(
+    packed: Array,
+    layout: Layout,
+    recent: Array,
+    recent_layout: Layout,
+    shape: SlotShape,
+    query_start_loc: Array,
+    seq_lens: Array,
+    recent_table: Array,
+    table_width: int,
+    slots: Array,
+    task: int,
+) -> None:
+    """A task is one token under one key head."""
+    halves = packed.view(np.int16)
+    slot_halves = shape.code_bytes // 2
+    token, head = divmod(task, layout.kv_heads)
+    block_id, slot = divmod(slots[token], layout.block_size)
+    if not 0 <= block_id < layout.num_blocks:
+        return
+    request = np.searchsorted(query_start_loc, token, side="right") - 1
+    position = seq_lens[request] - (query_start_loc[request + 1] - token)
+    source = position // SLOTS_PER_FP16_ROW if position < FIRST_SLOTS else position - LAG
+    source_index, source_slot = divmod(source, recent_layout.block_size)
+    row_at = head_start(recent_layout, recent_table[request * table_width :], head, source_index)
+    row_at += source_slot * recent_layout.slot_stride
+
+    head_at = block_id * layout.block_stride + head * layout.head_stride
+    codes_at = head_at + slot * shape.code_bytes
+    scales = np.zeros(LANES, np.int16)
+    if position < FIRST_SLOTS:
+        first_channel = position % SLOTS_PER_FP16_ROW * slot_halves
+        for i in range(slot_halves):
+            is_in_row = first_channel + i < recent_layout.slot_size
+            halves[codes_at // 2 + i] = recent[row_at + first_channel + i] if is_in_row else 0
+    else:
+        _encode(recent, row_at, shape, packed, codes_at, scales)
+    scales_at = (head_at + layout.block_size * shape.code_bytes) // 2 + 2 * slot
+    halves[scales_at] = scales[0]
+    halves[scales_at + 1] = scales[1]
+
+
 @v.threaded
 def pack(
     packed: Array,
@@ -160,30 +225,34 @@ def pack(
     layout = Layout(*layout_fields)
     recent_layout = Layout(*recent_layout_fields)
     shape = SlotShape(*shape_fields)
-    halves = packed.view(np.int16)
-    slot_halves = shape.code_bytes // 2
-    for task in numba.prange(query_start_loc[len(seq_lens)] * layout.kv_heads):
-        token, head = divmod(np.int64(task), layout.kv_heads)
-        block_id, slot = divmod(slots[token], layout.block_size)
-        if not 0 <= block_id < layout.num_blocks:
-            continue
-        request = np.searchsorted(query_start_loc, token, side="right") - 1
-        position = seq_lens[request] - (query_start_loc[request + 1] - token)
-        source = position // SLOTS_PER_FP16_ROW if position < FIRST_SLOTS else position - LAG
-        source_index, source_slot = divmod(source, recent_layout.block_size)
-        row_at = head_start(recent_layout, recent_table[request * table_width :], head, source_index)
-        row_at += source_slot * recent_layout.slot_stride
-
-        head_at = block_id * layout.block_stride + head * layout.head_stride
-        codes_at = head_at + slot * shape.code_bytes
-        scales = np.zeros(LANES, np.int16)
-        if position < FIRST_SLOTS:
-            first_channel = position % SLOTS_PER_FP16_ROW * slot_halves
-            for i in range(slot_halves):
-                is_in_row = first_channel + i < recent_layout.slot_size
-                halves[codes_at // 2 + i] = recent[row_at + first_channel + i] if is_in_row else 0
-        else:
-            _encode(recent, row_at, shape, packed, codes_at, scales)
-        scales_at = (head_at + layout.block_size * shape.code_bytes) // 2 + 2 * slot
-        halves[scales_at] = scales[0]
-        halves[scales_at + 1] = scales[1]
+    num_tasks = query_start_loc[len(seq_lens)] * layout.kv_heads
+    if num_tasks * recent_layout.slot_size * len(PEAK_STEPS) < threads.MANY_ELEMENTS:
+        for task in range(num_tasks):
+            _pack_row(
+                packed,
+                layout,
+                recent,
+                recent_layout,
+                shape,
+                query_start_loc,
+                seq_lens,
+                recent_table,
+                table_width,
+                slots,
+                task,
+            )
+    else:
+        for task in numba.prange(num_tasks):
+            _pack_row(
+                packed,
+                layout,
+                recent,
+                recent_layout,
+                shape,
+                query_start_loc,
+                seq_lens,
+                recent_table,
+                table_width,
+                slots,
+                np.int64(task),
+            )
