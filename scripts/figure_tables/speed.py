@@ -68,7 +68,9 @@ _LONG = (
 
 
 def features(run: Run) -> Rows:
-    return _served(run, "features", *_SHORT)
+    rows = _served(run, "features", *_SHORT)
+    shutil.copyfile(run.folder / "features-0" / "throughput.svg", CLONE / "docs" / "throughput.svg")
+    return rows
 
 
 def features_avx2(run: Run) -> Rows:
@@ -76,9 +78,7 @@ def features_avx2(run: Run) -> Rows:
 
 
 def caches(run: Run) -> Rows:
-    rows = _served(run, "caches", *_LONG)
-    shutil.copyfile(run.folder / "caches-0" / "throughput.svg", CLONE / "docs" / "throughput.svg")
-    return rows
+    return _served(run, "caches", *_LONG)
 
 
 def caches_avx2(run: Run) -> Rows:

@@ -72,7 +72,9 @@ def _round_queries(rows: few.Rows, num_rows: int, size: int) -> _Integers:
 
 
 @v.inlined
-def _score(queries: Array, row: int, codes: Array, codes_at: int, later_at: int, slot_words: int, scores: Array) -> None:
+def _score(
+    queries: Array, row: int, codes: Array, codes_at: int, later_at: int, slot_words: int, scores: Array
+) -> None:
     """scores[r, j] = integer query (row + r) . the key codes of slot j. It prefetches half of a later span."""
     two_queries = (2 * row * slot_words, 2 * (row + 1) * slot_words)
     four_slots = (0, slot_words, 2 * slot_words, 3 * slot_words)
