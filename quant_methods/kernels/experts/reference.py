@@ -1,5 +1,7 @@
 """Routed experts in plain torch, in float64."""
 
+from collections.abc import Callable
+
 import torch
 from torch.nn import functional
 
@@ -42,6 +44,7 @@ def experts(
     expert_map: torch.Tensor | None = None,
     activation: Activation = SWIGLU,
     biases: Biases | None = None,
+    rounded: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.double,
 ) -> torch.Tensor:
     """The weighted sum of each token's experts.
 
@@ -51,6 +54,7 @@ def experts(
     w13           [local experts, 2 * intermediate, hidden], or half the rows without a gate
     w2            [local experts, hidden, intermediate]
     expert_map    [experts]: each expert's local index, or -1 where another rank holds it
+    rounded       gives the input of a product, in float64
     """
     local_ids = topk_ids
     if expert_map is not None:
@@ -59,7 +63,7 @@ def experts(
     for expert in local_ids[local_ids >= 0].unique().tolist():
         # This is zero for a token that did not choose the expert.
         router_weights = (topk_weights.double() * (local_ids == expert)).sum(-1, keepdim=True)
-        gate_up = x.double() @ _matrix(w13, expert).T + (biases.w13[expert] if biases else 0)
-        output = _activate(gate_up, activation) @ _matrix(w2, expert).T + (biases.w2[expert] if biases else 0)
+        gate_up = rounded(x) @ _matrix(w13, expert).T + (biases.w13[expert] if biases else 0)
+        output = rounded(_activate(gate_up, activation)) @ _matrix(w2, expert).T + (biases.w2[expert] if biases else 0)
         out += router_weights * output
     return out.to(x.dtype)

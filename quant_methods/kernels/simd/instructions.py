@@ -19,6 +19,7 @@ LANES = 8  # The 32-bit lanes of an ordinary register.
 WIDE = 16 if "+avx512bw" in _FEATURES else LANES  # With 16 lanes come 32 registers, and so larger tiles.
 HAS_BF16_DOT = WIDE > LANES and "+avx512bf16" in _FEATURES
 HAS_AMX = HAS_BF16_DOT and "+amx-bf16" in _FEATURES
+_HAS_VNNI = WIDE > LANES and "+avx512vnni" in _FEATURES
 RUN = 4 * WIDE  # As many elements as a wide register has bytes.
 
 # numpy lacks the narrow floats, so `vectors.flat` gives each of them an integer dtype.
@@ -125,6 +126,15 @@ def widen(builder: ir.IRBuilder, stored: ir.Value, dtype: types.Type) -> ir.Valu
     return stored
 
 
+def _products_of_byte_pairs(builder: ir.IRBuilder, unsigned: ir.Value, signed: ir.Value) -> ir.Value:
+    """An int16 for each two bytes of two wide registers: the sum of their two products. It needs AVX2."""
+    name = "llvm.x86.avx512.pmaddubs.w.512" if WIDE > LANES else "llvm.x86.avx2.pmadd.ub.sw"
+    bytes_ = integers(RUN, 8)
+    return call(
+        builder, name, integers(RUN // 2, 16), builder.bitcast(unsigned, bytes_), builder.bitcast(signed, bytes_)
+    )
+
+
 def _shifted_bytes(builder: ir.IRBuilder, register: ir.Value) -> list[ir.Value]:
     """The even ones of a register's signed bytes as int16, and the odd ones, each shifted up by _FP8_SHIFT."""
     shorts = integers(register.type.count // 2, 16)
@@ -132,9 +142,8 @@ def _shifted_bytes(builder: ir.IRBuilder, register: ir.Value) -> list[ir.Value]:
         words = builder.bitcast(register, shorts)
         at_the_top = (builder.shl(words, shorts(8)), builder.and_(words, shorts(~0xFF)))
         return [builder.ashr(side, shorts(8 - _FP8_SHIFT)) for side in at_the_top]
-    name = "llvm.x86.avx512.pmaddubs.w.512" if WIDE > LANES else "llvm.x86.avx2.pmadd.ub.sw"
     factors = ([1 << _FP8_SHIFT, 0], [0, 1 << _FP8_SHIFT])
-    return [call(builder, name, shorts, register.type(pair * shorts.count), register) for pair in factors]
+    return [_products_of_byte_pairs(builder, register.type(pair * shorts.count), register) for pair in factors]
 
 
 def widen_run(builder: ir.IRBuilder, stored: ir.Value, dtype: types.Type) -> list[ir.Value]:
@@ -222,7 +231,7 @@ def nearest_integer(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
 def add_int16_pairs(builder: ir.IRBuilder, total: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
     """total + a.low * b.low + a.high * b.high, where each lane of `a` and of `b` is two int16."""
     words = a.type
-    if WIDE > LANES and "+avx512vnni" in _FEATURES:
+    if _HAS_VNNI:
         return call(builder, "llvm.x86.avx512.vpdpwssd.512", words, total, a, b)
     if "+avx2" in _FEATURES:
         name = "llvm.x86.avx512.pmaddw.d.512" if WIDE > LANES else "llvm.x86.avx2.pmadd.wd"
@@ -238,6 +247,31 @@ def add_int16_pairs(builder: ir.IRBuilder, total: ir.Value, a: ir.Value, b: ir.V
 
     total = builder.add(total, builder.mul(low(a), low(b)))
     return builder.add(total, builder.mul(high(a), high(b)))
+
+
+def add_byte_quads(builder: ir.IRBuilder, total: ir.Value, signed: ir.Value, unsigned: ir.Value) -> ir.Value:
+    """Adds the four products of each lane's bytes to a total, which only `sum_of_byte_quads` can read.
+
+    Without VNNI it is two int16, each of which takes half of the products and must not overflow.
+    """
+    words = total.type
+    if _HAS_VNNI:
+        return call(builder, "llvm.x86.avx512.vpdpbusd.512", words, total, unsigned, signed)
+    if "+avx2" in _FEATURES:
+        products = _products_of_byte_pairs(builder, unsigned, signed)
+        return builder.bitcast(builder.add(builder.bitcast(total, products.type), products), words)
+    for shift in (0, 8, 16, 24):
+        a = builder.ashr(builder.shl(signed, words(shift)), words(24))
+        b = builder.lshr(builder.shl(unsigned, words(shift)), words(24))
+        total = builder.add(total, builder.mul(a, b))
+    return total
+
+
+def sum_of_byte_quads(builder: ir.IRBuilder, total: ir.Value) -> ir.Value:
+    """A total of `add_byte_quads`, as int32."""
+    if _HAS_VNNI or "+avx2" not in _FEATURES:
+        return total
+    return add_int16_pairs(builder, total.type(0), total, total.type(0x00010001))
 
 
 def signed_nibble(builder: ir.IRBuilder, register: ir.Value, nibble: int) -> ir.Value:

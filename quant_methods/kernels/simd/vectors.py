@@ -15,6 +15,7 @@ numpy lacks the narrow floats, so `flat` gives each an integer dtype, from which
 """
 
 import itertools
+from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
@@ -129,16 +130,18 @@ def store(_: Any, array: Any, at: Any, offsets: Any, values: Any) -> Emitter:
 
 
 @intrinsic
-def store_pairs(_: Any, array: Any, at: Any, offsets: Any, values: Any) -> Emitter:
-    """Write one register of integers as four words: word j holds lanes j and j + 4, in 16 bits each."""
+def store_dealt(_: Any, array: Any, at: Any, offsets: Any, values: Any, words: Any) -> Emitter:
+    """Deal one register's integers out, like cards, among as many 32-bit words as the tuple `words` is long."""
+    num_words = words.count
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        register = builder.extract_value(args[-1], 0)
-        shorts = builder.trunc(register, op.integers(LANES, 16))
+        register = builder.extract_value(args[3], 0)
+        narrowed = builder.trunc(register, op.integers(LANES, 32 * num_words // LANES))
+        order = [lane for word in range(num_words) for lane in range(word, LANES, num_words)]
         (pointer,) = addresses(context, builder, signature, args)
-        op.store_unaligned(builder, pointer, op.shuffle(builder, shorts, shorts, [0, 4, 1, 5, 2, 6, 3, 7]))
+        op.store_unaligned(builder, pointer, op.shuffle(builder, narrowed, narrowed, order))
 
-    return types.none(array, at, offsets, values), emit
+    return types.none(array, at, offsets, values, words), emit
 
 
 @intrinsic
@@ -194,14 +197,7 @@ def spread(_: Any, values: Any, columns: Any) -> Emitter:
     return Vectors(values.element, values.count * columns.count, values.lanes)(values, columns), emit
 
 
-@intrinsic
-def add_pairs(_: Any, totals: Any, rows: Any, columns: Any) -> Emitter:
-    """`totals` plus an outer product of wide registers in which a lane holds two numbers: low * low + high * high.
-
-    The numbers are int16 if the totals are integers. Otherwise they are BF16, which needs `HAS_BF16_DOT`.
-    """
-    add = op.add_int16_pairs if totals.element == types.int32 else op.add_bf16_pairs
-
+def _adding_products(add: Callable[..., Any], totals: Any, rows: Any, columns: Any) -> Emitter:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         total_registers, row_registers, column_registers = (cgutils.unpack_tuple(builder, value) for value in args)
         factors = itertools.product(row_registers, column_registers)
@@ -211,6 +207,25 @@ def add_pairs(_: Any, totals: Any, rows: Any, columns: Any) -> Emitter:
         return cgutils.pack_array(builder, results)
 
     return totals(totals, rows, columns), emit
+
+
+@intrinsic
+def add_pairs(_: Any, totals: Any, rows: Any, columns: Any) -> Emitter:
+    """`totals` plus an outer product of wide registers in which a lane holds two numbers: low * low + high * high.
+
+    The numbers are int16 if the totals are integers. Otherwise they are BF16, which needs `HAS_BF16_DOT`.
+    """
+    add = op.add_int16_pairs if totals.element == types.int32 else op.add_bf16_pairs
+    return _adding_products(add, totals, rows, columns)
+
+
+@intrinsic
+def add_quads(_: Any, totals: Any, rows: Any, columns: Any) -> Emitter:
+    """Likewise for four bytes in a lane, which are signed in `rows`. See `instructions.add_byte_quads`."""
+    return _adding_products(op.add_byte_quads, totals, rows, columns)
+
+
+sum_of_quads = unary(types.int32, op.sum_of_byte_quads)
 
 
 # Across lanes.

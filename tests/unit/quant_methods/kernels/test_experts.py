@@ -7,10 +7,16 @@ from engine_ext.tuning.cases.tolerances import TENSOR_CORES, assert_close
 from quant_methods.kernels.experts import cpu, reference
 from quant_methods.kernels.experts.form import Biases
 from quant_methods.kernels.int4 import quantize
-from quant_methods.kernels.linear.cpu_int4 import to_panels
+from quant_methods.kernels.linear.cpu_int4 import rounds_to_bytes, to_panels
 from quant_methods.kernels.simd import amx
 
 from rig.kernels.expert_cases import FORMS
+
+
+def in_bytes(x):
+    spans = x.float().unflatten(-1, (-1, 32))
+    scales = spans.abs().amax(-1, keepdim=True) / 127
+    return ((spans * scales.reciprocal()).round() * scales).flatten(-2).double()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -38,7 +44,8 @@ def test_experts_match_the_reference(seed, dtype, num_tokens, group_size):
     else:
         found = cpu.experts(x, topk_weights, topk_ids, w13, w2, expert_map)
 
-    expected = reference.experts(x, topk_weights, topk_ids, w13, w2, expert_map)
+    rounded = in_bytes if group_size and rounds_to_bytes(dtype) else torch.Tensor.double
+    expected = reference.experts(x, topk_weights, topk_ids, w13, w2, expert_map, rounded=rounded)
     amx_rounds_the_weights = amx.USABLE and dtype == torch.bfloat16 and group_size and num_tokens > 7
     assert_close(found, expected, slack=TENSOR_CORES if amx_rounds_the_weights else 1)
 

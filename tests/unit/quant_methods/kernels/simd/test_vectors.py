@@ -8,16 +8,21 @@ from rig.processes import run_python
 
 INT4 = """
 import numpy as np, torch
-from quant_methods.kernels.int4 import dequantize, quantize
+from quant_methods.kernels.int4 import Int4, dequantize, quantize
 from quant_methods.kernels.linear.cpu_int4 import grouped_linear, to_panels
 from engine_ext.tuning.cases.tolerances import assert_close
 
 torch.manual_seed(0)
-x = torch.randn(5, 64)
-int4 = quantize(torch.randn(1, 32, 64).bfloat16(), 32)
-out = torch.empty(5, 32)
-grouped_linear(x, np.arange(5), np.array([0, 5]), to_panels(int4), out)
-assert_close(out, x @ dequantize(int4)[0].T)
+x = torch.randint(-127, 128, (5, 128)).float()  # These are exact in bytes, given that each span has a 127.
+x[:, ::32] = 127
+x[0], x[1] = 127, -127
+for dtype in (torch.bfloat16, torch.float32):
+    packed, scales = quantize(torch.randn(1, 32, 128).to(dtype), 128)
+    packed[0, 0] = -1  # Every code is 15, which with the first two rows gives the largest sums that there are.
+    int4 = Int4(packed, scales)
+    out = torch.empty(5, 32)
+    grouped_linear(x, np.arange(5), np.array([0, 5]), to_panels(int4), out)
+    assert_close(out, x @ dequantize(int4)[0].T)
 """
 # It follows INT4, whose imports it uses. One request decodes, and the other has enough rows for the form of prefill.
 ATTENTION = """
