@@ -1,6 +1,7 @@
 """Faults put into the kernels, on the CPU and, with SNUG_TEST_DEVICE=pretend, into vLLM's and snug's Triton kernels."""
 
 import contextlib
+import functools
 import gc
 import weakref
 from unittest import mock
@@ -16,9 +17,12 @@ from engine_ext.loading.self_check.experts import check_experts, sampling
 from engine_ext.loading.self_check.restart import KernelMismatch
 from engine_ext.loading.self_check.worker import CheckingWorker
 from quant_methods.experts.int4 import Int4Experts
+from quant_methods.kernels.experts import reference
 from quant_methods.kernels.int4 import Int4
+from quant_methods.kernels.linear.cpu_int4 import rounds_to_bytes
 
 from rig.engines import TINY, rounding_of, score, start
+from rig.kernels.expert_cases import in_bytes
 from rig.models.checkpoints import random_tokens
 from rig.tolerances import assert_agrees
 
@@ -90,7 +94,9 @@ def test_wrong_experts_are_found(tiny):
                 outcomes = check_experts(worker.vllm_config, name, sample, worker.device)
             return [outcome.error / outcome.tolerance for outcome in outcomes]
 
-        assert max(errors()) < 0.1
+        rounded = in_bytes if not ON_CUDA and rounds_to_bytes(torch.bfloat16) else torch.Tensor.double
+        with mock.patch.object(reference, "experts", functools.partial(reference.experts, rounded=rounded)):
+            assert max(errors()) < 0.1
 
         runner = worker.vllm_config.compilation_config.static_forward_context[layer.layer_name]
         with mock.patch.object(runner, "_maybe_apply_routed_scale_to_output", lambda *outputs: outputs):

@@ -19,6 +19,13 @@ FORMS = {
 }
 
 
+def in_bytes(x):
+    """A product's input as the CPU's INT4 kernel rounds it for a BF16 model."""
+    spans = x.float().unflatten(-1, (-1, 32))
+    scales = spans.abs().amax(-1, keepdim=True) / 127
+    return ((spans * scales.reciprocal()).round() * scales).flatten(-2).double()
+
+
 def random_experts(seed, device, tiling, form=(SWIGLU, False)):
     """A small case whose sizes seldom fill a tile. About half of them have one expert on another rank."""
     rng = random.Random(seed)

@@ -81,9 +81,12 @@ class Published(NamedTuple):
 
 
 def assert_two_turns_agree(llm, model, group_size):
-    """The first prompt takes two chunks and passes the indexer's top-k. The second hits the prefix cache."""
+    """The first prompt takes two chunks and passes the indexer's top-k. The second hits the prefix cache.
+
+    A tie that falls otherwise moves a logprob by about 1, so in a short answer a few of them would decide the mean.
+    """
     first, logprobs = score(llm, random_tokens(0, 200), 20)
-    second = generate(llm, prompt := [*first, *random_tokens(1, 10)], greedy(40))
+    second = generate(llm, prompt := [*first, *random_tokens(1, 10)], greedy(120))
     assert second.num_cached_tokens >= max(192 - 192 % llm.llm_engine.vllm_config.cache_config.block_size, 128)
     answer = second.outputs[0]
     dtype = llm.llm_engine.model_config.dtype

@@ -10,13 +10,7 @@ from quant_methods.kernels.int4 import quantize
 from quant_methods.kernels.linear.cpu_int4 import rounds_to_bytes, to_panels
 from quant_methods.kernels.simd import amx
 
-from rig.kernels.expert_cases import FORMS
-
-
-def in_bytes(x):
-    spans = x.float().unflatten(-1, (-1, 32))
-    scales = spans.abs().amax(-1, keepdim=True) / 127
-    return ((spans * scales.reciprocal()).round() * scales).flatten(-2).double()
+from rig.kernels.expert_cases import FORMS, in_bytes
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
