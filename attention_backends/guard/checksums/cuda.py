@@ -12,6 +12,7 @@ from attention_backends.guard.tags.cuda import num_splits_for
 _SLOT_TILE = 4  # The slots of which a program reads every byte.
 _BLOCK_TILE = 32  # The blocks of which a program reads a sentinel at once.
 _NUM_WARPS = 8
+_VERIFY_REGISTERS = 128  # Left to itself, the assembler for sm_80 stops at 80, and spills.
 
 
 def operand(contents: Contents) -> Contents:
@@ -50,6 +51,7 @@ def verify(contents: Contents, block_ids: torch.Tensor, tags: torch.Tensor, chan
         changed,
         TILE=_SLOT_TILE,
         num_warps=_NUM_WARPS,
+        maxnreg=_VERIFY_REGISTERS,
     )
 
 

@@ -7,6 +7,7 @@ import triton.language as tl
 from attention_backends.kernels.triton_attention.arguments import Heads, heads_of
 
 _TOKENS = 32  # Of a program.
+_FLOAT32_TOKENS = 16  # Its product takes three passes, and would spill registers with more.
 _CHANNELS = 64  # Of a program's output, and of one step of its sum.
 
 
@@ -91,7 +92,8 @@ def transform(
     new_query, new_key = empty_results(query, key, mean, matrices)
     tensors = (query, key, new_query, new_key)
     by_head = [heads_of(tensor.flatten(1).unflatten(1, (-1, size))) for tensor in tensors]
-    grid = (triton.cdiv(len(query), _TOKENS), num_heads + kv_heads, triton.cdiv(size, _CHANNELS))
+    tokens = _FLOAT32_TOKENS if query.dtype == torch.float32 else _TOKENS
+    grid = (triton.cdiv(len(query), tokens), num_heads + kv_heads, triton.cdiv(size, _CHANNELS))
     transform_kernel[grid](
         *by_head,
         mean,
@@ -100,7 +102,7 @@ def transform(
         KV_HEADS=kv_heads,
         GROUP=num_heads // kv_heads,
         SIZE=size,
-        TOKENS=_TOKENS,
+        TOKENS=tokens,
         CHANNELS=_CHANNELS,
     )
     return new_query, new_key

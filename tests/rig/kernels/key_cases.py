@@ -1,5 +1,7 @@
 """The key transform in Triton, against its reference in float64."""
 
+from unittest import mock
+
 import torch
 
 from attention_backends.kernels.keys import cuda, reference
@@ -29,8 +31,9 @@ class KeysCase:
             tensor.normal_()
 
     def launch(self):
-        for kept, result in zip(self.results, cuda.transform(*self.operands), strict=True):
-            kept.copy_(result)  # A graph's own results are not written until it is replayed.
+        """Always into the same results, since a graph's own are not written until it is replayed."""
+        with mock.patch.object(cuda, "empty_results", return_value=self.results):
+            cuda.transform(*self.operands)
 
     def check(self):
         expected = reference.transform(*(tensor.double() for tensor in self.operands))
