@@ -9,10 +9,10 @@ from attention_backends.guard.geometry import Geometry
 from attention_backends.guard.records import GroupInputs, Records
 from attention_backends.guard.tags.cuda import num_splits_for
 
-_SLOT_TILE = 4  # The slots of which a program reads every byte.
-_BLOCK_TILE = 32  # The blocks of which a program reads a sentinel at once.
+_SLOT_TILE = 2  # The slots of which a program reads every byte.
+_BLOCK_TILE = 16  # The blocks of which a program reads a sentinel at once.
 _NUM_WARPS = 8
-_VERIFY_REGISTERS = 128  # Left to itself, the assembler for sm_80 stops at 80, and spills.
+_VERIFY_REGISTERS = 128  # Left to itself, the assembler for sm_80 takes too few, and spills.
 
 
 def operand(contents: Contents) -> Contents:
