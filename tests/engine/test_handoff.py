@@ -8,6 +8,7 @@ from functools import partial
 
 import pytest
 import torch
+from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown
 from vllm.model_executor.models.utils import extract_layer_index
 
 from rig.engines import BLOCK_SIZE, chosen_logprobs, greedy, on_the_cpu, rounding_of, slow
@@ -222,5 +223,6 @@ def test_taken_side_channel_stops_a_prefill_pool_by_name_and_no_decode_pool(tiny
         message = f"already in use.*:{port}.*VLLM_NIXL_SIDE_CHANNEL_PORT"
         with pytest.raises(ValueError, match=message), start_pool("prefill", tiny(), port=str(port)):
             pass
+        ensure_kv_transfer_shutdown()  # vLLM keeps the failed engine's connector for the next one in this process.
         with start_pool("decode", tiny(), port=str(port)) as traffic:
             assert answer(traffic, FIRST, None).finish_reason == "length"
