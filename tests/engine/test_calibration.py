@@ -237,6 +237,7 @@ def test_eval_measures_what_transformers_does_and_data_helps(skewed, tmp_path):
     model, _, out = skewed
     data = save_text(tmp_path, 252, seed=7)
     command = [PROGRAMS / "snug", "eval", model, "--data", data.path, "--compressed", out, "--json", *SMALL]
+    command += ["--rows", "plain_cache,experts,both,calibrated_cache,calibrated_experts,calibrated_both"]
     evaluation = json.loads(subprocess.check_output([*command, "--kv-cache-memory-bytes", "8M"]))
     results = evaluation["results"]
     rows = torch.tensor(random_tokens(7, 504)).view(8, 63)
@@ -248,5 +249,7 @@ def test_eval_measures_what_transformers_does_and_data_helps(skewed, tmp_path):
     assert results["experts"]["kl"]["value"] == pytest.approx((p.exp() * (p - q)).sum(-1).mean().item(), rel=0.2)
     perplexity = (-p.gather(2, rows[:, 1:, None]).mean()).exp().item()
     assert results["reference"]["perplexity"]["value"] == pytest.approx(perplexity, rel=0.02)
-    for part in ("cache", "experts", "both"):
+    # The flag's own fit finds these keys' mean as well as data does, so the cache is held against a plain one.
+    assert results["calibrated_cache"]["kl_ratio_to_plain"]["value"] < 0.95
+    for part in ("experts", "both"):
         assert results[f"calibrated_{part}"]["kl_ratio"]["value"] < 0.95
