@@ -7,6 +7,7 @@ import torch
 from attention_backends.kernels.batch import Batch
 from attention_backends.kernels.gqa import cpu_few_rows as few
 from attention_backends.kernels.gqa import cpu_many_rows as many
+from attention_backends.kernels.gqa import cpu_staged as staged
 from attention_backends.kernels.gqa.cpu_task import (
     NO_WINDOW,
     Fields,
@@ -124,7 +125,7 @@ def _attend(
             block_ids = block_table[request * table_width :]
             if task.num_tokens * sizes.group < WIDE:
                 few_rows = few.start(query, layout, task, sizes)
-                few.add_context(few_rows, cache, layout, block_ids, task, sizes, scales)
+                staged.add_context(few_rows, cache, layout, block_ids, task, sizes, scales)
                 few.finish(few_rows, out, layout.kv_heads, task, sizes, scales)
             else:
                 many_rows = many.start(query, layout, task, sizes, scales)

@@ -30,8 +30,8 @@ from quant_methods.kernels.simd.vectors import LANES, ONE, WIDE, Array, Offsets
 SPAN = 64  # Positions that go from the cache into registers between two updates of the softmax.
 BOTH_ROWS = (0, SPAN)  # In `Rows.scores`.
 REGISTERS_FOR_SPAN = tuple(range(0, SPAN, WIDE))
+REGISTERS_FOR_CHUNK = tuple(range(0, CHUNK, WIDE))
 
-_REGISTERS_FOR_CHUNK = tuple(range(0, CHUNK, WIDE))
 _PLACES = np.arange(SPAN, dtype=np.float32)
 
 
@@ -41,7 +41,8 @@ class Rows(NamedTuple):
     slot_size: int
     row_size: int  # The slot's size, rounded up to whole passes.
     chunk: Array  # [CHUNK, slot size]
-    starts: Array  # int64 [2, SPAN]: where each position begins, and each of those to prefetch.
+    chunk_starts: Array  # int64 [CHUNK]: where each position begins in it.
+    starts: Array  # int64 [2, SPAN]: where each position begins in the cache, and each of those to prefetch.
     scores: Array  # [2, SPAN]: two rows', and then their weights.
     queries: Array  # [rows + 1, row size], so that rows can be read in twos.
     totals: Array  # Likewise: each row's sum of weight * value.
@@ -50,20 +51,20 @@ class Rows(NamedTuple):
 
 
 @v.inlined
-def _four_from(starts: Array, j: int) -> Offsets:
+def four_from(starts: Array, j: int) -> Offsets:
     return v.element(starts, j), v.element(starts, j + 1), v.element(starts, j + 2), v.element(starts, j + 3)
 
 
 @v.inlined
-def _score(rows: Rows, row: int, source: Array, key_size: int, high: int, prefetches: bool) -> None:
+def _score(rows: Rows, row: int, source: Array, starts: Array, key_size: int, high: int, prefetches: bool) -> None:
     """scores[r, j] = query (row + r) . key j, for j < high. They count in the source's unit."""
     two_queries = (row * rows.row_size, (row + 1) * rows.row_size)
     for j in range(0, high, 4):
-        four_keys = _four_from(rows.starts, j)
+        four_keys = four_from(starts, j)
         products = v.wide_zeros(two_queries, four_keys)
         for channel in range(0, key_size, RUN):
             if prefetches:
-                runs.prefetch(source, channel, _four_from(rows.starts, SPAN + j))
+                runs.prefetch(source, channel, four_from(starts, SPAN + j))
             queries = runs.load(rows.queries, channel, two_queries)
             products = runs.add_products(products, queries, runs.load(source, channel, four_keys))
         v.store(rows.scores, j, BOTH_ROWS, v.split(v.fold(products)))
@@ -104,21 +105,25 @@ def _weigh(rows: Rows, row: int, at: int, registers: Offsets, low: int, high: in
 
 
 @v.inlined
-def _add_to_two_rows(
+def add_values(
     rows: Rows,
     row: int,
-    has_second: bool,
+    cache: Array,
     source: Array,
+    starts: Array,
     registers: Offsets,
     low: int,
     high: int,
     sizes: Sizes,
     scales: Scales,
 ) -> None:
-    """Takes in the positions low <= j < high of `rows.starts`. `registers` can hold the scores of a span or a chunk."""
+    """Two rows of a token, or its last, take in the positions low <= j < high, whose scores are in `rows.scores`.
+
+    The positions lie in `source`, in the order and the unit of `cache`. `registers` can hold a span or a chunk.
+    """
     prefetches = len(registers) == len(REGISTERS_FOR_SPAN)
-    unit = runs.unit_of(source)
-    _score(rows, row, source, sizes.key, high, prefetches)
+    has_second = (row + 1) % sizes.group != 0
+    unit = runs.unit_of(cache)
     first_rescale = second_rescale = _weigh(rows, row, 0, registers, low, high, unit, scales)
     if has_second:
         second_rescale = _weigh(rows, row + 1, SPAN, registers, low, high, unit, scales)
@@ -128,13 +133,13 @@ def _add_to_two_rows(
         first = second = v.wide_zeros(ONE, runs.REGISTERS)
         for j in range(low, high):
             if prefetches:
-                runs.prefetch(source, v.element(rows.starts, SPAN + j) + value_at + channel, ONE)
-            values = runs.load(source, v.element(rows.starts, j) + value_at + channel, ONE)
+                runs.prefetch(source, v.element(starts, SPAN + j) + value_at + channel, ONE)
+            values = runs.load(source, v.element(starts, j) + value_at + channel, ONE)
             first += values * v.wide_splat(rows.scores, j, ONE)
             second += values * v.wide_splat(rows.scores, SPAN + j, ONE)
-        add_to_totals(rows, row, channel, first_rescale, runs.out_of_order_of(source, first) * unit)
+        add_to_totals(rows, row, channel, first_rescale, runs.out_of_order_of(cache, first) * unit)
         if has_second:
-            add_to_totals(rows, row + 1, channel, second_rescale, runs.out_of_order_of(source, second) * unit)
+            add_to_totals(rows, row + 1, channel, second_rescale, runs.out_of_order_of(cache, second) * unit)
 
 
 @v.serial
@@ -145,6 +150,7 @@ def start(query: Array, layout: Layout, task: Task, sizes: Sizes) -> Rows:
         layout.slot_size,
         row_size,
         aligned_zeros(CHUNK * layout.slot_size + RUN),
+        np.arange(CHUNK) * layout.slot_size,
         np.empty(2 * SPAN, np.int64),
         aligned_zeros(2 * SPAN),
         aligned_zeros((num_rows + 1) * row_size),
@@ -162,8 +168,7 @@ def start(query: Array, layout: Layout, task: Task, sizes: Sizes) -> Rows:
 @v.uncounted
 def add_chunk(rows: Rows, first: int, num_positions: int, task: Task, sizes: Sizes, scales: Scales) -> None:
     """Takes in the positions from `first` on, which are in `rows.chunk`."""
-    for j in range(CHUNK):
-        rows.starts[j] = j * rows.slot_size
+    chunk, starts = rows.chunk, rows.chunk_starts
     for token in range(task.num_tokens):
         # The token sees the chunk's positions j with low <= j < high.
         own_end = task.first_position + token + 1 - first
@@ -171,13 +176,13 @@ def add_chunk(rows: Rows, first: int, num_positions: int, task: Task, sizes: Siz
         high = min(own_end, num_positions)
         if low >= high:
             continue
-        end_row = (token + 1) * sizes.group
-        for row in range(token * sizes.group, end_row, 2):
-            _add_to_two_rows(rows, row, row + 1 < end_row, rows.chunk, _REGISTERS_FOR_CHUNK, low, high, sizes, scales)
+        for row in range(token * sizes.group, (token + 1) * sizes.group, 2):
+            _score(rows, row, chunk, starts, sizes.key, high, False)
+            add_values(rows, row, chunk, chunk, starts, REGISTERS_FOR_CHUNK, low, high, sizes, scales)
 
 
 @v.inlined
-def _advance(starts: Array, layout: Layout, block_ids: Array, kv_head: int, first: int, end: int) -> None:
+def advance(starts: Array, layout: Layout, block_ids: Array, kv_head: int, first: int, end: int) -> None:
     """Moves the second span of `starts` into the first's place, and gives it the positions from `first` on.
 
     Past `end` it repeats a position, since no other slot is known to hold numbers.
@@ -198,26 +203,46 @@ def _advance(starts: Array, layout: Layout, block_ids: Array, kv_head: int, firs
     starts[end_at:].fill(starts[SPAN])
 
 
+@v.inlined
+def is_decode_in_whole_runs(task: Task, sizes: Sizes) -> bool:
+    return task.num_tokens == 1 and sizes.key % RUN == 0 and sizes.value % RUN == 0
+
+
+@v.inlined
+def order_queries(rows: Rows, num_rows: int, cache: Array) -> None:
+    for at in range(0, num_rows * rows.row_size, RUN):
+        v.store(rows.queries, at, ONE, runs.into_order_of(cache, runs.load(rows.queries, at, ONE)))
+
+
+@v.uncounted
+def add_in_chunks(
+    rows: Rows, cache: Array, layout: Layout, block_ids: Array, task: Task, sizes: Sizes, scales: Scales
+) -> None:
+    """As `add_context`, for any task."""
+    oldest = max(task.first_position + 1 - sizes.window, 0)
+    end = task.first_position + task.num_tokens
+    for first in range(oldest, end, CHUNK):
+        read_chunk(cache, layout, block_ids, task.kv_head, first, end, rows.chunk)
+        add_chunk(rows, first, CHUNK, task, sizes, scales)
+
+
 @v.uncounted
 def add_context(
     rows: Rows, cache: Array, layout: Layout, block_ids: Array, task: Task, sizes: Sizes, scales: Scales
 ) -> None:
     """Takes in all that the rows see of a cache. `block_ids` begins with the request's row of the block table."""
-    oldest = max(task.first_position + 1 - sizes.window, 0)
-    end = task.first_position + task.num_tokens
-    fills_registers = sizes.key % RUN == 0 and sizes.value % RUN == 0
-    if task.num_tokens == 1 and sizes.group <= 2 and fills_registers:
-        for at in range(0, 2 * rows.row_size, RUN):
-            v.store(rows.queries, at, ONE, runs.into_order_of(cache, runs.load(rows.queries, at, ONE)))
-        _advance(rows.starts, layout, block_ids, task.kv_head, oldest, end)
-        for first in range(oldest, end, SPAN):
-            _advance(rows.starts, layout, block_ids, task.kv_head, first + SPAN, end)
-            high = min(end - first, SPAN)
-            _add_to_two_rows(rows, 0, sizes.group == 2, cache, REGISTERS_FOR_SPAN, 0, high, sizes, scales)
-    else:
-        for first in range(oldest, end, CHUNK):
-            read_chunk(cache, layout, block_ids, task.kv_head, first, end, rows.chunk)
-            add_chunk(rows, first, CHUNK, task, sizes, scales)
+    if sizes.group > 2 or not is_decode_in_whole_runs(task, sizes):
+        add_in_chunks(rows, cache, layout, block_ids, task, sizes, scales)
+        return
+    end = task.first_position + 1
+    oldest = max(end - sizes.window, 0)
+    order_queries(rows, sizes.group, cache)
+    advance(rows.starts, layout, block_ids, task.kv_head, oldest, end)
+    for first in range(oldest, end, SPAN):
+        advance(rows.starts, layout, block_ids, task.kv_head, first + SPAN, end)
+        high = min(end - first, SPAN)
+        _score(rows, 0, cache, rows.starts, sizes.key, high, True)
+        add_values(rows, 0, cache, cache, rows.starts, REGISTERS_FOR_SPAN, 0, high, sizes, scales)
 
 
 @v.serial

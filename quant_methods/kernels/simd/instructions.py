@@ -146,6 +146,16 @@ def _shifted_bytes(builder: ir.IRBuilder, register: ir.Value) -> list[ir.Value]:
     return [_products_of_byte_pairs(builder, register.type(pair * shorts.count), register) for pair in factors]
 
 
+def fp8_run_as_fp16(builder: ir.IRBuilder, stored: ir.Value) -> list[ir.Value]:
+    """RUN elements as two registers of FP16: in `order_of_run`, and in `unit_of_run`."""
+    return [builder.and_(register, register.type(_FP8_MASK)) for register in _shifted_bytes(builder, stored)]
+
+
+def is_staged(dtype: types.Type) -> bool:
+    """Whether runs are quicker by way of memory, as FP16. Zen 3 converts that at twice the rate of a register's."""
+    return dtype == _FP8 and WIDE == LANES
+
+
 def widen_run(builder: ir.IRBuilder, stored: ir.Value, dtype: types.Type) -> list[ir.Value]:
     """RUN elements as four float registers, in the fewest instructions: in `order_of_run`, and in `unit_of_run`."""
     if dtype == _BF16:
@@ -155,7 +165,7 @@ def widen_run(builder: ir.IRBuilder, stored: ir.Value, dtype: types.Type) -> lis
         odds = [builder.and_(register, words(~0xFFFF)) for register in pairs]
         return [builder.bitcast(register, floats(WIDE)) for register in evens + odds]
     if dtype == _FP8:
-        twos = [builder.and_(register, register.type(_FP8_MASK)) for register in _shifted_bytes(builder, stored)]
+        twos = fp8_run_as_fp16(builder, stored)
         dtype = _FP16
     else:
         twos = halves(builder, stored)

@@ -35,6 +35,21 @@ def load(_: Any, array: Any, at: Any, offsets: Any) -> Emitter:
 
 
 @intrinsic
+def stage(_: Any, array: Any, at: Any, offsets: Any, out: Any, out_at: Any, out_offsets: Any) -> Emitter:
+    """Copies the run of FP8 at each offset to `out`, as FP16. It keeps FP8's order and unit."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        sources = addresses(context, builder, signature, args)
+        targets = addresses(context, builder, signature.replace(args=signature.args[3:]), args[3:])
+        for source, target in zip(sources, targets, strict=True):
+            stored = builder.load(builder.bitcast(source, op.integers(RUN, 8).as_pointer()), align=1)
+            for i, register in enumerate(op.fp8_run_as_fp16(builder, stored)):
+                op.store_unaligned(builder, builder.gep(target, [ir.IntType(64)(i * RUN // 2)]), register)
+
+    return types.none(array, at, offsets, out, out_at, out_offsets), emit
+
+
+@intrinsic
 def unit_of(_: Any, array: Any) -> Emitter:
     """What a run from this array must be multiplied by."""
 

@@ -332,15 +332,17 @@ def _merge_pairs(builder: Any, registers: list[Any], lanes: list[int], gap: int)
 @intrinsic
 def fold(_: Any, values: Any) -> Emitter:
     """The sums of every eight registers, as the lanes of one. It takes a third of the time of `sums`."""
-    # In each run of four lanes, the even lanes of one register and then those of the next, as x86's `haddps` has it.
-    even_lanes = []
+    # Both take the first two of every four lanes. To add neighbours, LLVM would use `haddps`, which is slow on AMD.
+    alternating = []
+    in_twos = []
     for run in range(0, values.lanes, 4):
-        even_lanes += [run, run + 2, values.lanes + run, values.lanes + run + 2]
+        alternating += [run, values.lanes + run, run + 1, values.lanes + run + 1]
+        in_twos += [run, run + 1, values.lanes + run, values.lanes + run + 1]
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         registers = cgutils.unpack_tuple(builder, args[0])
-        registers = _merge_pairs(builder, registers, even_lanes, gap=1)
-        registers = _merge_pairs(builder, registers, even_lanes, gap=1)
+        registers = _merge_pairs(builder, registers, alternating, gap=2)
+        registers = _merge_pairs(builder, registers, in_twos, gap=2)
         # Each run now holds a partial sum of each of four registers, and it remains to add the runs.
         registers = [op.add_halves(builder, register) for register in registers]
         registers = _merge_pairs(builder, registers, [0, 1, 2, 3, 8, 9, 10, 11], gap=4)

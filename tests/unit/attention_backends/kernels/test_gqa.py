@@ -61,6 +61,24 @@ def test_write_and_attend_match_the_reference(seed, dtype, cache_dtype):
     assert_close(out, expected)
 
 
+@pytest.mark.parametrize("group", [1, 2, 3, 7])
+def test_decode_is_right_wherever_its_context_ends(group):
+    """The lengths go past two spans, and the slots past each request's end hold NaN."""
+    torch.manual_seed(group)
+    seq_lens = torch.arange(1, 136).int()
+    cache = torch.randn(len(seq_lens), 1, 144, 128)
+    cache[:, 0][torch.arange(144) >= seq_lens[:, None]] = torch.nan
+    cache = cache.to(FP8).view(-1, 1, 16, 128)
+    table = torch.arange(len(cache)).int().view(len(seq_lens), -1)
+    batch = Batch(torch.arange(len(seq_lens) + 1).int(), seq_lens, table)
+    query = torch.randn(len(seq_lens), group, 64).bfloat16()
+    out = torch.full_like(query, torch.nan)
+    expected = torch.full_like(query, torch.nan)
+    cpu.attend(query, cache, batch, out, 0.3)
+    reference.attend(query, cache, batch, expected, 0.3)
+    assert_close(out, expected)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_every_16_bit_value_is_written_as_torch_rounds_it_but_never_as_nan(dtype):
     values = torch.arange(-(2**15), 2**15).short().view(dtype).view(-1, 1, 64)

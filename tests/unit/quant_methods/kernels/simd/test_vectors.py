@@ -29,14 +29,15 @@ ATTENTION = """
 from attention_backends.kernels.batch import Batch
 from attention_backends.kernels.gqa import cpu, reference
 
-cache = torch.randn(12, 2, 16, 144).to(torch.float8_e4m3fn)
-query = torch.randn(42, 4, 72).bfloat16()
-batch = Batch(torch.tensor([0, 1, 42]).int(), torch.tensor([70, 90]).int(), torch.arange(12).int().view(2, 6))
-out = torch.empty_like(query)
-expected = torch.empty_like(query)
-cpu.attend(query, cache, batch, out, 0.2, window=50)
-reference.attend(query, cache, batch, expected, 0.2, window=50)
-assert_close(out, expected)
+for size, group in ((72, 2), (96, 3)):  # Only the second is staged, since it is whole runs.
+    cache = torch.randn(12, 2, 16, 2 * size).to(torch.float8_e4m3fn)
+    query = torch.randn(42, 2 * group, size).bfloat16()
+    batch = Batch(torch.tensor([0, 1, 42]).int(), torch.tensor([90, 90]).int(), torch.arange(12).int().view(2, 6))
+    out = torch.empty_like(query)
+    expected = torch.empty_like(query)
+    cpu.attend(query, cache, batch, out, 0.2, window=70)
+    reference.attend(query, cache, batch, expected, 0.2, window=70)
+    assert_close(out, expected)
 """
 AVX2 = "+avx,+avx2,+fma,+f16c"
 
