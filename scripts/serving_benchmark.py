@@ -8,21 +8,22 @@ Results are kept in the folder, so a rerun goes on from there. The plot needs ma
 """
 
 import argparse
+import contextlib
 import json
-import subprocess
 import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import matplotlib.pyplot as plt
+from vllm.benchmarks import serve as bench_serve
+from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from runs import checkpoint, resume
 
-from rig.servers import PROGRAMS, samples_of, serve
+from rig.servers import samples_of, serve
 
 # A load is a list of concurrencies. "alone" is one request. "held" is as many as the 16-bit cache holds, and "sweep"
-# is these multiples of that.
-_SWEEP = (0.5, 1, 2, 3)
+# is some multiples of that.
 # Each run on a server has a seed of its own, and so other prompts, so that the prefix cache never helps.
 _FIRST_SEEDS = {"alone": 0, "held": 10, "sweep": 20}
 
@@ -30,55 +31,59 @@ Point = dict[str, float]  # The figures of one run of `vllm bench serve`.
 
 
 class Server(NamedTuple):
-    loads: tuple[str, ...]
     options: dict[str, str]  # These go over the user's own options of snug.
     refused_options: tuple[str, ...] = ()  # The user's options that do not apply with this feature off.
     flags: tuple[str, ...] = ()
 
 
 _SERVERS = {
-    "bf16_cache": Server(
-        loads=("sweep",),
-        options={"calibration": "off"},
-        refused_options=("attention_kernels",),
-        flags=("--kv-cache-dtype", "bfloat16"),
+    "bf16_cache": Server({"calibration": "off"}, ("attention_kernels",), flags=("--kv-cache-dtype", "bfloat16")),
+    "snug": Server({}),
+    "int4_cache": Server({}, flags=("--kv-cache-dtype", "snug_int4")),
+    "guard_off": Server({"guard": "off"}, ("checksums", "scrub_seconds")),
+    "own_experts": Server({"experts": "keep"}, ("group_size", "expert_kernels")),
+}
+_CURVES = {"int4_cache": "4-bit cache", "snug": "FP8 cache", "bf16_cache": "BF16 cache"}  # In the plot.
+
+
+class Feature(NamedTuple):
+    """A server and its baseline under one load. Each figure's highest value there is a row of the summary."""
+
+    server: str
+    baseline: str
+    load: str
+    titles: dict[str, str]  # By figure.
+
+
+_FEATURES = {
+    "fp8_cache": Feature("snug", "bf16_cache", "sweep", {"throughput": "FP8 cache: peak tokens/s"}),
+    "int4_cache": Feature("int4_cache", "bf16_cache", "sweep", {"throughput": "4-bit cache: peak tokens/s"}),
+    "experts": Feature(
+        "snug",
+        "own_experts",
+        "alone",
+        {"decode": "INT4 experts: one request's tokens/s", "prefill": "INT4 experts: prefill tokens/s"},
     ),
-    "snug": Server(loads=("sweep", "alone", "held"), options={}),
-    "int4_cache": Server(loads=("sweep",), options={}, flags=("--kv-cache-dtype", "snug_int4")),
-    "guard_off": Server(loads=("held",), options={"guard": "off"}, refused_options=("checksums", "scrub_seconds")),
-    "own_experts": Server(
-        loads=("alone",), options={"experts": "keep"}, refused_options=("group_size", "expert_kernels")
+    "guard": Feature(
+        "snug", "guard_off", "held", {"throughput": "Guard: tokens/s", "p95": "Guard: p95 between tokens, ms"}
     ),
 }
 
 
-_CURVES = {"int4_cache": "4-bit cache", "snug": "FP8 cache", "bf16_cache": "BF16 cache"}  # In the plot.
-
-
-class Comparison(NamedTuple):
-    """A row of the summary: the highest value of a figure under a load, on a server and on its baseline."""
-
-    title: str
-    baseline: str
-    load: str
-    figure: str
-    server: str = "snug"
-
-
-_COMPARISONS = (
-    Comparison("FP8 cache: peak tokens/s", "bf16_cache", "sweep", "throughput"),
-    Comparison("4-bit cache: peak tokens/s", "bf16_cache", "sweep", "throughput", server="int4_cache"),
-    Comparison("INT4 experts: one request's tokens/s", "own_experts", "alone", "decode"),
-    Comparison("INT4 experts: prefill tokens/s", "own_experts", "alone", "prefill"),
-    Comparison("Guard: tokens/s", "guard_off", "held", "throughput"),
-    Comparison("Guard: p95 between tokens, ms", "guard_off", "held", "p95"),
-)
+def loads_by_server(features: list[Feature]) -> dict[str, set[str]]:
+    """The servers that these features need, in the order in which they run."""
+    loads: dict[str, set[str]] = {}
+    if any(feature.load != "alone" for feature in features):
+        loads["bf16_cache"] = set()  # Its cache sizes the loads.
+    for feature in features:
+        for server in (feature.baseline, feature.server):
+            loads.setdefault(server, set()).add(feature.load)
+    return loads
 
 
 def bench(client: Any, folder: Path, args: argparse.Namespace, concurrency: int, seed: int) -> Point:
     """One run of `vllm bench serve`."""
     num_prompts = max(2 * concurrency, 5)
-    result_file = folder / f"bench-{seed}.json"
     options = {
         "model": args.model,
         "base-url": str(client.base_url).removesuffix("/v1/"),
@@ -91,14 +96,15 @@ def bench(client: Any, folder: Path, args: argparse.Namespace, concurrency: int,
         "temperature": 0,
         "metric-percentiles": 95,
         "result-dir": folder,
-        "result-filename": result_file.name,
+        "result-filename": f"bench-{seed}.json",
     }
-    command = [PROGRAMS / "vllm", "bench", "serve", "--ignore-eos", "--save-result"]
+    flags = ["--ignore-eos", "--save-result", *(f"--{name}={value}" for name, value in options.items())]
     if "--trust-remote-code" in args.flags:  # The client loads the tokenizer too.
-        command.append("--trust-remote-code")
-    command += [f"--{name}={value}" for name, value in options.items()]
-    subprocess.run(command, stdout=sys.stderr, check=True)
-    result = json.loads(result_file.read_bytes())
+        flags.append("--trust-remote-code")
+    parser = FlexibleArgumentParser()
+    bench_serve.add_cli_args(parser)
+    with contextlib.redirect_stdout(sys.stderr):
+        result = bench_serve.main(parser.parse_args(flags))
     if result["completed"] < num_prompts:
         sys.exit(f"Some requests failed; see {folder / 'server.log'}.")
     return {
@@ -122,18 +128,18 @@ def _cache_tokens(client: Any) -> int:
     return int(cache["num_gpu_blocks"]) * int(cache["block_size"])
 
 
-def _concurrencies(load: str, num_held: int) -> list[int]:
+def _concurrencies(load: str, num_held: int, multiples: list[float]) -> list[int]:
     if load == "alone":
         return [1]
     if load == "held":
         return [num_held]
-    return [round(multiple * num_held) for multiple in _SWEEP]
+    return [max(round(multiple * num_held), 1) for multiple in multiples]
 
 
-def measure(name: str, args: argparse.Namespace, bf16_cache_tokens: int | None) -> dict[str, Any]:
+def measure(name: str, loads: set[str], args: argparse.Namespace, bf16_cache_tokens: int | None) -> dict[str, Any]:
     """The tokens that the named server's cache holds, and its points under each load.
 
-    `bf16_cache_tokens` sizes the loads. It is None for the server that has that cache itself.
+    `bf16_cache_tokens` sizes the loads. It is None until the server with that cache has run.
     """
     server = _SERVERS[name]
     folder = args.folder.resolve() / name
@@ -146,8 +152,8 @@ def measure(name: str, args: argparse.Namespace, bf16_cache_tokens: int | None) 
         own_tokens = _cache_tokens(client)
         num_held = max((bf16_cache_tokens or own_tokens) // (args.input + args.output), 2)
         results: dict[str, Any] = {"tokens": own_tokens}
-        for load in server.loads:
-            runs = enumerate(_concurrencies(load, num_held), _FIRST_SEEDS[load])
+        for load in sorted(loads):
+            runs = enumerate(_concurrencies(load, num_held, args.sweep), _FIRST_SEEDS[load])
             results[load] = [bench(client, folder, args, concurrency, seed) for seed, concurrency in runs]
     results_file.write_text(json.dumps(results, indent=2))
     return results
@@ -165,16 +171,16 @@ def plot(sweeps: dict[str, list[Point]], path: Path) -> None:
     figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
-def summary_of(results: dict[str, dict[str, Any]]) -> dict[str, tuple[float, float]]:
-    """Each figure with its feature and without, as far as the servers that ran give it."""
-
-    def highest(server: str, comparison: Comparison) -> float:
-        return max(point[comparison.figure] for point in results[server][comparison.load])
-
-    summary = {"FP8 cache: tokens": (results["snug"]["tokens"], results["bf16_cache"]["tokens"])}
-    for comparison in _COMPARISONS:
-        if comparison.server in results and comparison.baseline in results:
-            summary[comparison.title] = highest(comparison.server, comparison), highest(comparison.baseline, comparison)
+def summary_of(features: list[Feature], results: dict[str, dict[str, Any]]) -> dict[str, tuple[float, float]]:
+    """Each figure with its feature and without."""
+    summary = {}
+    for feature in features:
+        ours, baseline = results[feature.server], results[feature.baseline]
+        if feature.load == "sweep":
+            summary[f"{_CURVES[feature.server]}: tokens"] = ours["tokens"], baseline["tokens"]
+        for figure, title in feature.titles.items():
+            best, best_without = (max(point[figure] for point in side[feature.load]) for side in (ours, baseline))
+            summary[title] = best, best_without
     return summary
 
 
@@ -188,22 +194,31 @@ def main() -> None:
     parser.add_argument("--input", type=int, default=256, help="tokens in a prompt")
     parser.add_argument("--output", type=int, default=256, help="tokens in an answer")
     parser.add_argument(
-        "--also",
-        nargs="*",
-        choices=("int4_cache", "guard_off", "own_experts"),
-        default=["guard_off", "own_experts"],
-        help="the servers beside those with a BF16 and an FP8 cache (default: guard_off own_experts)",
+        "--features",
+        nargs="+",
+        choices=_FEATURES,
+        default=["fp8_cache", "experts", "guard"],
+        help="(default: fp8_cache experts guard)",
+    )
+    parser.add_argument(
+        "--sweep",
+        nargs="+",
+        type=float,
+        default=[0.5, 1, 2, 3],
+        help="the loads for a peak, as multiples of the requests that a BF16 cache holds (default: 0.5 1 2 3)",
     )
     args, flags = parser.parse_known_args()
     args.flags = flags
     resume(args.folder, "*/results.json", vars(args) | {"folder": None})  # The folder may have been moved.
 
-    results = {"bf16_cache": measure("bf16_cache", args, None)}
-    for name in ("snug", *args.also):
-        results[name] = measure(name, args, results["bf16_cache"]["tokens"])
-    sweeps = {label: results[name]["sweep"] for name, label in _CURVES.items() if name in results}
-    plot(sweeps, args.folder / "throughput.svg")
-    summary = summary_of(results)
+    features = [_FEATURES[name] for name in args.features]
+    results: dict[str, dict[str, Any]] = {}
+    for name, loads in loads_by_server(features).items():
+        results[name] = measure(name, loads, args, results.get("bf16_cache", {}).get("tokens"))
+    sweeps = {label: results[name]["sweep"] for name, label in _CURVES.items() if "sweep" in results.get(name, {})}
+    if sweeps:
+        plot(sweeps, args.folder / "throughput.svg")
+    summary = summary_of(features, results)
     (args.folder / "summary.json").write_text(json.dumps(summary, indent=2))
     print(f"{'':38}{'with':>10}{'without':>10}   ratio")
     for title, (with_feature, without) in summary.items():

@@ -3,16 +3,14 @@
 import json
 import shutil
 import statistics
-from typing import Any
-
-import avx2
 
 from cpu_benchmark import CLONE, MODEL
 from figure_tables.markdown import Rows, judged, with_error, with_interval
 from figure_tables.run import Run
 
 _CACHE_BYTES = 96 << 20
-_INSTRUCTIONS = {"The host's": False, "AVX2": True}  # Whether they are held to AVX2.
+_SHORT = ("--input", 128, "--output", 128, "--max-model-len", 512)
+_LONG = ("--input", 256, "--output", 768, "--max-model-len", 1024)
 _FEATURE_TARGETS = {
     "FP8 cache: tokens": 2.0,
     "FP8 cache: peak tokens/s": 1.41,
@@ -38,12 +36,11 @@ def _middle(pairs: list[tuple[float, float]], target: float) -> list[str]:
     return [f"{ours:,.1f}", f"{theirs:,.1f}", judged(f"{ratio:.2f}", ratio >= target), runs, f"{target:g}"]
 
 
-def _served(run: Run, name: str, *flags: object, is_avx2: bool = False) -> Rows:
+def _served(run: Run, name: str, *flags: object) -> Rows:
     summaries = []
     for number in range(run.num_runs):
         folder = run.folder / f"{name}-{number}"
-        arguments = (folder, MODEL, "--kv-cache-memory-bytes", _CACHE_BYTES, *flags)
-        run.script(folder.name, "serving_benchmark", *arguments, **(avx2.FOR_SNUG if is_avx2 else {}))
+        run.script(folder.name, "serving_benchmark", folder, MODEL, "--kv-cache-memory-bytes", _CACHE_BYTES, *flags)
         summaries.append(json.loads((folder / "summary.json").read_bytes()))
     rows = [["", "With", "Without", "Ratio", "The runs", "Target"]]
     for title, target in _FEATURE_TARGETS.items():
@@ -52,49 +49,28 @@ def _served(run: Run, name: str, *flags: object, is_avx2: bool = False) -> Rows:
     return rows
 
 
-_SHORT = ("--input", 128, "--output", 128, "--max-model-len", 512, "--also", "own_experts")
-_LONG = (
-    "--input",
-    256,
-    "--output",
-    768,
-    "--max-model-len",
-    1024,
-    "--max-num-batched-tokens",
-    128,
-    "--also",
-    "int4_cache",
-)
-
-
-def features(run: Run) -> Rows:
-    rows = _served(run, "features", *_SHORT)
-    shutil.copyfile(run.folder / "features-0" / "throughput.svg", CLONE / "docs" / "throughput.svg")
-    return rows
-
-
-def features_avx2(run: Run) -> Rows:
-    return _served(run, "features_avx2", *_SHORT, is_avx2=True)
+def experts(run: Run) -> Rows:
+    return _served(run, "experts", *_SHORT, "--features", "experts")
 
 
 def caches(run: Run) -> Rows:
-    return _served(run, "caches", *_LONG)
+    flags = ("--max-num-batched-tokens", 128, "--sweep", 1, 2, 3, "--features", "fp8_cache", "int4_cache")
+    rows = _served(run, "caches", *_LONG, *flags)
+    shutil.copyfile(run.folder / "caches-0" / "throughput.svg", CLONE / "docs" / "throughput.svg")
+    return rows
 
 
-def caches_avx2(run: Run) -> Rows:
-    return _served(run, "caches_avx2", *_LONG, is_avx2=True)
+def short_requests(run: Run) -> Rows:
+    return _served(run, "short_requests", *_SHORT, "--features", "fp8_cache")
 
 
 def llama_cpp(run: Run) -> Rows:
-    rows = [["Instructions", "Tokens a second", "snug", "llama.cpp", "Ratio", "The runs", "Target"]]
-    for instructions, is_avx2 in _INSTRUCTIONS.items():
-        file = run.folder / ("llama_cpp_avx2.json" if is_avx2 else "llama_cpp.json")
-        flags = ["--llama-cpp", "--runs", run.num_runs, "--save", file, *["--avx2"] * is_avx2]
-        run.script(file.stem, "cpu_benchmark", *flags)
-        runs = json.loads(file.read_bytes())
-        for figure, (title, target) in _LLAMA_CPP_TARGETS.items():
-            pairs = [(turn["snug"][figure], turn["peer"][figure]) for turn in runs]
-            rows.append([instructions, title, *_middle(pairs, target)])
+    file = run.folder / "llama_cpp.json"
+    run.script(file.stem, "cpu_benchmark", "--llama-cpp", "--runs", run.num_runs, "--save", file)
+    runs = json.loads(file.read_bytes())
+    rows = [["Tokens a second", "snug", "llama.cpp", "Ratio", "The runs", "Target"]]
+    for figure, (title, target) in _LLAMA_CPP_TARGETS.items():
+        rows.append([title, *_middle([(turn["snug"][figure], turn["peer"][figure]) for turn in runs], target)])
     return rows
 
 
@@ -113,24 +89,16 @@ def _time_and_share(figures: dict[str, float], kind: str, target: float = 0) -> 
     return f"{figures[f'{kind}, ms']:,.1f} ({judged(f'{share:.0%}', share >= target)})"
 
 
-def _steps(profile: dict[str, Any]) -> Rows:
+def step(run: Run) -> Rows:
     kinds = ["Experts", "Dense layers", "Attention", "Small kernels", "Python and torch"]
     rows = [["Requests by context", "Step", "MB read", "Memory, GB/s", *kinds]]
-    for shape, figures in profile.items():
+    for shape, figures in run.json_of("step", "cpu_profile").items():
         totals = [f"{figures['step, ms']:,.1f}", f"{figures['read, MB']:,.0f}", f"{figures['memory, GB/s']:.0f}"]
         products = [_time_and_share(figures, kind) for kind in ("experts", "dense")]
         attention = _time_and_share(figures, "attention", _ATTENTION_TARGET if shape == _LONG_CONTEXT else 0)
         others = [f"{figures[f'{kind}, ms']:.1f}" for kind in ("small kernels", "the rest")]
         rows.append([shape.replace("x", " by "), *totals, *products, attention, *others])
     return rows
-
-
-def step(run: Run) -> Rows:
-    return _steps(run.json_of("step", "cpu_profile"))
-
-
-def step_avx2(run: Run) -> Rows:
-    return _steps(run.json_of("step_avx2", "cpu_profile", **avx2.FOR_SNUG))
 
 
 def int4_decode(run: Run) -> Rows:
