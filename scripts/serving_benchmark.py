@@ -10,6 +10,7 @@ Results are kept in the folder, so a rerun goes on from there. The plot needs ma
 import argparse
 import contextlib
 import json
+import math
 import sys
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -83,7 +84,8 @@ def loads_by_server(features: list[Feature]) -> dict[str, set[str]]:
 
 def bench(client: Any, folder: Path, args: argparse.Namespace, concurrency: int, seed: int) -> Point:
     """One run of `vllm bench serve`."""
-    num_prompts = max(2 * concurrency, 5)
+    num_waves = max(2, math.ceil(5 / concurrency))  # A wave that is not full would run at a lower concurrency.
+    num_prompts = num_waves * concurrency
     options = {
         "model": args.model,
         "base-url": str(client.base_url).removesuffix("/v1/"),

@@ -56,7 +56,7 @@ def experts(run: Run) -> Rows:
 def caches(run: Run) -> Rows:
     flags = ("--max-num-batched-tokens", 128, "--sweep", 1, 2, 3, "--features", "fp8_cache", "int4_cache")
     rows = _served(run, "caches", *_LONG, *flags)
-    shutil.copyfile(run.folder / "caches-0" / "throughput.svg", CLONE / "docs" / "throughput.svg")
+    shutil.copyfile(run.folder / f"caches-{run.num_runs - 1}" / "throughput.svg", CLONE / "docs" / "throughput.svg")
     return rows
 
 
