@@ -38,11 +38,15 @@ class Server(NamedTuple):
 
 
 _SERVERS = {
-    "bf16_cache": Server({"calibration": "off"}, ("attention_kernels",), flags=("--kv-cache-dtype", "bfloat16")),
-    "snug": Server({}),
-    "int4_cache": Server({}, flags=("--kv-cache-dtype", "snug_int4")),
-    "guard_off": Server({"guard": "off"}, ("checksums", "scrub_seconds")),
-    "own_experts": Server({"experts": "keep"}, ("group_size", "expert_kernels")),
+    "bf16_cache": Server(
+        options={"calibration": "off"},
+        refused_options=("attention_kernels",),
+        flags=("--kv-cache-dtype", "bfloat16"),
+    ),
+    "snug": Server(options={}),
+    "int4_cache": Server(options={}, flags=("--kv-cache-dtype", "snug_int4")),
+    "guard_off": Server(options={"guard": "off"}, refused_options=("checksums", "scrub_seconds")),
+    "own_experts": Server(options={"experts": "keep"}, refused_options=("group_size", "expert_kernels")),
 }
 _CURVES = {"int4_cache": "4-bit cache", "snug": "FP8 cache", "bf16_cache": "BF16 cache"}  # In the plot.
 
