@@ -182,8 +182,8 @@ def summary_of(features: list[Feature], results: dict[str, dict[str, Any]]) -> d
     summary = {}
     for feature in features:
         ours, baseline = results[feature.server], results[feature.baseline]
-        if feature.load == "sweep":
-            summary[f"{_CURVES[feature.server]}: tokens"] = ours["tokens"], baseline["tokens"]
+        if feature is _FEATURES["fp8_cache"]:  # vLLM's metric does not give the tokens that a 4-bit cache holds.
+            summary["FP8 cache: tokens"] = ours["tokens"], baseline["tokens"]
         for figure, title in feature.titles.items():
             best, best_without = (max(point[figure] for point in side[feature.load]) for side in (ours, baseline))
             summary[title] = best, best_without
