@@ -92,10 +92,10 @@ def assert_holds(shape, rows, packed, recent):
 )
 def test_answer_is_as_accurate_as_the_decode_pools_own(prefiller, tiny, log, prefill, decode_ranks):
     with pair(prefiller, tiny(), ABORT, INT4 | prefill, tensor_parallel_size=decode_ranks, **INT4) as traffic:
-        prompts = [random_tokens(seed, 200) for seed in range(4)]
+        prompts = [random_tokens(seed, 200) for seed in range(32)]  # One answer's error varies by a third.
         handed_over = sum(error_of(traffic, prefiller, tiny(), prompt) for prompt in prompts)
-        assert traffic.scheduler.guard_counts["snug_handoff_pages_verified"] == 4 * (4 + 5)
+        assert traffic.scheduler.guard_counts["snug_handoff_pages_verified"] == len(prompts) * (4 + 5)
         alone = sum(error_alone(traffic, tiny(), prompt) for prompt in prompts)
-    print(f"{handed_over / 4:.4f} after a handoff, and {alone / 4:.4f} alone")
+    print(f"{handed_over / len(prompts):.4f} after a handoff, and {alone / len(prompts):.4f} alone")
     assert handed_over < 1.3 * alone
     assert "max_model_len" not in prefill or "A prefill pool has another fit" in log.text
