@@ -54,8 +54,10 @@ def rounding(run: Run) -> Rows:
     rows = [["Rounded", "How", *measures, "Perplexity, over the reference's"]]
     for part, how, row, target in _ROUNDINGS:
         result = _evaluated(run, has_data="--data" in how)[row]
-        ratio = round(result["kl_ratio_to_plain"]["value"], 2)
-        over_plain = "" if how == "Plain" else judged(f"{ratio:.2f}", target is None or ratio <= target)
+        over_plain = ""
+        if how != "Plain":
+            ratio = round(result["kl_ratio_to_plain"]["value"], 2)
+            over_plain = judged(f"{ratio:.2f}", target is None or ratio <= target)
         kl = [with_interval(result["kl"], ".4f"), over_plain, f"{target:.2f}" if target else ""]
         rows.append(
             [part, how, *kl, f"{result['top1_agreement']['value']:.1%}", f"{result['perplexity_ratio']['value']:.3f}"]
