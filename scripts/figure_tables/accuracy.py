@@ -69,7 +69,7 @@ def recall(run: Run) -> Rows:
     results = _evaluated(run)
     comparison = ["With BF16", "Change, in points"]
     rows = [["", "Facts recalled", *comparison, "Well-formed tool calls", *comparison]]
-    for title, name in {"The flag": "both", "`compress`": "calibrated_both"}.items():
+    for title, name in {"Plain": "plain_both", "The flag": "both", "`compress`": "calibrated_both"}.items():
         row = [title]
         for measure in ("recall", "tool_calls"):
             row += [f"{results[side][measure]['value']:.0%}" for side in (name, "reference")]
