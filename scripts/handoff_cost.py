@@ -9,6 +9,7 @@ from time import perf_counter
 from typing import Any
 
 os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+os.environ.setdefault("NIXL_LOG_LEVEL", "ERROR")  # It logs to stdout, which is for the result.
 
 from engine_ext.handoff.checksums import Checksummer, PendingChecksums
 from engine_ext.handoff.decode.scheduler import DecodeSide
