@@ -57,12 +57,18 @@ def int4_error(run: Run) -> Rows:
     return rows
 
 
+def _recall_cells(results: dict[str, Any], row: str) -> list[str]:
+    change = "" if row == "reference" else with_interval(results[row]["recall_change"], "+.0f", 100)
+    return [f"{results[row]['recall']['value']:.0%}", change]
+
+
 def int4_recall(run: Run) -> Rows:
-    results = _evaluated(run, 512)
-    rows = [["Cache", "Facts recalled", "Paired change, in points"]]
+    of_100 = _evaluated(run, 512)
+    flags = (*_INT4, "--facts", 300, "--tool-calls", 0, "--tokens", 2048)
+    of_300 = run.evaluation("int4_recall-300", "plain_cache,cache", *flags)
+    rows = [["Cache", "Recalled of 100", "Paired change, in points", "Recalled of 300", "Paired change, in points"]]
     for title, row in {"BF16": "reference", "Stock vLLM's FP8": "plain_cache", "4 bits": "cache"}.items():
-        change = "" if row == "reference" else with_interval(results[row]["recall_change"], "+.0f", 100)
-        rows.append([title, f"{results[row]['recall']['value']:.0%}", change])
+        rows.append([title, *_recall_cells(of_100, row), *_recall_cells(of_300, row)])
     return rows
 
 
